@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: demo test lint test-cluster bench chaos install constraints
+
+demo: .venv/.installed
+	$(BIN)/rlk run rloo
+
+test: .venv/.installed-dev
+	@command -v helm >/dev/null || $(BIN)/python tools/fetch.py helm
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/fetch.py actionlint
+	.tools/bin/actionlint .github/workflows/*.yaml docs/examples/rerun.yaml
+
+# Needs root on Debian or Ubuntu; see docs/development.md.
+test-cluster: .venv/.installed-dev
+	$(BIN)/python tools/fetch.py helm helm3 kubernetes
+	tests/cluster/run.sh $(ARGS)
+
+bench: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+chaos: .venv/.installed-dev
+	$(BIN)/python benchmarks/chaos.py $(ARGS)
+
+install: .venv/.installed-dev
+	@command -v helm >/dev/null || $(BIN)/python tools/fetch.py helm
+
+# Pin what is installed now. The local label is dropped, so that one pin serves torch's CPU and CUDA builds.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ .venv/.installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+
+ROOT = Path(__file__).resolve().parent.parent
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["PATH"] += f"{os.pathsep}{ROOT / '.tools' / 'bin'}"
+if "RLK_TEST_CLUSTER" not in os.environ:
+    os.environ["KUBECONFIG"] = os.devnull
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """A folder of tiny random models with a tokenizer each; see tests/support/tiny.py."""
+    import torch
+
+    torch.set_num_threads(1)
+    return tiny.write_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_models, monkeypatch):
+    """The current folder, with `models/` and a small job for each method, such as rloo.yaml."""
+    monkeypatch.chdir(tiny.write_project(tmp_path / "project", tiny_models))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    return Path.cwd()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the folder of public data sets and CRDs beside the checkout")
+    return folder

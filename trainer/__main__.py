@@ -1,0 +1,104 @@
+"""What torchrun starts: `python -m trainer RUN_DIRECTORY ATTEMPT`, once for each rank."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from trainer import methods
+from trainer.errors import RlkError
+from trainer.runs.attempt import Attempt, Failure, Mark
+from trainer.runs.console import Console
+from trainer.runs.directory import RunDirectory
+from trainer.spec import loading
+from trainer.spec.secrets import redact
+
+
+def train(attempt: Attempt, console: Console, stop_requested: Callable[[], bool]) -> None:
+    # Importing torch takes seconds, and the signal handlers must be in place by then.
+    from trainer.engine.session import Session
+
+    if attempt.run.packages.is_dir():
+        sys.path.insert(0, str(attempt.run.packages))
+    job = loading.load(attempt.run.job, [], methods.SCHEMAS)
+    Session(job, attempt, methods.method_named, console, stop_requested).run()
+
+
+def main() -> None:
+    attempt = Attempt(RunDirectory(Path(sys.argv[1])), sys.argv[2])
+    rank = int(os.environ["RANK"])
+    stop_requested = _listen_for_a_stop(attempt)
+    _die_with_the_supervisor()
+    console = _log_to_a_file(attempt.run, rank)
+    try:
+        train(attempt, console, stop_requested)
+    except BaseException as error:
+        from trainer.engine.ranks import PeerLostError
+
+        details = redact(traceback.format_exc())
+        try:
+            if not isinstance(error, PeerLostError):
+                attempt.report(_failure(error, rank, details, attempt.run))
+            print(details, file=sys.stderr, flush=True)
+        except OSError:  # the volume itself is the trouble, so the supervisor will not hear of it
+            console.print(details)
+        finally:
+            os._exit(1)  # a normal exit would wait for collectives that never finish
+
+
+def _listen_for_a_stop(attempt: Attempt) -> Callable[[], bool]:
+    stop, looked_at = False, 0.0
+
+    def on_signal(number: int, frame: object) -> None:
+        nonlocal stop
+        stop = True
+
+    def stop_requested() -> bool:
+        nonlocal stop, looked_at
+        if not stop and time.monotonic() - looked_at > 0.05:
+            stop, looked_at = stop or attempt.has(Mark.STOP), time.monotonic()
+        return stop
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, on_signal)
+    return stop_requested
+
+
+def _die_with_the_supervisor() -> None:
+    """Standard input is a pipe from the supervisor, which closes however the supervisor ends."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _log_to_a_file(run: RunDirectory, rank: int) -> Console:
+    """Whatever libraries and rewards print goes to the rank's log; only the console reaches the user."""
+    console = Console(run, os.fdopen(os.dup(1), "w", errors="backslashreplace"))
+    log = os.open(run.logs / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o664)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    return console
+
+
+def _failure(error: BaseException, rank: int, details: str, run: RunDirectory) -> Failure:
+    if isinstance(error, RlkError):
+        return Failure(redact(str(error)), error.exit_code, rank)
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([frame for frame in frames if frame.filename.startswith(str(run.path))] or frames)[-1]
+    message = f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno} in {frame.name})"
+    if type(error).__name__ == "OutOfMemoryError":
+        message += ". Lower train.micro_batch_size or sampling.batch_size."
+    return Failure(redact(message), 1, rank, details)
+
+
+if __name__ == "__main__":
+    main()

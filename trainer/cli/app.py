@@ -1,0 +1,46 @@
+"""Assemble the commands, and turn errors into messages and exit codes."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from trainer import __version__
+from trainer.cli import jobs, local
+from trainer.errors import RlkError
+
+app = typer.Typer(
+    help="Train transformers with reinforcement learning, here or on Kubernetes.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (jobs, local):
+    app.add_typer(group.commands)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rlk {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="rlk")
+    except RlkError as error:
+        from trainer.runs.console import printable
+        from trainer.spec.secrets import redact
+
+        print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
+        sys.exit(error.exit_code)

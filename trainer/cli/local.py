@@ -1,0 +1,139 @@
+"""Commands that train or use a model on this machine: run, eval, predict."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainer.cli.options import AsJson, JobName, Overrides, Procs, load_job
+from trainer.errors import Exit, InputError
+
+if TYPE_CHECKING:
+    from trainer.runs.directory import RunDirectory
+    from trainer.spec.job import Job
+    from trainer.supervisor.prepare import Launch
+
+commands = typer.Typer()
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
+
+
+@commands.command()
+def run(
+    job: JobName,
+    out: Annotated[Path | None, typer.Option(help="The run directory. [default: runs/JOB]")] = None,
+    procs: Procs = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train on this machine. The same command on the same directory resumes."""
+    from trainer.runs.provenance import origin_of
+    from trainer.spec.inputs import Inputs
+    from trainer.spec.refs import RUNS_FOLDER
+    from trainer.supervisor.prepare import Launch
+
+    loaded = load_job(job, overrides)
+    train_here(Launch(loaded, origin_of(Inputs(loaded))), out or RUNS_FOLDER / Path(job).stem, procs)
+
+
+def train_here(launch: "Launch", folder: Path, procs: int | None) -> None:
+    from trainer.cli.summary import show_summary
+    from trainer.runs.directory import RunDirectory
+    from trainer.supervisor.local import run_here
+
+    code = run_here(launch, folder, procs)
+    if code != Exit.OK:
+        print(f"stopped; the same command resumes the run in {folder}", file=sys.stderr)
+        raise typer.Exit(code)
+    show_summary(RunDirectory(folder))
+
+
+@commands.command("eval")
+def evaluate(
+    folder: RunFolder,
+    data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
+    split: Annotated[str, typer.Option(help="The split of the job's data to score.")] = "val",
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's exported model."""
+    from contextlib import redirect_stdout
+
+    from trainer.runs.console import number
+    from trainer.supervisor import hub
+
+    given = [f"data.{split}={json.dumps(str(data))}"] if data else []
+    job, run = _finished_run(
+        folder, [*(overrides or ()), *given], needs_files=(f"data.{split}", "rewards", "metrics")
+    )
+    if split not in job.eval_splits():
+        raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
+    hub.fetch(job, quiet=as_json, skip=("model.", "first."))
+
+    from trainer.inference import open_export
+
+    with redirect_stdout(sys.stderr):  # a reward may print
+        metrics = open_export(job, run, [split]).evaluate(split).metrics
+    lines = (f"{name:{max(map(len, metrics))}}  {number(value)}" for name, value in metrics.items())
+    print(json.dumps(metrics, indent=2) if as_json else "\n".join(lines))
+
+
+@commands.command()
+def predict(
+    folder: RunFolder,
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="Inputs. [default: the lines of standard input]")
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="A data file of inputs.")] = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+) -> None:
+    """Use a run's exported model."""
+    from trainer.data.rows import Row, read_rows
+    from trainer.runs.console import printable
+
+    job, run = _finished_run(folder, overrides or [], needs_files=())
+    if data:
+        rows = read_rows(data, {}, "prompt")
+    else:
+        if not prompts and sys.stdin.isatty():
+            print("Type one input a line, then Ctrl-D.", file=sys.stderr)
+        lines = enumerate(prompts or sys.stdin.read().split("\n"), 1)
+        rows = [
+            Row({"prompt": line.rstrip("\r")}, f"input {number}") for number, line in lines if line.strip()
+        ]
+    if not rows:
+        raise InputError(
+            "nothing to predict from; give inputs as arguments, on standard input, or with --data"
+        )
+
+    from trainer.inference import open_export
+
+    for record in open_export(job, run, []).predict(rows):
+        print(json.dumps(record) if as_json else printable(record["text"]), flush=True)
+
+
+def _finished_run(
+    folder: Path, overrides: list[str], needs_files: tuple[str, ...]
+) -> tuple["Job", "RunDirectory"]:
+    """A fetched run may lack its large inputs, so only those that will be read must be there."""
+    from trainer import methods
+    from trainer.runs.directory import RunDirectory
+    from trainer.runs.lock import Lock
+    from trainer.spec import loading
+    from trainer.spec.refs import RUNS_FOLDER
+
+    run = RunDirectory(folder if folder.exists() else RUNS_FOLDER / folder)
+    if not run.lock.is_file():
+        raise InputError(
+            f"{folder} is not a run directory; `rlk fetch NAME DIR` brings one back from a cluster"
+        )
+    if not run.export.is_dir():
+        raise InputError(
+            f"the run in {run.path} has no export yet: it is {run.result().get('status', 'not started')}"
+        )
+    lock = Lock.read(run.lock)
+    document = loading.from_dict(lock.asked_job(), str(run.lock), run.path.absolute())
+    job = loading.resolve(document, overrides, methods.SCHEMAS, only=needs_files)
+    return lock.pins_for(job).revisions().apply(job), run

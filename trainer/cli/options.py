@@ -1,0 +1,32 @@
+"""Arguments that several commands take."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from trainer.spec.job import Job
+
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A template's name or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Override a setting; the value is read as YAML. Repeatable."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Procs = Annotated[
+    int | None, typer.Option(min=1, help="Processes on this machine. [default: one a GPU, or 1]")
+]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The Kubernetes namespace.")]
+KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context.")]
+
+
+def load_job(name: str, overrides: Sequence[str] | None) -> "Job":
+    from trainer import methods
+    from trainer.spec import loading, secrets
+
+    job = loading.load(name, overrides or (), methods.SCHEMAS)
+    secrets.refuse_secrets(job)
+    return job

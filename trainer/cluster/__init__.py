@@ -1,0 +1,1 @@
+"""Render with Helm, submit, watch and diagnose."""

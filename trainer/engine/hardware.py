@@ -1,0 +1,54 @@
+"""Settle `auto` for this machine, and describe the machine for the lock."""
+
+import os
+from typing import Any
+
+import torch
+
+from trainer.errors import InputError, RlkError
+from trainer.runs import provenance
+
+
+def choose_device(asked: str) -> str:
+    if asked == "cpu":
+        return asked
+    found, needed = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if found == 0 and asked == "auto" and os.environ.get("RLK_POD_GPUS", "0") == "0":
+        return "cpu"
+    if found == 0:
+        raise RlkError(
+            f"the job asked for GPUs, but torch {torch.__version__} finds none. Check the driver and that "
+            "this is a CUDA build of torch, or set train.device to cpu to train without them."
+        )
+    if found < needed:
+        raise InputError(f"{needed} processes on one node need {needed} GPUs, but it has {found}")
+    return "cuda"
+
+
+def choose_precision(device: torch.device) -> str:
+    """bf16 only where the hardware multiplies it natively; emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if native else "fp32"
+
+
+def choose_threads(device: torch.device) -> int:
+    share = max(1, provenance.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return min(share, 8) if device.type == "cuda" else share
+
+
+def make_repeatable(device: torch.device, threads: int) -> None:
+    torch.set_num_threads(threads)
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = False
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        return {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+    return {"cpu": provenance.processor(), "instructions": torch.backends.cpu.get_cpu_capability()}

@@ -1,0 +1,102 @@
+"""All that a stage writes into its directory while it trains. Only rank 0 has a journal."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from trainer.engine import checkpoints as tensors
+from trainer.engine.method import Method, Report
+from trainer.engine.progress import StepDisplay
+from trainer.engine.trackers import Trackers
+from trainer.errors import InputError, suggest
+from trainer.runs import checkpoints, files, records
+from trainer.runs.console import Console, numbers
+from trainer.runs.directory import RunDirectory
+from trainer.runs.records import Record
+from trainer.spec.inputs import hash_file, hash_json
+from trainer.spec.job import BestSettings, Job
+
+
+def best_step(evaluations: Sequence[Record], best: BestSettings) -> int | None:
+    """The earliest evaluated step with the best value."""
+    ours = [record for record in evaluations if record["split"] == best.split]
+    if ours and best.metric not in ours[0]:
+        remedy = suggest(best.metric, set(ours[0]) - {"step", "split"})
+        raise InputError(f"train.best.metric: evaluation gives no '{best.metric}'; {remedy}")
+    scored = [record for record in ours if record[best.metric] is not None]
+    choose = max if best.mode == "max" else min
+    return int(choose(scored, key=lambda record: record[best.metric])["step"]) if scored else None
+
+
+class Journal:
+    def __init__(
+        self, job: Job, run: RunDirectory, method: Method, console: Console, fence: Callable[[], None]
+    ) -> None:
+        self._job, self._run, self._method, self._console = job, run, method, console
+        self._fence = fence  # raises if another attempt has taken the directory over
+
+    def open(self, step: int, steps: int) -> None:
+        """Go back to `step`, so that the files have neither a gap nor a repeat."""
+        run = self._run
+        run.metrics.rewind(step)
+        run.train_samples.rewind(step)
+        for file in run.samples.glob("*-[0-9]*.jsonl"):
+            if int(file.stem.rpartition("-")[2]) > step:
+                file.unlink()
+        run.update_result(status="running", step=step, steps=steps, weights_sha256=None, metrics=None)
+        self._trackers = Trackers(self._job, run, step, self._console.say)
+        self._display = StepDisplay(self._console, self._method.headline, step, steps)
+
+    def close(self) -> None:
+        self._display.close()
+        self._trackers.close()
+
+    def log_step(self, record: Record, samples: list[Record]) -> None:
+        self._fence()
+        self._run.train_samples.append({"step": record["step"]} | sample for sample in samples)
+        self._run.metrics.append([record])
+        self._run.update_result(step=record["step"])
+        self._trackers.log(record)
+        self._display.show(record)
+
+    def log_evaluation(self, record: Record, report: Report) -> None:
+        self._fence()
+        self.keep_predictions(record["split"], record["step"], report)
+        self._run.metrics.append([record])
+        self._trackers.log(record)
+        self._console.say(f"{record['split']} at {record['step']}:  {numbers(report.metrics)}")
+
+    def keep_predictions(self, split: str, step: int, report: Report) -> None:
+        if report.samples:
+            files.write_text(self._run.predictions(split, step).path, records.to_lines(report.samples))
+
+    def save(self, step: int, evaluations: Sequence[Record]) -> None:
+        def fill(folder: Path) -> None:
+            tensors.save(self._method.parts, step, folder)
+            self._fence()
+
+        root, train = self._run.checkpoints, self._job.train
+        # A checkpoint must never be ahead of the records, even if the machine loses power.
+        self._run.metrics.sync()
+        self._run.train_samples.sync()
+        tensors.write_whole(checkpoints.folder_for(root, step), fill)
+        self._run.update_result(checkpoint=step)
+        spared = set()
+        if train.best:  # a resume from any kept checkpoint needs the best one up to there
+            for kept in checkpoints.steps_in(root)[-train.keep_last :]:
+                spared.add(
+                    best_step([record for record in evaluations if record["step"] <= kept], train.best)
+                )
+        checkpoints.prune(root, train.keep_last, {step for step in spared if step is not None})
+
+    def export(self) -> str:
+        """Write the export, and return the hash of its weights."""
+
+        def fill(folder: Path) -> None:
+            self._method.export(folder)
+            self._fence()
+
+        folder = self._run.export
+        tensors.write_whole(folder, fill)
+        weights = sorted(folder.rglob("*.safetensors"))
+        hashes = {file.relative_to(folder).as_posix(): hash_file(file) for file in weights}
+        return hash_file(weights[0]) if len(weights) == 1 else hash_json(hashes)

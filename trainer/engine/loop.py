@@ -1,0 +1,154 @@
+"""The training loop: resume, then step, evaluate and save until the end or a stop, then export."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainer.engine import checkpoints as tensors
+from trainer.engine import randomness
+from trainer.engine.journal import Journal, best_step
+from trainer.engine.method import Context, Method, Report, StopRequestedError
+from trainer.errors import InputError, RlkError
+from trainer.runs import checkpoints
+from trainer.runs.directory import RunDirectory
+from trainer.runs.records import Record
+from trainer.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    exported_step: int
+    weights_sha256: str
+    metrics: dict[str, dict[str, Any]]
+
+
+class Loop:
+    def __init__(
+        self, job: Job, run: RunDirectory, method: Method, context: Context, journal: Journal
+    ) -> None:
+        self._job, self._run, self._method, self._context, self._journal = job, run, method, context, journal
+        self._train, self._on_first = job.train, context.ranks.from_first
+        self._last_step = min(self._train.until or context.steps, context.steps)
+        if self._train.best and self._train.best.split not in job.eval_splits():
+            raise InputError(f"train.best needs data for the split '{self._train.best.split}'")
+        self._first_step = self.step = 0
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        self._evaluations: list[Record] = []
+
+    def restore(self) -> None:
+        start = Path(self._train.from_checkpoint) if self._train.from_checkpoint else None
+        own = self._on_first(lambda: tensors.newest_whole(self._run, self._context.say))
+        if start and not own and (cause := self._on_first(lambda: checkpoints.damage(start))):
+            raise InputError(f"train.from_checkpoint: {start} is not a whole checkpoint: {cause}")
+        self._first_step = checkpoints.step_of(start) if start else 0
+        if folder := own or start:
+            tensors.load(self._method.parts, folder)
+            self.step = checkpoints.step_of(folder)
+            self._saved_step = self.step if own else None
+            self._context.say(f"{'resuming' if own else 'starting'} from checkpoint {folder.name}")
+        if self.step > self._last_step:
+            raise InputError(
+                f"the checkpoint is at step {self.step}, past the job's last step, {self._last_step}"
+            )
+
+    def run(self) -> Outcome:
+        """Raises `StopRequestedError`, with the state saved, if any rank is asked to stop."""
+        self._on_first(lambda: self._journal.open(self.step, self._context.steps))
+        try:
+            self._evaluations = self._on_first(
+                lambda: [r for r in self._run.metrics if r["split"] != "train"]
+            )
+            self._saved_at = time.monotonic()
+            self._train_to_the_end()
+            return self._finish()
+        finally:
+            if self._context.ranks.is_first:
+                self._journal.close()
+
+    def _train_to_the_end(self) -> None:
+        try:
+            while True:
+                self._context.steps_done = self.step
+                self._evaluate_if_due()
+                if self._save_is_due():
+                    self._save()
+                if self.step == self._last_step:
+                    return
+                self._context.stop_point()
+                self._take_step()
+        except StopRequestedError:
+            self._save()
+            raise
+
+    def _take_step(self) -> None:
+        step, context = self.step + 1, self._context
+        randomness.reseed(self._job.seed, "step", step, context.ranks.rank)
+        context.phase_seconds.clear()
+        with context.phase("step"):
+            report = self._method.step(step)
+        self.step = step
+        record: Record = {"step": step, "split": "train"} | report.metrics | context.phase_seconds
+        if "tokens" in record:
+            record["tokens_per_second"] = record["tokens"] / record["step_seconds"]
+        self._on_first(lambda: self._journal.log_step(record, report.samples))
+
+    def _evaluate_if_due(self) -> None:
+        at_an_end = self.step in (self._first_step, *self._train.extended_from, self._last_step)
+        at_an_interval = self._train.eval_every is not None and self.step % self._train.eval_every == 0
+        for split in self._job.eval_splits():
+            due = at_an_end or (at_an_interval and split != "test")
+            if due and self._logged(split, self.step) is None:
+                report = self._evaluate(split)
+                record: Record = {"step": self.step, "split": split} | report.metrics
+                self._evaluations.append(record)
+                self._on_first(partial(self._journal.log_evaluation, record, report))
+
+    def _evaluate(self, split: str) -> Report:
+        randomness.reseed(self._job.seed, "evaluate", split, self._context.ranks.rank)
+        return self._method.evaluate(split)
+
+    def _logged(self, split: str, step: int) -> dict[str, Any] | None:
+        for record in self._evaluations:
+            if (record["split"], record["step"]) == (split, step):
+                return {name: value for name, value in record.items() if name not in ("split", "step")}
+        return None
+
+    def _best_step(self) -> int | None:
+        return best_step(self._evaluations, self._train.best) if self._train.best else None
+
+    def _save_is_due(self) -> bool:
+        every, minutes = self._train.save_every, self._train.save_every_minutes
+        if self.step in (self._last_step, self._best_step()):
+            return True
+        if self.step == self._first_step:
+            return False
+        by_the_clock = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+        return (every is not None and self.step % every == 0) or self._context.ranks.any(by_the_clock)
+
+    def _save(self) -> None:
+        if self._saved_step != self.step:
+            self._on_first(lambda: self._journal.save(self.step, self._evaluations))
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _finish(self) -> Outcome:
+        best = self._best_step()
+        chosen = self.step if best is None else best
+        if chosen != self.step:
+            folder = checkpoints.folder_for(self._run.checkpoints, chosen)
+            if cause := self._on_first(lambda: checkpoints.damage(folder)):
+                raise RlkError(f"the best checkpoint, {folder}, cannot be exported: {cause}")
+            tensors.load(self._method.parts, folder)
+            self._context.say(f"exporting step {chosen}, which scored best")
+        metrics = {}
+        for split in self._job.eval_splits():
+            after = self._logged(split, chosen)
+            if after is None:
+                report = self._evaluate(split)
+                self._on_first(partial(self._journal.keep_predictions, split, chosen, report))
+                after = report.metrics
+            metrics[split] = {"before": self._logged(split, self._first_step), "after": after}
+        return Outcome(self.step, chosen, self._on_first(self._journal.export), metrics)

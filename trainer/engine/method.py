@@ -1,0 +1,111 @@
+"""What the engine asks of a method, and what it offers one."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from trainer.engine.ranks import Ranks
+from trainer.runs.records import Record
+
+
+class StopRequestedError(Exception):
+    """All ranks have agreed to save and leave."""
+
+
+@dataclass
+class Context:
+    ranks: Ranks
+    dtype: torch.dtype
+    say: Callable[[str], None] = lambda text: None
+    # Whether this rank has heard of a stop. Long work may poll it and give up early, before a `stop_point`.
+    stop_requested: Callable[[], bool] = lambda: False
+    # The engine sets these once the method is built.
+    steps: int = 0
+    steps_done: int = 0
+    micro_batch_size: int = 1
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        return self.ranks.device
+
+    def stop_point(self) -> None:
+        """Leave here if any rank was asked to stop. Within a step, call it only before any state changes."""
+        if self.ranks.any(self.stop_requested()):
+            raise StopRequestedError
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Time part of a step; it is logged as `<name>_seconds`."""
+        start = time.perf_counter()
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        key = f"{name}_seconds"
+        self.phase_seconds[key] = self.phase_seconds.get(key, 0.0) + time.perf_counter() - start
+
+
+@dataclass
+class Report:
+    """What a step or an evaluation found, over all ranks. A metric with no value is None, never NaN."""
+
+    metrics: dict[str, float | None]
+    samples: list[Record] = field(default_factory=list)
+
+
+class Stateful(Protocol):
+    """A part of a method that changes in training, and is the same on every rank."""
+
+    def state_dict(self) -> Mapping[str, torch.Tensor]: ...
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor], /) -> Any: ...
+
+
+class Exported(Protocol):
+    """A trained model, as `rlk eval` and `rlk predict` use it."""
+
+    def evaluate(self, split: str) -> Report: ...
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        """A record for each row. Its "text" is what `rlk predict` prints without `--json`."""
+
+
+class Method(ABC):
+    """A training method. Each rank builds one, and calls its methods in step with the others."""
+
+    # The metrics on the progress line. A rerun on other hardware is judged by them.
+    headline: ClassVar[tuple[str, ...]]
+    # Distributions whose version can change the result, besides torch and its companions.
+    libraries: ClassVar[tuple[str, ...]] = ()
+
+    parts: dict[str, Stateful]
+    train_rows: int
+
+    @abstractmethod
+    def __init__(self, job: Any, context: Context) -> None: ...
+
+    @abstractmethod
+    def auto_micro_batch_size(self) -> int: ...
+
+    @abstractmethod
+    def step(self, step: int) -> Report:
+        """Take step number `step` (from 1). The result may depend only on that number and on `parts`."""
+
+    @abstractmethod
+    def evaluate(self, split: str) -> Report:
+        """Score a split, counting each row once and changing nothing."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the trained model, with its weights as safetensors. Only rank 0 calls this."""
+
+    @classmethod
+    @abstractmethod
+    def open_export(cls, job: Any, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
+        """Load an export, ready to predict and to evaluate `splits` of the job's data."""

@@ -1,0 +1,112 @@
+"""One optimiser step over all ranks: sum the gradients, stop if they are not finite, clip, update."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.method import Context
+from trainer.errors import RlkError
+from trainer.spec.job import Job, OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, step: int, lengths: Sequence[int]) -> float:
+    """The rate of a step (from 1). `lengths` are the run's length and, first, those it was extended from."""
+    warmup = settings.warmup_steps
+    if step <= warmup:
+        return settings.lr * step / warmup
+    steps = next(length for length in lengths if step <= length)
+    done = (step - 1 - warmup) / (steps - warmup)
+    factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.lr * factor[settings.schedule]
+
+
+class Optimizer:
+    """Methods call `backward` on each micro-batch's part of the loss, already divided for the whole step."""
+
+    def __init__(
+        self,
+        named_parameters: Iterable[tuple[str, nn.Parameter]],
+        job: Job,
+        context: Context,
+        settings: OptimizerSettings | None = None,
+    ) -> None:
+        self.parameters = {name: weight for name, weight in named_parameters if weight.requires_grad}
+        self._settings = settings or job.optimizer
+        self._job, self._context = job, context
+        self._inner = _build(list(self.parameters.values()), self._settings)
+        # The gradients are views of one buffer, so summing, clipping and clearing are one call each.
+        sizes = [weight.numel() for weight in self.parameters.values()]
+        self.gradient = torch.zeros(sum(sizes), device=context.device)
+        for weight, part in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
+            assert weight.dtype == torch.float32, "steps of 1e-6 would round away"
+            weight.grad = part.view_as(weight)
+        self._loss = torch.zeros((), dtype=torch.float64, device=context.device)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        self._loss += loss.detach()
+        self._context.ranks.on_progress()
+
+    def step(self, step: int) -> dict[str, float]:
+        """Update at the rate of training step `step`. Every rank gets the same figures, or the same error."""
+        ranks = self._context.ranks
+        loss = ranks.sum_(self._loss).item()
+        norm = _norm(ranks.sum_(self.gradient))
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise RlkError(
+                f"step {step}: the loss is {loss:g} and the gradient's norm is {norm:g}, so the weights were "
+                "left as they are. Lower optimizer.lr, check the rewards, or set train.precision to fp32."
+            )
+        limit = self._settings.max_grad_norm
+        if limit is not None and norm > limit:
+            self.gradient.mul_(limit / norm)
+        rate = learning_rate(self._settings, step, [*self._job.train.extended_from, self._context.steps])
+        for group in self._inner.param_groups:
+            group["lr"] = rate
+        self._inner.step()
+        self.discard()
+        return {"loss": loss, "grad_norm": norm, "lr": rate}
+
+    def discard(self) -> None:
+        """Forget what was accumulated since the last step."""
+        self.gradient.zero_()
+        self._loss.zero_()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{slot}": value
+            for name, weight in self.parameters.items()
+            for slot, value in self._inner.state.get(weight, {}).items()
+            if value is not None
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        ordered = (weight for group in self._inner.param_groups for weight in group["params"])
+        numbers = {weight: number for number, weight in enumerate(ordered)}
+        slots: dict[int, dict[str, Tensor]] = {}
+        for key, value in state.items():
+            name, _, slot = key.rpartition("/")
+            slots.setdefault(numbers[self.parameters[name]], {})[slot] = value.clone()
+        self._inner.load_state_dict(self._inner.state_dict() | {"state": slots})
+
+
+def _norm(vector: Tensor) -> float:
+    # In pieces, since one fp32 sum over millions of squares loses digits.
+    return math.sqrt(torch.stack([piece @ piece for piece in vector.split(2**20)]).double().sum().item())
+
+
+def _build(weights: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
+        {
+            "params": [weight for weight in weights if weight.ndim < 2],
+            "weight_decay": 0.0,
+        },  # biases and norms
+    ]
+    if settings.name == "adamw":
+        return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
+    if settings.name == "rmsprop":
+        return torch.optim.RMSprop(groups, alpha=settings.betas[1], eps=settings.eps)
+    return torch.optim.SGD(groups)

@@ -1,0 +1,40 @@
+"""Every random draw comes from a key, such as (seed, "sample", step, row, sibling).
+
+Nothing depends on what was drawn before, or on which rank draws. So a checkpoint holds no generator
+state, and a sample's noise is the same whatever its neighbours in the batch.
+"""
+
+import functools
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def seed_for(*key: int | str) -> int:
+    text = "/".join(map(str, key))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed_for(*key)))
+
+
+def reseed(*key: int | str) -> None:
+    """Key the global generators, which dropout, weight initialisers and users' code draw from."""
+    seed = seed_for(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def batch_rows(seed: int, step: int, batch_size: int, rows: int) -> list[int]:
+    """The rows of a step (from 1): the next stretch of an endless run of shuffled epochs."""
+    positions = range((step - 1) * batch_size, step * batch_size)
+    return [int(_shuffled(seed, position // rows, rows)[position % rows]) for position in positions]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, rows: int) -> np.ndarray:
+    return generator(seed, "order", epoch).permutation(rows)

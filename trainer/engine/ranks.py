@@ -1,0 +1,98 @@
+"""The processes of a run, and everything that they do together.
+
+Every rank must make the same calls in the same order, also a rank with no rows in a step.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+T = TypeVar("T")
+
+# The supervisor's watchdog notices a hang; torch's own timeouts would only cut a slow reward short.
+_NO_TIMEOUT = timedelta(days=7)
+_BUCKET = 2**26
+
+
+class PeerLostError(Exception):
+    """Another rank is gone. It is a consequence, so it is never reported as the cause."""
+
+
+class Ranks:
+    def __init__(self, device: torch.device, on_progress: Callable[[], None] = lambda: None) -> None:
+        self.device = device
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.on_progress = on_progress
+        # Flags and Python objects travel between CPUs, so that they never wait for a GPU's queue.
+        self._cpu_group: Any = None
+        if self.size > 1 and device.type == "cuda":
+            self._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+
+    @classmethod
+    def join(cls, device_type: str, on_progress: Callable[[], None]) -> "Ranks":
+        """Meet the other processes that torchrun started: over NCCL on GPUs, over Gloo on CPUs."""
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls(torch.device(device_type), on_progress)
+        with _peers():
+            return cls(PartialState(cpu=device_type == "cpu", timeout=_NO_TIMEOUT).device, on_progress)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part. The parts are consecutive, so `concatenate` restores the order."""
+        size, extra = divmod(len(items), self.size)
+        start = self.rank * size + min(self.rank, extra)
+        return items[start : start + size + (self.rank < extra)]
+
+    def gather(self, value: T) -> list[T]:
+        gathered = [value] * self.size
+        if self.size > 1:
+            with _peers():
+                dist.all_gather_object(gathered, value, group=self._cpu_group)
+        self.on_progress()
+        return gathered
+
+    def concatenate(self, items: Sequence[T]) -> list[T]:
+        return [item for part in self.gather(items) for item in part]
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do something on rank 0 alone while the others wait, and give all of them its result."""
+        result: Any = self.gather(work() if self.is_first else None)[0]
+        return result
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag))
+
+    def total(self, number: float) -> float:
+        return sum(self.gather(number))
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a contiguous tensor over the ranks, in place.
+
+        The order of additions depends on how a tensor is cut into messages. DDP cuts differently after a
+        process's first step, so a resumed run would round differently; these cuts never move.
+        """
+        if self.size > 1:
+            with _peers():
+                for bucket in tensor.view(-1).split(_BUCKET):
+                    dist.all_reduce(bucket)
+        self.on_progress()
+        return tensor
+
+
+@contextmanager
+def _peers() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerLostError(str(error)) from error

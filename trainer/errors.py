@@ -1,0 +1,44 @@
+"""The errors that reach a user as a message, and the exit codes."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    DIFFERS = 3
+    INTERRUPTED = 130
+    STOPPED = 143
+
+
+class RlkError(Exception):
+    """A failure whose message says all there is to say, so it is shown without a traceback."""
+
+    exit_code = Exit.FAILED
+
+
+class InputError(RlkError, ValueError):
+    """A bad job, data file or command line."""
+
+    exit_code = Exit.BAD_INPUT
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The remedy for a misspelt name: the nearest valid one, or all of them."""
+    names = sorted(choices)
+    if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.5):
+        return f"did you mean '{nearest[0]}'?"
+    return f"choose from {', '.join(names)}" if names else "there are none"
+
+
+def require(module: str, extra: str, needed_for: str) -> None:
+    """Refuse early when an optional dependency is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"{needed_for} needs the package '{module}'. "
+            f"Install it with `pip install '.[{extra}]'` in the rlk checkout."
+        )

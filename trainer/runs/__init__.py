@@ -1,0 +1,1 @@
+"""The run directory: what it holds, who may write it, and how two runs compare."""

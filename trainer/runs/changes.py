@@ -1,0 +1,70 @@
+"""How two jobs differ. A job is its settings and its inputs' hashes, never a path."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# These change what is logged and kept, but not what is computed.
+HARMLESS = (
+    "notes",
+    "report_to",
+    "train.until",
+    "train.save_every",
+    "train.save_every_minutes",
+    "train.keep_last",
+    "train.eval_every",
+    "train.hang_timeout_minutes",
+    "train.max_restarts",
+)
+# These change speed and rounding. The lock counts them as part of the environment.
+ROUNDING = ("train.micro_batch_size", "train.threads", "train.device", "sampling.batch_size")
+LENGTH = ("train.steps", "train.epochs")
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.name}: {_shown(self.before)} -> {_shown(self.after)}"
+
+    def is_among(self, names: tuple[str, ...]) -> bool:
+        """In any stage."""
+        own = re.sub(r"^(first\.)+", "", self.name)
+        return any(own == name or own.startswith(f"{name}.") for name in names)
+
+
+def identity(job: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, Any]:
+    """Every setting by its dotted name, with a hash in the place of each path."""
+    settings = dict(flatten(job))
+    for name, digest in hashes.items():
+        function = re.search(r"\.py(:\w+)$", str(settings.get(name)))
+        settings[name] = f"sha256:{digest}{function[1] if function else ''}"
+    return settings
+
+
+def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list):
+        for part, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flatten(child, f"{name}.{part}" if name else str(part))
+    elif value is not None:
+        yield name, value
+
+
+def between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    names = dict.fromkeys([*before, *after])
+    return [
+        Change(name, before.get(name), after.get(name))
+        for name in names
+        if before.get(name) != after.get(name)
+    ]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return re.sub(r"^(sha256:\w{12})\w{52}", r"\1", value)
+    return json.dumps(value)

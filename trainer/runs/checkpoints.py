@@ -1,0 +1,62 @@
+"""Checkpoint folders: sealing, checking and pruning them. The engine fills them with tensors."""
+
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from trainer.runs import files
+from trainer.spec.inputs import hash_file, hash_json
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+def folder_for(root: Path, step: int) -> Path:
+    return root / f"step-{step:06d}"
+
+
+def steps_in(root: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in root.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def seal(folder: Path, step: int) -> None:
+    checksums = {file.name: hash_file(file) for file in sorted(folder.iterdir())}
+    manifest = {"format": FORMAT, "step": step, "files": checksums}
+    files.write_json(folder / MANIFEST, manifest | {"sha256": hash_json(manifest)})
+
+
+def step_of(folder: Path) -> int:
+    return int(files.read_json(folder / MANIFEST)["step"])
+
+
+def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, or None if it is whole."""
+    manifest = files.read_json(folder / MANIFEST)
+    if not manifest:
+        return f"{MANIFEST} is missing or unreadable"
+    if manifest.pop("sha256", None) != hash_json(manifest):
+        return f"{MANIFEST} was altered"
+    files.check_format(manifest, FORMAT, folder)
+    for name, checksum in manifest["files"].items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if hash_file(folder / name) != checksum:
+            return f"{name} is truncated or altered"
+    return None
+
+
+def set_aside(folder: Path) -> None:
+    """Keep a damaged checkpoint for inspection, where it no longer counts as one."""
+    aside = folder.with_name(f"{folder.name}.damaged")
+    files.remove_folder(aside)
+    folder.rename(aside)
+
+
+def prune(root: Path, keep_last: int, spare: Collection[int] = ()) -> None:
+    for step in steps_in(root)[:-keep_last]:
+        if step not in spare:
+            files.remove_folder(folder_for(root, step))
+    for leftover in root.glob(f".*{files.PARTIAL}"):
+        shutil.rmtree(leftover, ignore_errors=True)

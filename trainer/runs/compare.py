@@ -1,0 +1,159 @@
+"""Compare two runs by their locks: settings, environment, and the first metric that differs."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trainer.runs import changes
+from trainer.runs.changes import Change
+from trainer.runs.lock import Lock, Results
+from trainer.runs.records import Record
+
+TOLERANCE = 0.2
+WINDOW = 10
+
+
+@dataclass(frozen=True)
+class Drift:
+    where: str
+    metric: str
+    expected: object
+    found: object
+
+    def __str__(self) -> str:
+        return f"{self.where}, {self.metric}: expected {self.expected}, found {self.found}"
+
+
+@dataclass
+class Comparison:
+    inputs: list[Change]
+    settings: list[Change]
+    environment: list[Change]
+    notes: list[Change]  # differences that cannot change a result
+    steps: int
+    tolerance: float | None = None  # None where bits are compared
+    drift: Drift | None = None
+    first_rounding: Drift | None = field(default=None)
+
+    @property
+    def matches(self) -> bool:
+        return self.drift is None
+
+    @property
+    def check(self) -> str:
+        if self.tolerance is None:
+            return "bit for bit"
+        return (
+            "within a tolerance, since the environment differs: each headline metric, averaged over "
+            f"{WINDOW} steps, may be off by {self.tolerance:.0%} of the largest value that it reached"
+        )
+
+
+def changed_inputs(expected: Lock, hashes: dict[str, str]) -> list[Change]:
+    before, after = (
+        {name: f"sha256:{value}" for name, value in side.items()} for side in (expected.inputs, hashes)
+    )
+    return changes.between(before, after)
+
+
+def compare(
+    expected: Lock, found: Lock, steps: int | None = None, tolerance: float = TOLERANCE
+) -> Comparison:
+    """With `steps`, only the last stage's opening steps are compared, and the weights are not."""
+    inputs = changed_inputs(expected, found.inputs)
+    differences = changes.between(*(changes.identity(lock.job, lock.inputs) for lock in (expected, found)))
+    differences = [change for change in differences if change.name not in {item.name for item in inputs}]
+    # A precision that was settled differently is the machine's doing; one that was asked for is the job's.
+    machines = changes.ROUNDING + (("train.precision",) if _both_left_to_auto(expected, found) else ())
+    environment = changes.between(_environment(expected, steps), _environment(found, steps))
+    environment += [change for change in differences if change.is_among(("sampling.batch_size",))]
+    comparison = Comparison(
+        inputs=inputs,
+        settings=[change for change in differences if not change.is_among(changes.HARMLESS + machines)],
+        environment=environment,
+        notes=[change for change in differences if change.is_among(changes.HARMLESS)]
+        + changes.between(*(lock.origin.model_dump(exclude={"sources"}) for lock in (expected, found))),
+        steps=steps or expected.stages[-1].step,
+    )
+    comparison.drift = _first_drift(expected, found, steps, None)
+    # A tolerance excuses rounding on another machine. It never excuses another job.
+    if comparison.drift and environment and not inputs and not comparison.settings:
+        comparison.tolerance, comparison.first_rounding = tolerance, comparison.drift
+        comparison.drift = _first_drift(expected, found, steps, tolerance)
+    return comparison
+
+
+def _both_left_to_auto(*locks: Lock) -> bool:
+    return all(lock.asked.get("train.precision") == "auto" for lock in locks)
+
+
+def _environment(lock: Lock, steps: int | None) -> dict[str, object]:
+    """Each fact of the environment; where a run moved, the values that it went through."""
+    facts: dict[str, object] = {}
+    for number, stage in enumerate(lock.stages):
+        is_last = number == len(lock.stages) - 1
+        history: dict[str, list[tuple[int, object]]] = {}
+        for start, environment in sorted(stage.environments.items()):
+            if not (is_last and steps and start >= steps):
+                for name, value in changes.flatten(environment.model_dump()):
+                    if name not in history or history[name][-1][1] != value:
+                        history.setdefault(name, []).append((start, value))
+        for name, values in history.items():
+            moved = ", ".join(f"{value} from step {start}" for start, value in values)
+            facts[name if is_last else f"{stage.method}: {name}"] = (
+                values[0][1] if len(values) == 1 else moved
+            )
+    return facts
+
+
+def _first_drift(expected: Lock, found: Lock, steps: int | None, tolerance: float | None) -> Drift | None:
+    if (ours := [stage.method for stage in expected.stages]) != (
+        theirs := [stage.method for stage in found.stages]
+    ):
+        return Drift("the run", "stages", ours, theirs)
+    for before, after in zip(expected.stages, found.stages, strict=True):
+        is_last = before is expected.stages[-1]
+        drifts = _drifts(before, after, steps if is_last else None, tolerance)
+        if drift := next(drifts, None):
+            where = drift.where if is_last else f"stage {before.method}, {drift.where}"
+            return Drift(where, drift.metric, drift.expected, drift.found)
+    return None
+
+
+def _drifts(expected: Results, found: Results, steps: int | None, tolerance: float | None) -> Iterator[Drift]:
+    theirs = {(record["split"], record["step"]): record for record in found.curve}
+    ours = [record for record in expected.curve if steps is None or record["step"] <= steps]
+    scales = {
+        name: max((abs(r.get(name) or 0) for r in expected.curve), default=0) for name in expected.headline
+    }
+    window: list[tuple[Record, Record]] = []
+    for record in ours:
+        where, other = (
+            f"step {record['step']} ({record['split']})",
+            theirs.get((record["split"], record["step"])),
+        )
+        if other is None:
+            if record["split"] == "train":  # how often a run evaluates is its own affair
+                yield Drift(where, "the step", "present", "missing")
+        elif tolerance is None:
+            # A metric that only one side logs comes from another release, and says nothing of the result.
+            shared = (name for name in record if name in other)
+            yield from (
+                Drift(where, name, record[name], other[name])
+                for name in shared
+                if record[name] != other[name]
+            )
+        else:
+            if record["split"] == "train":
+                window = [*window[1 - WINDOW :], (record, other)]
+            pairs = window if record["split"] == "train" else [(record, other)]
+            for name, scale in scales.items():
+                means = [statistics.fmean(pair[side].get(name) or 0 for pair in pairs) for side in (0, 1)]
+                # Early windows are short and so noisier; they get the room that the square-root law asks for.
+                room = tolerance * scale * ((WINDOW / len(pairs)) ** 0.5 if record["split"] == "train" else 1)
+                if abs(means[0] - means[1]) > room:
+                    yield Drift(where, name, f"{means[0]:.4g} ± {room:.2g}", f"{means[1]:.4g}")
+    if steps is None and expected.step != found.step:
+        yield Drift("the end", "steps", expected.step, found.step)
+    if steps is None and tolerance is None and expected.weights_sha256 != found.weights_sha256:
+        yield Drift("the end", "weights_sha256", expected.weights_sha256, found.weights_sha256)

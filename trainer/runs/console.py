@@ -1,0 +1,87 @@
+"""The lines that a person following a run sees. They are also kept in the run directory."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TextIO
+
+from trainer.runs.directory import RunDirectory
+from trainer.spec.secrets import redact
+
+LOG = "console.log"
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STEP_LINE = re.compile(r"^step (\d+)/(\d+)  (.*)  left (\S+)$")
+
+
+def printable(text: str) -> str:
+    """Model output and error messages must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class Console:
+    def __init__(self, run: RunDirectory | None, stream: TextIO | None = None) -> None:
+        self._run = run
+        self.stream = stream or sys.stdout
+        self.show: Callable[[str], None] = self.print
+
+    def say(self, text: str) -> None:
+        text = printable(redact(text))
+        self.show(text)
+        self.keep(text)
+
+    def print(self, text: str) -> None:
+        with suppress(OSError):  # a closed pipe or terminal must not end a run
+            print(text, file=self.stream, flush=True)
+
+    def keep(self, text: str) -> None:
+        if self._run:
+            with suppress(OSError):
+                self._run.logs.mkdir(parents=True, exist_ok=True)
+                with (self._run.logs / LOG).open("a", encoding="utf-8") as log:
+                    log.write(text + "\n")
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def numbers(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name.replace('_per_second', '/s')} {number(value)}" for name, value in metrics.items()
+    )
+
+
+def scores_lines(result: Mapping[str, Any]) -> list[str]:
+    """Each split's scores as `name before -> after`."""
+    return [
+        f"{split}:  "
+        + "  ".join(
+            f"{name} {number((scores['before'] or {}).get(name))} -> {number(value)}"
+            for name, value in scores["after"].items()
+        )
+        for split, scores in result.get("metrics", {}).items()
+    ]
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+
+def step_line(step: int, steps: int, metrics: Mapping[str, Any], seconds_left: float) -> str:
+    return f"step {step}/{steps}  {numbers(metrics)}  left {duration(seconds_left)}"
+
+
+def parse_step_line(line: str) -> dict[str, Any] | None:
+    """The inverse of `step_line`, for reading a run's progress from its pod's log."""
+    if not (match := _STEP_LINE.match(line)):
+        return None
+    pairs = (pair.rpartition(" ") for pair in match[3].split("  "))
+    metrics = {name: float(value) for name, _, value in pairs if name and value != "-"}
+    hours, minutes, seconds = map(int, match[4].split(":"))
+    left = hours * 3600 + minutes * 60 + seconds
+    return {"step": int(match[1]), "steps": int(match[2]), "latest": metrics, "seconds_left": left}

@@ -1,0 +1,195 @@
+"""run.lock.json: all that a rerun needs, and the results to compare it with."""
+
+import base64
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from trainer.errors import InputError
+from trainer.runs import files
+from trainer.runs.records import Record
+from trainer.spec import inputs
+from trainer.spec.fields import replace
+from trainer.spec.job import Job
+from trainer.spec.yaml_io import Key, dotted
+
+FORMAT = 1
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Origin(_Part):
+    """What only the machine that started or submitted a run knows."""
+
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    image: str | None = None
+    image_digest: str | None = None
+    # Where each input was, by setting: relative to the git checkout if it was inside one.
+    sources: dict[str, str] = Field(default_factory=dict)
+
+
+class Pins(_Part):
+    """The choices of a first start, which a resume or a rerun makes again."""
+
+    settings: dict[str, Any] = Field(default_factory=dict)
+    requirements: list[str] | None = None
+    ranks: int | None = None
+
+    def revisions(self) -> "Pins":
+        return Pins(
+            settings={name: value for name, value in self.settings.items() if name.endswith("revision")}
+        )
+
+    def apply(self, job: Job) -> Job:
+        for name, value in self.settings.items():
+            job = replace(job, key_of(name), value)
+        return job
+
+
+class Environment(_Part):
+    """Everything besides the job that decides the bits of a step."""
+
+    ranks: int
+    nodes: int
+    hardware: dict[str, Any]
+    settings: dict[str, Any]
+    software: dict[str, str]
+
+
+class Results(_Part):
+    """One stage's outcome. A run that moved has several environments, each from the step that it began at."""
+
+    method: str
+    environments: dict[int, Environment] = Field(default_factory=dict)
+    headline: list[str] = Field(default_factory=list)
+    step: int = 0
+    weights_sha256: str | None = None
+    curve: list[Record] = Field(default_factory=list)
+
+
+class Lock(_Part):
+    format: int = FORMAT
+    job: dict[str, Any]
+    # What the job said where `job` now holds a settled value: "auto", or a branch of a hub model.
+    asked: dict[str, Any] = Field(default_factory=dict)
+    ranks: int | None = None
+    requirements: list[str] | None = None
+    inputs: dict[str, str]
+    origin: Origin = Field(default_factory=Origin)
+    stages: list[Results] = Field(default_factory=list)
+    # Text as a list of lines, so that a diff of two locks reads well; anything else as base64.
+    files: dict[str, list[str] | str] = Field(default_factory=dict)
+
+    @field_validator("files")
+    @classmethod
+    def _stay_in_their_folder(cls, named: dict[str, Any]) -> dict[str, Any]:
+        for name in map(PurePosixPath, named):
+            if name.parts[:1] != (inputs.FOLDER,) or ".." in name.parts:
+                raise ValueError(f"'{name}' lies outside {inputs.FOLDER}/")
+        return named
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            return cls.parse(path.read_bytes(), str(path))
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+    @classmethod
+    def parse(cls, text: bytes, name: str) -> Self:
+        try:
+            record = json.loads(text)
+        except ValueError as error:
+            raise InputError(f"{name}:{getattr(error, 'lineno', 1)}: not a lock: {error}") from None
+        files.check_format(record if isinstance(record, dict) else {}, FORMAT, name)
+        try:
+            return cls.model_validate(record)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"{name}: not a lock: {dotted(first['loc'])}: {first['msg']}") from None
+
+    def write(self, path: Path) -> None:
+        files.write_text(path, _layout(self.model_dump(mode="json")) + "\n")
+
+    def settle(self, name: str, value: Any) -> None:
+        section, last = _holder(self.job, name)
+        self.asked.setdefault(name, section[last])
+        section[last] = value
+
+    def asked_job(self) -> dict[str, Any]:
+        job = json.loads(json.dumps(self.job))
+        for name, value in self.asked.items():
+            section, last = _holder(job, name)
+            section[last] = value
+        return job
+
+    def pins(self) -> Pins:
+        settings = {name: value_at(self.job, name) for name in self.asked}
+        return Pins(settings=settings, requirements=self.requirements, ranks=self.ranks)
+
+    def pins_for(self, job: Job) -> Pins:
+        """The pins that still hold for `job`, which is the locked one with overrides."""
+        asked, now = self.asked_job(), job.to_dict()
+
+        def holds(name: str) -> bool:
+            section = name.rpartition(".")[0]
+            deciding = [name, f"{section}.name", f"{section}.model"] if name.endswith("revision") else [name]
+            return all(value_at(asked, other) == value_at(now, other) for other in deciding)
+
+        pins = self.pins()
+        pins.settings = {name: value for name, value in pins.settings.items() if holds(name)}
+        if asked["requirements"] != now["requirements"]:
+            pins.requirements = None
+        return pins
+
+    def embed(self, name: str, content: bytes) -> None:
+        try:
+            self.files[name] = content.decode().split("\n")
+        except UnicodeDecodeError:
+            self.files[name] = base64.b64encode(content).decode()
+
+    def extract(self, folder: Path) -> None:
+        """Write the files into `folder`, which stands for `inputs/`."""
+        for name, stored in self.files.items():
+            path = folder / PurePosixPath(name).relative_to(inputs.FOLDER)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(
+                base64.b64decode(stored) if isinstance(stored, str) else "\n".join(stored).encode()
+            )
+
+
+def key_of(name: str) -> Key:
+    return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+
+
+def value_at(job: dict[str, Any], name: str) -> Any:
+    """The setting with a dotted name, or None if the job has none."""
+    try:
+        section, last = _holder(job, name)
+        return section[last]
+    except (LookupError, TypeError):
+        return None
+
+
+def _holder(job: Any, name: str) -> tuple[Any, str | int]:
+    *path, last = key_of(name)
+    for part in path:
+        job = job[part]
+    return job, last
+
+
+def _layout(value: Any, indent: str = "", name: str = "") -> str:
+    """JSON with one line for each point of a curve."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(key)}: {_layout(item, inner, key)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value:
+        lines = [inner + (json.dumps(item) if name == "curve" else _layout(item, inner)) for item in value]
+        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
+    return json.dumps(value)

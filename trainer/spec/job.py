@@ -1,0 +1,122 @@
+"""The sections that every method's job has."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+
+from trainer.spec.cluster import ClusterSettings
+from trainer.spec.fields import Count, FileRef, ModelRef, Natural, NonNegative, Positive, Section
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelSettings(Section):
+    name: ModelRef
+    revision: str = "main"
+    trust_remote_code: bool = False
+    lora: None = None
+
+
+class OptimizerSettings(Section):
+    name: Literal["adamw", "rmsprop", "sgd"] = "adamw"
+    lr: NonNegative = 1e-5
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    warmup_steps: Natural = 0
+
+
+class BestSettings(Section):
+    """Export the evaluated step with the best value of a metric, and not the last step."""
+
+    metric: str
+    mode: Literal["max", "min"] = "max"
+    split: str = "val"
+
+
+class TrainSettings(Section):
+    steps: Count | None = 100
+    epochs: Positive | None = None
+    until: Count | None = None
+    # The lengths that the run had before it was extended; each keeps the schedule of its own steps.
+    extended_from: list[Count] = Field(default_factory=list)
+    batch_size: Count = 8
+    micro_batch_size: Count | Literal["auto"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: Count | Literal["auto"] = "auto"
+    sharding: Literal["none"] = "none"
+    from_checkpoint: FileRef | None = None
+    save_every: Count | None = None
+    save_every_minutes: Positive | None = 10
+    keep_last: Count = 2
+    eval_every: Count | None = None
+    best: BestSettings | None = None
+    hang_timeout_minutes: Positive = 30
+    max_restarts: Natural = 3
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs")
+        return self
+
+
+def _check_requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError("not a pip requirement such as 'sympy>=1.12'") from None
+    if requirement.url:
+        raise ValueError(
+            "a URL cannot be pinned and may carry a password; "
+            "name the package, and point pip at your index with PIP_INDEX_URL"
+        )
+    return text
+
+
+class Job(Section):
+    """A method's own job class adds its data, its algorithm and its defaults to this."""
+
+    format: Literal[1] = 1
+    method: str
+    notes: str | None = None
+    first: SerializeAsAny["Job"] | None = None
+    seed: Natural = 0
+    model: ModelSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: TrainSettings = TrainSettings()
+    files: list[FileRef] = Field(default_factory=list)
+    requirements: list[Annotated[str, AfterValidator(_check_requirement)]] = Field(default_factory=list)
+    report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_the_methods_defaults(cls, given: Any) -> Any:
+        """`optimizer: {lr: 1}` changes the rate in this method's default section, and nothing else."""
+        if not isinstance(given, dict):
+            return given
+        filled = dict(given)
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section) and isinstance(given.get(name), dict):
+                filled[name] = field.default.model_dump(exclude_unset=True) | given[name]
+        return filled
+
+    def read_data(self) -> Mapping[str, Iterable[Mapping[str, Any]]]:
+        """Read and check each split, without loading a model or importing the user's code."""
+        return {}
+
+    def eval_splits(self) -> list[str]:
+        return []
+
+    def stages(self) -> list["Job"]:
+        """The jobs to finish, in order; this one is the last."""
+        return [*self.first.stages(), self] if self.first else [self]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

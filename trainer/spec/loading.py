@@ -1,0 +1,133 @@
+"""From a template's name or a file, plus overrides, to a validated job with absolute paths."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.assets import JOBS
+from trainer.errors import InputError, suggest
+from trainer.spec import refs, yaml_io
+from trainer.spec.fields import Ref, map_refs
+from trainer.spec.job import Job
+from trainer.spec.layers import overlay, parse_override, validate
+from trainer.spec.yaml_io import Document, Key, Place, dotted
+
+Schemas = Mapping[str, type[Job]]
+
+
+def templates() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(JOBS.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def load(source: str | Path, overrides: Sequence[str], schemas: Schemas) -> Job:
+    return resolve(_read(_find(str(source), Path(), ""), ()), overrides, schemas)
+
+
+def from_dict(value: dict[str, Any], label: str, folder: Path) -> Document:
+    """A job that was stored elsewhere than in a job file, such as a lock."""
+    return Document(value, {(): Place(label, folder)})
+
+
+def resolve(
+    document: Document, overrides: Sequence[str], schemas: Schemas, *, only: tuple[str, ...] = ("",)
+) -> Job:
+    """Apply the overrides, validate, and find the inputs of the settings whose names start as in `only`."""
+    for override in overrides:
+        key, value = parse_override(override)
+        if key[-1] == "first" and value.value is not None:
+            overlay(document, Document(None, value.places), key)
+            value = _expand(value, ())
+        overlay(document, value, key)
+    job = _validate(document, schemas, ())
+
+    def absolute(key: Key, ref: Ref) -> str:
+        if not dotted(key).startswith(only):
+            return ref
+        place = document.place_of(key)
+        try:
+            return refs.locate(ref, place.folder)
+        except InputError as error:
+            raise InputError(f"{place}: {dotted(key)}: {error}") from None
+
+    return map_refs(job, absolute)
+
+
+def _find(name: str, folder: Path, where: str, naming: Path | None = None) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file() and path.resolve() != naming:
+        return path
+    if name in templates():
+        return templates()[name]
+    if path.suffix or "/" in name:
+        raise InputError(f"{where}{path}: no such job file")
+    raise InputError(f"{where}no template or file is called '{name}'; {suggest(name, templates())}")
+
+
+def _read(path: Path, reading: tuple[Path, ...]) -> Document:
+    if path.resolve() in reading:
+        circle = " -> ".join(file.name for file in (*reading, path))
+        raise InputError(f"{path}: job files name each other in a circle: {circle}")
+    document = yaml_io.read(path)
+    if not isinstance(document.value, dict):
+        raise InputError(f"{path}:1: a job file is a mapping of keys to values, such as `extends: rloo`")
+    return _expand(document, (*reading, path.resolve()))
+
+
+def _expand(document: Document, reading: tuple[Path, ...]) -> Document:
+    """Replace `extends`, and a `first` given by name, with the jobs that they stand for."""
+    place = document.place_of(("extends",))
+    own = dict(document.value) if isinstance(document.value, dict) else {"extends": document.value}
+    parent = own.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise InputError(f"{place}: expected the name of a template or the path of a job file")
+    expanded = Document({}, {(): place})
+    if parent is not None:
+        expanded = _read(_find(parent, place.folder, f"{place}: ", *reading[-1:]), reading)
+    first = own.get("first")
+    if isinstance(first, str) or (isinstance(first, dict) and "extends" in first):
+        overlay(expanded, Document(own | {"first": None}, document.places))
+        overlay(expanded, _expand(document.section("first"), reading), ("first",))
+    else:
+        overlay(expanded, Document(own, document.places))
+    return expanded
+
+
+def _validate(document: Document, schemas: Schemas, prefix: Key) -> Job:
+    method = document.value.get("method")
+    if not isinstance(method, str) or method not in schemas:
+        cause = "is required" if method is None else f"unknown method '{method}'"
+        where = f"{document.place_of(('method',))}: {dotted((*prefix, 'method'))}"
+        raise InputError(f"{where}: {cause}; {suggest(str(method), schemas)}")
+    version = document.value.get("format", 1)
+    if isinstance(version, int) and version > 1:
+        raise InputError(f"{document.place_of(('format',))}: format {version} needs a newer rlk")
+    value = document.value
+    if isinstance(value.get("first"), dict):
+        _share_model_with_first(document)
+        value = document.value | {"first": _validate(document.section("first"), schemas, (*prefix, "first"))}
+    return validate(schemas[method], Document(value, document.places), prefix)
+
+
+def _share_model_with_first(document: Document) -> None:
+    """Stages train one model in turn, so they name the same one: the user's choice beats a template's."""
+    own, inner = ("model", "name"), ("first", "model", "name")
+
+    def given(key: Key) -> Any:
+        value = document.value
+        for part in key:
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def chosen(key: Key) -> bool:
+        return given(key) is not None and document.place_of(key).folder != JOBS
+
+    if chosen(own) and chosen(inner) and given(own) != given(inner):
+        raise InputError(
+            f"{document.place_of(own)}: model.name: this job trains the export of its `first` job, which "
+            f"starts from {given(inner)} ({document.place_of(inner)}); name the model in one place"
+        )
+    source, target = (inner, own) if given(inner) and not chosen(own) else (own, inner)
+    if given(source) is not None and not (chosen(own) and chosen(inner)):
+        for name, default in (("name", None), ("revision", "main")):
+            value = given((*source[:-1], name)) or default
+            overlay(document, Document(value, {(): document.place_of(source)}), (*target[:-1], name))

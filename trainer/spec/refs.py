@@ -1,0 +1,142 @@
+"""What a reference in a job points at: a path, a piece of code with its imports, or a hub model."""
+
+import ast
+import os
+import re
+from pathlib import Path
+
+from trainer.errors import InputError, suggest
+from trainer.spec.fields import CodeRef, ModelRef, Ref
+
+ON_VOLUME = "volume:"
+OF_RUN = "run:"
+RUNS_FOLDER = Path("runs")
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?\Z")
+
+
+def split(ref: Ref) -> tuple[str, str]:
+    """The part that names a file, and what follows it: `:name` for code, otherwise nothing."""
+    if isinstance(ref, CodeRef):
+        source, colon, name = ref.rpartition(":")
+        return source, colon + name
+    return str(ref), ""
+
+
+def local_path(ref: Ref) -> Path | None:
+    """The file or folder of a located reference; None for a hub id, a module, or what is on a cluster."""
+    path = Path(split(ref)[0])
+    return path if path.is_absolute() else None
+
+
+def is_remote(ref: Ref) -> bool:
+    return ref.startswith((ON_VOLUME, OF_RUN))
+
+
+def locate(ref: Ref, folder: Path) -> str:
+    """Make a reference's path absolute, after checking that it leads somewhere."""
+    source, suffix = split(ref)
+    if isinstance(ref, CodeRef):
+        if not source or not suffix[1:].isidentifier():
+            raise InputError(f"expected FILE.py:NAME or MODULE:NAME, got '{ref}'")
+        if not source.endswith(".py"):
+            return ref
+    if source.startswith(ON_VOLUME):
+        return ref
+    if source.startswith(OF_RUN):
+        if not isinstance(ref, ModelRef):
+            raise InputError(f"'{OF_RUN}' stands for a run's export, so only a model can be named that way")
+        return _locate_export(ref, folder)
+    path = Path(os.path.abspath(folder / Path(source).expanduser()))
+    if isinstance(ref, ModelRef) and not path.is_dir():
+        if _HUB_ID.match(source):
+            return ref
+        raise InputError(f"'{source}' is neither a hub id nor a folder (looked for {path})")
+    if not path.exists():
+        nearby = [entry.name for entry in path.parent.glob(f"*{path.suffix}")][:20]
+        raise InputError(f"no such file: {path}" + (f"; {suggest(path.name, nearby)}" if nearby else ""))
+    if isinstance(ref, CodeRef):
+        _check_defines(path, suffix[1:])
+    return f"{path}{suffix}"
+
+
+def _locate_export(ref: Ref, folder: Path) -> str:
+    name = ref.removeprefix(OF_RUN)
+    for run in (folder / Path(name).expanduser(), RUNS_FOLDER / name):
+        if (run / "export").is_dir():
+            return os.path.abspath(run / "export")
+        if (run / "job.yaml").is_file():
+            raise InputError(f"the run in {run} has not finished, so it has no export yet")
+    if "/" in name:
+        raise InputError(f"no run directory at {folder / name}")
+    return ref  # the name of a cluster run
+
+
+def import_root(file: Path) -> Path:
+    """The folder to put on `sys.path`: the file's own, or the one that holds its top package."""
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder
+
+
+def code_files(file: Path) -> list[Path]:
+    """A module, its package, and the modules and packages beside it that they import."""
+    root = import_root(file)
+    found: set[Path] = set()
+    pending = [file.relative_to(root).parts[0].removesuffix(".py")]
+    while pending:
+        name = pending.pop()
+        if (root / name / "__init__.py").is_file():
+            files = files_under(root / name)
+        elif (root / f"{name}.py").is_file():
+            files = [root / f"{name}.py"]
+        else:
+            files = [path for path in files_under(root / name) if path.suffix == ".py"]
+        for path in sorted(set(files) - found):
+            found.add(path)
+            pending += _imported_names(path) if path.suffix == ".py" else []
+    return sorted(found)
+
+
+def files_under(path: Path) -> list[Path]:
+    """A file itself, or a folder's files without hidden ones and bytecode."""
+    if path.is_file():
+        return [path]
+    found = []
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def _syntax_tree(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes(), str(file))
+    except (SyntaxError, ValueError) as error:
+        line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
+        raise InputError(f"{file}:{line}: not valid Python: {cause}") from None
+
+
+def _imported_names(file: Path) -> list[str]:
+    modules: list[str] = []
+    for node in ast.walk(_syntax_tree(file)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and node.level == 0:
+            modules.append(node.module)
+    return [module.partition(".")[0] for module in modules]
+
+
+def _check_defines(file: Path, name: str) -> None:
+    names = set()
+    for node in ast.walk(_syntax_tree(file)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    if not names & {name, "*"}:
+        raise InputError(f"{file} defines no '{name}'; {suggest(name, names)}")
+    code_files(file)  # its imports must parse too

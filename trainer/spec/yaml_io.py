@@ -1,0 +1,159 @@
+"""YAML that keeps users' values as they typed them, and remembers where each one stood.
+
+PyYAML follows YAML 1.1, where `1e-5` is text, `on` is true and `010` is 8. Plain scalars are typed
+here by the rules of YAML 1.2 instead.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer.errors import InputError
+
+Key = tuple[str | int, ...]
+
+MAX_VALUES = 100_000  # after aliases are expanded
+MAX_DEPTH = 50
+
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,999})\Z")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?\Z")
+_WORDS = {
+    spelling: value
+    for word, value in {"": None, "~": None, "null": None, "true": True, "false": False}.items()
+    for spelling in (word, word.title(), word.upper())
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value was given, and the folder that its paths are relative to."""
+
+    label: str
+    folder: Path
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass
+class Document:
+    value: Any = None
+    places: dict[Key, Place] = field(default_factory=dict)
+
+    def place_of(self, key: Key) -> Place:
+        """The place of `key`, or of the nearest section around it that was given."""
+        while key not in self.places:
+            key = key[:-1]
+        return self.places[key]
+
+    def section(self, name: str) -> "Document":
+        places = {key[1:]: place for key, place in self.places.items() if key[:1] == (name,)}
+        return Document(self.value[name], places)
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def read(path: Path) -> Document:
+    try:
+        raw = path.read_bytes()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    return parse(text, str(path), path.absolute().parent)
+
+
+def parse(text: str, name: str, folder: Path, *, numbered: bool = True) -> Document:
+    document, count = Document(), 0
+
+    def place(line: int) -> Place:
+        return Place(f"{name}:{line + 1}" if numbered else name, folder)
+
+    def build(node: yaml.Node, key: Key, line: int) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_VALUES or len(key) > MAX_DEPTH:
+            raise InputError(
+                f"{place(line)}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting"
+            )
+        document.places[key] = place(line)
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, (*key, i), item.start_mark.line) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return build_mapping(node, key)
+        return _typed(node.value) if node.tag == _PLAIN else node.value
+
+    def build_mapping(node: yaml.MappingNode, key: Key) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            name, line = name_node.value, name_node.start_mark.line
+            if not isinstance(name, str):
+                raise InputError(f"{place(line)}: a key must be text; quote values that contain {{ }}")
+            if name in mapping:
+                earlier = document.places[(*key, name)]
+                raise InputError(f"{place(line)}: '{name}' is given twice, first at {earlier}")
+            mapping[name] = build(value_node, (*key, name), line)
+        return mapping
+
+    document.places[()] = place(0)
+    try:
+        root = yaml.compose(text, Loader=_Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        cause = "a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise InputError(f"{place(line)}: not valid YAML: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position)
+        raise InputError(f"{place(line)}: not valid YAML: {error.reason}") from None
+    except RecursionError:
+        raise InputError(f"{name}: more than {MAX_DEPTH} levels of nesting") from None
+    if root is not None:
+        document.value = build(root, (), root.start_mark.line)
+    return document
+
+
+def dump(value: Any) -> str:
+    """Text that reads back as `value` under YAML 1.1 and 1.2 alike."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _typed(plain: str) -> Any:
+    if plain in _WORDS:
+        return _WORDS[plain]
+    if _INTEGER.match(plain):
+        return int(plain)
+    return float(plain) if _FLOAT.match(plain) else plain
+
+
+_PLAIN = "!plain"
+
+
+class _Loader(yaml.SafeLoader):
+    """Tags unquoted scalars, and leaves their type to `_typed`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0]:
+            return _PLAIN
+        return super().resolve(kind, value, implicit)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # YAML 1.1 readers other than PyYAML also take y and n for booleans.
+        ambiguous = _typed(text) is not text or text in ("y", "Y", "n", "N") or not text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style='"' if ambiguous else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,46 @@
+"""The supervisor of every node but the first: join each attempt, and leave as the leader says."""
+
+import time
+
+from trainer.errors import Exit
+from trainer.runs.attempt import Attempt, Mark
+from trainer.runs.directory import RunDirectory
+from trainer.supervisor.meeting import Orders, Ticket
+from trainer.supervisor.signals import TICK_SECONDS, Signals
+from trainer.supervisor.torchrun import Placement, Torchrun
+
+
+def follow(run: RunDirectory, place: Placement, signals: Signals, pod_job: str) -> Exit:
+    orders, ticket = Orders(run.control), Ticket(run.control, place.node)
+    ticket.renew()
+    try:
+        while signals.exit_code is None:
+            ticket.pulse()
+            current = orders.read()
+            listed = current.get("tickets", ())
+            if current.get("succeeded") == pod_job:
+                return Exit.OK
+            if current.get("failed") and any(issued in listed for issued in ticket.issued):
+                return Exit.FAILED
+            if "attempt" in current and ticket.current in listed:
+                _take_part(Attempt(run, current["attempt"]), place, signals, orders, ticket)
+                if signals.exit_code is None:
+                    ticket.renew()
+            time.sleep(TICK_SECONDS * 4)
+        return signals.exit_code
+    finally:
+        ticket.withdraw()
+
+
+def _take_part(attempt: Attempt, place: Placement, signals: Signals, orders: Orders, ticket: Ticket) -> None:
+    torchrun = Torchrun(attempt, place)
+    try:
+        while torchrun.is_whole() and orders.read().get("attempt") == attempt.name:
+            ticket.pulse()
+            if signals.exit_code:
+                attempt.mark(Mark.STOP)
+            if signals.out_of_time or (attempt.has(Mark.STOP) and not attempt.has(Mark.TRAINING)):
+                break
+            time.sleep(TICK_SECONDS)
+    finally:
+        torchrun.end(patience=1)

@@ -1,0 +1,67 @@
+"""Pin hub models to commits and download them, once, before any rank starts."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import disable_progress_bars
+
+from trainer.errors import InputError, RlkError
+from trainer.spec import refs
+from trainer.spec.fields import ModelRef, Section, walk
+from trainer.spec.job import Job
+from trainer.spec.yaml_io import dotted
+
+_WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.safetensors"]
+
+
+def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
+    """Each hub model and the section that names it, by the dotted name of its revision."""
+    found = {}
+    for key, section in walk(job):
+        for _, ref in section if isinstance(section, Section) else ():
+            if isinstance(ref, ModelRef) and not refs.local_path(ref) and not refs.is_remote(ref):
+                found[dotted((*key, "revision"))] = (str(ref), section)
+    return found
+
+
+def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str]:
+    """Download what is not cached yet. Returns the commit for each revision setting."""
+    if quiet:
+        disable_progress_bars()
+    return {
+        setting: _download(name, section.revision, section.trust_remote_code)  # type: ignore[attr-defined]
+        for setting, (name, section) in hub_models(job).items()
+        if not setting.startswith(skip)
+    }
+
+
+def _download(name: str, revision: str, with_code: bool) -> str:
+    def download(patterns: list[str]) -> Path:
+        # Subfolders and `consolidated` files hold the same weights for other runtimes.
+        skipped = ["*/*", "consolidated*"]
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped)
+        )
+
+    try:
+        folder = download([*_WANTED, "*.py"] if with_code else _WANTED)
+        if not any(folder.glob("*.safetensors")):
+            download(["pytorch_model*.bin"])  # transformers reads these with `weights_only`
+    except GatedRepoError:
+        raise InputError(f"{name} is gated: accept its terms on the hub, and provide HF_TOKEN") from None
+    except RevisionNotFoundError:
+        raise InputError(f"{name} has no revision '{revision}'") from None
+    except RepositoryNotFoundError:
+        raise InputError(
+            f"'{name}' is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
+        ) from None
+    except (HfHubHTTPError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RlkError(f"cannot download {name}: {cause}") from None
+    return folder.name

@@ -1,0 +1,206 @@
+"""The supervisor of node 0, and so of every local run. It alone decides how a run ends."""
+
+import errno
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from trainer.errors import Exit, InputError, RlkError
+from trainer.runs import checkpoints, files
+from trainer.runs.attempt import Attempt, Failure, Mark
+from trainer.runs.console import Console
+from trainer.runs.directory import RunDirectory
+from trainer.runs.hold import HeldError, Hold
+from trainer.supervisor.meeting import Followers, Orders
+from trainer.supervisor.prepare import Launch, RefusedError, prepare
+from trainer.supervisor.signals import TICK_SECONDS, Interrupted, Signals
+from trainer.supervisor.torchrun import Placement, Torchrun
+
+
+class Leader:
+    def __init__(
+        self, run: RunDirectory, place: Placement, signals: Signals, *, pod_job: str | None = None
+    ) -> None:
+        """`pod_job` names the submitted job when this is a pod, which Kubernetes may replace at any time."""
+        self._run, self._place, self._signals, self._pod_job = run, place, signals, pod_job
+        self._console = Console(run)
+        self._hold, self._orders = Hold(run.control), Orders(run.control)
+        self._followers = Followers(run.control, place.nodes)
+        self._setbacks = _Setbacks(run)
+        self._tickets: dict[int, str | None] = {}
+
+    def supervise(self, load: Callable[[], Launch]) -> Exit:
+        """Returns OK only after the export, a stop's code after a stop, and raises for a failure."""
+        try:
+            self._take_hold()
+        except Interrupted:
+            return self._signals.exit_code or Exit.STOPPED
+        try:
+            return self._conclude(self._attempts(load))
+        except Interrupted:
+            return self._conclude(self._signals.exit_code or Exit.STOPPED)
+        except (RlkError, OSError) as error:
+            raise self._fail(error) from None
+        finally:
+            self._hold.release()
+
+    def _take_hold(self) -> None:
+        run = self._run
+        others = [entry.name for entry in run.path.glob("*") if entry != run.logs]
+        if run.path.is_file() or (others and not run.control.exists() and not run.lock.exists()):
+            raise InputError(f"{run.path} is neither a run directory nor empty; choose another")
+        with self._signals.interrupting():
+            for tries in range(int(600 / TICK_SECONDS)):
+                try:
+                    return self._hold.acquire()
+                except HeldError:
+                    if self._pod_job is None:
+                        raise
+                    if tries == 0:
+                        self._console.print("waiting for the pod that this one replaces to leave")
+                    time.sleep(TICK_SECONDS)
+            return self._hold.acquire()
+
+    def _attempts(self, load: Callable[[], Launch]) -> Exit:
+        if self._pod_job is None:
+            self._setbacks.forget()
+        elif (
+            self._orders.read().get("succeeded") == self._pod_job
+            and self._run.result().get("status") == "succeeded"
+        ):
+            return Exit.OK  # the followers may have left already
+        with self._signals.interrupting():
+            self._meet()
+            launch = load()
+            if not prepare(launch, self._run, self._console):
+                self._console.print(f"{self._run.path} has already finished")
+                return Exit.OK
+        train, cause = launch.job.train, "a pod ended without warning, perhaps for lack of memory"
+        while self._setbacks.begin() <= train.max_restarts:
+            attempt, cause = self._attempt(train.hang_timeout_minutes * 60)
+            if attempt.has(Mark.FINISHED):
+                return Exit.OK
+            if failure := attempt.first_failure():
+                self._console.keep(failure.details)
+                raise _RankError(failure)
+            if self._signals.exit_code or attempt.has(Mark.STOP) or attempt.has(Mark.SAVED):
+                self._setbacks.pardon()  # a preemption is nobody's fault
+                if self._signals.exit_code or self._place.nodes == 1:
+                    return self._signals.exit_code or Exit.STOPPED
+                cause = "another node was stopped"
+            self._console.say(f"{cause}; starting again from the newest checkpoint")
+            with self._signals.interrupting():
+                self._meet()
+        raise RlkError(f"gave up after {train.max_restarts + 1} starts without a new checkpoint: {cause}")
+
+    def _meet(self) -> None:
+        used, said_at = {None, *self._orders.read().get("tickets", ())}, time.monotonic() - 55
+        while missing := [node for node, ticket in self._refresh_tickets().items() if ticket in used]:
+            if time.monotonic() - said_at > 60:
+                said_at = time.monotonic()
+                self._console.say(f"waiting for node {', '.join(map(str, missing))} of {self._place.nodes}")
+            time.sleep(TICK_SECONDS * 4)
+
+    def _refresh_tickets(self) -> dict[int, str | None]:
+        self._tickets = self._followers.tickets()
+        return self._tickets
+
+    def _attempt(self, hang_seconds: float) -> tuple[Attempt, str]:
+        for old in self._run.control.glob("attempt-*"):
+            shutil.rmtree(old, ignore_errors=True)
+        attempt = Attempt(self._run, uuid.uuid4().hex[:12])
+        attempt.folder.mkdir()
+        self._orders.post(attempt=attempt.name, tickets=list(self._tickets.values()))
+        torchrun = Torchrun(attempt, self._place)
+        cause = None
+        try:
+            cause = self._watch(attempt, torchrun, hang_seconds)
+        finally:
+            # A rank that died by itself leaves torchrun a moment to note how, and its peers to report.
+            torchrun.end(patience=0 if cause else 5 if attempt.has(Mark.FINISHED) else 1)
+        return attempt, cause or torchrun.last_words()
+
+    def _watch(self, attempt: Attempt, torchrun: Torchrun, hang_seconds: float) -> str | None:
+        """Wait for the attempt to end. Returns why it must be ended, or None if a process left by itself."""
+        beat, beat_at = attempt.last_beat(), time.monotonic()
+        while torchrun.is_whole():
+            if self._signals.exit_code:
+                attempt.mark(Mark.STOP)
+                if self._signals.out_of_time or not attempt.has(Mark.TRAINING):
+                    return "stopped"
+            if self._hold.is_lost():
+                raise HeldError(f"another writer has taken over {self._run.path}")
+            if attempt.first_failure():
+                return "a rank failed"
+            if gone := [
+                node for node, ticket in self._followers.tickets().items() if ticket != self._tickets[node]
+            ]:
+                return None if attempt.has(Mark.FINISHED) else f"node {gone[0]} was lost"
+            if attempt.last_beat() != beat:
+                beat, beat_at = attempt.last_beat(), time.monotonic()
+            # Loading a model reports no progress, so the start is given at least ten minutes.
+            elif time.monotonic() - beat_at > (
+                hang_seconds if attempt.has(Mark.TRAINING) else max(hang_seconds, 600)
+            ):
+                return f"no rank made progress for {hang_seconds:g} seconds (train.hang_timeout_minutes)"
+            time.sleep(TICK_SECONDS)
+        return None
+
+    def _conclude(self, code: Exit) -> Exit:
+        if code == Exit.OK:
+            self._setbacks.forget()
+            self._orders.post(succeeded=self._pod_job, tickets=list(self._tickets.values()))
+        elif self._run.result().get("status") == "running":
+            self._run.update_result(status="stopped")
+        return code
+
+    def _fail(self, error: Exception) -> RlkError:
+        if isinstance(error, OSError):
+            cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+            error = RlkError(f"cannot write {error.filename or self._run.path}: {cause}")
+        assert isinstance(error, RlkError)
+        if not self._hold.is_lost():
+            with suppress(OSError):
+                self._setbacks.forget()
+                self._orders.post(failed=True, tickets=list(self._tickets.values()))
+                self._console.keep(f"error: {error}")
+                # A job that was refused at the door has not harmed the run that the directory holds.
+                if self._run.result().get("status", "running") == "running" and not isinstance(
+                    error, RefusedError
+                ):
+                    self._run.update_result(status="failed", error=str(error), exit_code=int(error.exit_code))
+        return error
+
+
+class _RankError(RlkError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.exit_code = Exit(failure.exit_code)
+
+
+class _Setbacks:
+    """Starts since the last new checkpoint, counted on the volume since Kubernetes forgets them with the pod.
+
+    A start counts from its beginning, so that one that takes its supervisor with it counts too.
+    """
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._run, self._path = run, run.control / "setbacks.json"
+
+    def begin(self) -> int:
+        """Note a start, and return how many came before it without progress."""
+        folders = [self._run.checkpoints, *self._run.path.glob("stages/*/checkpoints")]
+        progress = sum(max(checkpoints.steps_in(folder), default=0) for folder in folders)
+        noted = files.read_json(self._path)
+        count = noted["count"] if noted.get("progress") == progress else 0
+        files.write_json(self._path, {"progress": progress, "count": count + 1})
+        return int(count)
+
+    def pardon(self) -> None:
+        noted = files.read_json(self._path)
+        files.write_json(self._path, noted | {"count": noted["count"] - 1})
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)

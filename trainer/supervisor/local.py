@@ -1,0 +1,33 @@
+"""Supervise a run on this machine."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from trainer.errors import Exit
+from trainer.runs.directory import RunDirectory
+from trainer.supervisor.leader import Leader
+from trainer.supervisor.prepare import Launch, check
+from trainer.supervisor.signals import Signals
+from trainer.supervisor.torchrun import Placement
+
+
+def run_here(launch: Launch, folder: Path, procs: int | None = None) -> Exit:
+    """Train, or resume, in `folder`. The default is one process for each GPU, or one without any."""
+    check(launch.job)
+    procs = procs or (launch.job.train.device != "cpu" and _visible_gpus()) or 1
+    signals = Signals(launch.job.cluster.grace_seconds)
+    with signals.listening():
+        return Leader(RunDirectory(folder), Placement(procs), signals).supervise(lambda: launch)
+
+
+def _visible_gpus() -> int:
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=True
+        ).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return count if chosen is None else min(count, sum(name not in ("", "-1") for name in chosen.split(",")))

@@ -1,0 +1,74 @@
+"""How the nodes of a run find each other on the shared volume, at the start and after every loss.
+
+A torchrun group cannot take a replacement node, so all nodes start again together. Each follower posts a
+ticket. When the leader sees an unused ticket from every follower, it posts orders that list them. A
+follower whose ticket is listed starts torchrun; when that ends it posts a new ticket, which also tells
+the leader that the attempt is over.
+"""
+
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from trainer.runs import files
+
+PULSE_SECONDS = 2.0
+SILENCE_SECONDS = 120.0  # above the minute for which NFS may show a stale file
+
+
+class Orders:
+    def __init__(self, control: Path) -> None:
+        self._path = control / "orders.json"
+
+    def read(self) -> dict[str, Any]:
+        return files.read_json(self._path)
+
+    def post(self, **orders: Any) -> None:
+        files.write_json(self._path, orders, durable=False)
+
+
+class Ticket:
+    """A follower's side."""
+
+    def __init__(self, control: Path, node: int) -> None:
+        self._path = control / f"node-{node}.json"
+        self._pulsed_at = 0.0
+        self.issued: list[str] = []
+
+    @property
+    def current(self) -> str:
+        return self.issued[-1]
+
+    def renew(self) -> None:
+        self.issued.append(uuid.uuid4().hex)
+        self._pulsed_at = 0.0
+        self.pulse()
+
+    def pulse(self) -> None:
+        if time.time() - self._pulsed_at >= PULSE_SECONDS:
+            self._pulsed_at = time.time()
+            files.write_json(self._path, {"ticket": self.current, "pulse": self._pulsed_at}, durable=False)
+
+    def withdraw(self) -> None:
+        if files.read_json(self._path).get("ticket") == self.current:
+            self._path.unlink(missing_ok=True)
+
+
+class Followers:
+    """The leader's side."""
+
+    def __init__(self, control: Path, nodes: int) -> None:
+        self._paths = {node: control / f"node-{node}.json" for node in range(1, nodes)}
+        self._seen: dict[int, tuple[dict[str, Any], float]] = {}
+
+    def tickets(self) -> dict[int, str | None]:
+        """Each follower's ticket, or None if it has none or has fallen silent."""
+        tickets = {}
+        for node, path in self._paths.items():
+            posted = files.read_json(path)
+            if node not in self._seen or self._seen[node][0] != posted:
+                self._seen[node] = (posted, time.monotonic())
+            alive = time.monotonic() - self._seen[node][1] < SILENCE_SECONDS
+            tickets[node] = posted.get("ticket") if alive else None
+        return tickets

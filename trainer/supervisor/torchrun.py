@@ -1,0 +1,117 @@
+"""One node's torchrun process and its ranks."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from trainer.runs.attempt import Attempt
+
+# glibc otherwise returns every large tensor to the kernel, and pays a page fault for each 4 KiB of the next.
+KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+_INJECTED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Placement:
+    procs: int = 1
+    nodes: int = 1
+    node: int = 0
+    address: str = "127.0.0.1"
+    port: int | None = None
+
+    @classmethod
+    def of_pod(cls) -> "Placement":
+        """From the variables that the Kubeflow operator injects, and that the chart sets for a plain Job."""
+        env = os.environ
+        procs, nodes = int(env["PET_NPROC_PER_NODE"]), int(env["PET_NNODES"])
+        if nodes == 1:
+            return cls(procs)
+        return cls(
+            procs, nodes, int(env["PET_NODE_RANK"]), env["PET_MASTER_ADDR"], int(env["PET_MASTER_PORT"])
+        )
+
+
+class Torchrun:
+    def __init__(self, attempt: Attempt, place: Placement) -> None:
+        self._log = attempt.run.logs / f"torchrun-{place.node}.log"
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        command = [
+            *(sys.executable, "-P", "-m", "torch.distributed.run"),
+            *(f"--nnodes={place.nodes}", f"--node-rank={place.node}", f"--nproc-per-node={place.procs}"),
+            *(f"--master-addr={place.address}", f"--master-port={place.port or _free_port()}"),
+            *("-m", "trainer", str(attempt.run.path.resolve()), attempt.name),
+        ]
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in _INJECTED and name[:4] != "PET_"
+        }
+        # PYTHONSAFEPATH: a `trainer.py` in the user's folder must not stand in for this package.
+        env = (
+            KEEP_MEMORY
+            | {"TOKENIZERS_PARALLELISM": "false"}
+            | inherited
+            | {"PYTHONSAFEPATH": "1", "PYTHONHASHSEED": "0"}
+        )
+        if place.nodes == 1 and sys.platform == "linux":
+            env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        with self._log.open("ab") as log:
+            self._log_start = log.tell()
+            # In its own session, so that Ctrl-C reaches the supervisor alone. The ranks inherit the pipe.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stderr=log, env=env, start_new_session=True
+            )
+        self._agent, self._procs = psutil.Process(self._process.pid), place.procs
+        self._ranks: set[psutil.Process] = set()
+
+    def is_whole(self) -> bool:
+        """Whether torchrun and every rank that it started are still there."""
+        try:
+            if len(self._ranks) < self._procs:
+                self._ranks |= {child for child in self._agent.children() if "trainer" in child.cmdline()}
+            ranks_live = all(
+                rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in self._ranks
+            )
+        except psutil.Error:
+            return self._process.poll() is None and len(self._ranks) < self._procs
+        return ranks_live and self._process.poll() is None
+
+    def end(self, patience: float) -> None:
+        """Give the processes `patience` seconds to leave by themselves, then kill them."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        doomed = {self._agent, *self._ranks}
+        for process in list(doomed):
+            with suppress(psutil.Error):
+                doomed |= set(process.children(recursive=True))
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
+        self._process.communicate()
+
+    def last_words(self) -> str:
+        """Why a process died without reporting, as far as torchrun saw."""
+        with self._log.open("rb") as log:
+            log.seek(self._log_start)
+            text = log.read().decode(errors="replace")
+        if found := re.search(r"failed \(exitcode: -(\d+)\) local_rank: (\d+)", text):
+            name = signal.Signals(int(found[1])).name
+            return f"a rank was killed by {name}" + (
+                ", perhaps for lack of memory" if name == "SIGKILL" else ""
+            )
+        return "a process was lost"
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,63 @@
+"""Load from a hub id or a folder. The supervisor has downloaded every model, so nothing here goes online."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from trainer.errors import InputError
+from trainer.spec.job import ModelSettings
+
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str = "main"
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> "Source":
+        return cls(str(settings.name), settings.revision, settings.trust_remote_code)
+
+    def config(self) -> Any:
+        return self._load(AutoConfig, "configuration")
+
+    def tokenizer(self) -> Any:
+        return self._load(AutoTokenizer, "tokenizer")
+
+    def generation_config(self) -> GenerationConfig:
+        try:
+            return GenerationConfig.from_pretrained(
+                str(self.name), revision=self.revision, local_files_only=True
+            )
+        except OSError:
+            return GenerationConfig()
+
+    def model(
+        self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: Any
+    ) -> Any:
+        """In evaluation mode, which turns off every kind of dropout."""
+        model, report = self._load(auto_class, "model", dtype=dtype, output_loading_info=True, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{self.name} has no weights for {', '.join(missing[:3])}, "
+                f"so it is not a trained {type(model).__name__}"
+            )
+        return model.to(device).eval()
+
+    def _load(self, auto_class: Any, what: str, **options: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(
+                str(self.name),
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                local_files_only=True,
+                **options,
+            )
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"cannot load the {what} of {self.name}: {cause}") from error

@@ -1,0 +1,38 @@
+"""Rows with a `prompt`: a string, or a list of chat messages."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainer.data.rows import Row, read_rows
+
+Message = dict[str, str]
+Prompt = str | list[Message]
+
+
+def read_prompts(path: Path, columns: Mapping[str, str]) -> list[Row]:
+    rows = read_rows(path, columns, text_column="prompt")
+    for row in rows:
+        check_prompt(row)
+        if is_chat(row) != is_chat(rows[0]):
+            raise row.error(
+                f"plain and chat prompts are mixed; the first row ({rows[0].where}) is of the other kind"
+            )
+    return rows
+
+
+def is_chat(row: Row) -> bool:
+    return isinstance(row["prompt"], list)
+
+
+def check_prompt(row: Row) -> None:
+    prompt = row.need("prompt")
+    if not isinstance(prompt, str | list):
+        raise row.error(f"the prompt is {prompt!r}; it must be text or a list of messages")
+    if not prompt:
+        raise row.error("the prompt is empty")
+    for number, message in enumerate(prompt if isinstance(prompt, list) else (), 1):
+        if not (
+            isinstance(message, dict)
+            and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        ):
+            raise row.error(f"message {number} of the prompt needs a 'role' and a 'content', both text")

@@ -1,0 +1,98 @@
+"""A sequence classifier as a reward: the probability of one label, or a one-label model's output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
+
+from trainer.data.rows import Row
+from trainer.engine.method import Context
+from trainer.errors import InputError, suggest
+from trainer.text.pretrained import Source
+from trainer.text.prompts import is_chat
+from trainer.text.rewards.batch import Batch
+from trainer.text.settings import ClassifierSettings
+
+
+class Classifier:
+    def __init__(self, settings: ClassifierSettings, context: Context) -> None:
+        self._settings = settings
+        source = Source(settings.model, settings.revision, settings.trust_remote_code)
+        config = source.config()
+        self._label = _label_index(settings, config)
+        self._tokenizer = source.tokenizer()
+        self._tokenizer.truncation_side = "left"  # the completion is what is being judged
+        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
+        self._model = source.model(AutoModelForSequenceClassification, context.device, context.dtype)
+        if self._model.config.pad_token_id is None:
+            self._model.config.pad_token_id = self._tokenizer.pad_token_id or 0
+
+    def __call__(self, batch: Batch) -> list[float]:
+        # The classifier reads text with its own tokenizer; the policy's ids mean nothing to it.
+        encoded = [self._encode(row, text) for row, text in zip(batch.rows, batch.texts, strict=True)]
+        batches = _by_length(encoded, self._settings.batch_size)
+        logits = torch.cat([self._logits([encoded[row] for row in rows]) for rows in batches])
+        logits = logits[torch.tensor([row for rows in batches for row in rows]).argsort()]
+        return (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]).tolist()
+
+    def _encode(self, row: Row, completion: str) -> list[int]:
+        text, templated = completion, False
+        if self._settings.include_prompt and not is_chat(row):
+            text = row["prompt"] + completion
+        elif self._settings.include_prompt:
+            chat = [*row["prompt"], {"role": "assistant", "content": completion}]
+            if templated := bool(self._tokenizer.chat_template):
+                text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+            else:
+                text = "\n".join(message["content"] for message in chat)
+        encoded = self._tokenizer(
+            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
+        )
+        return encoded["input_ids"] or [self._model.config.pad_token_id]
+
+    @torch.no_grad()
+    def _logits(self, encoded: Sequence[list[int]]) -> Tensor:
+        model = self._model
+        # Padding on the right leaves every real token at its own position.
+        ids = pad_sequence([torch.tensor(row) for row in encoded], True, model.config.pad_token_id).to(
+            model.device
+        )
+        lengths = torch.tensor([len(row) for row in encoded], device=model.device)
+        mask = (torch.arange(ids.shape[1], device=model.device) < lengths[:, None]).long()
+        if not hasattr(model, "score"):
+            return model(input_ids=ids, attention_mask=mask).logits.float()
+        # A decoder's own pooling looks for the last token that is not the pad id, and so misses a final
+        # EOS whenever pad equals EOS.
+        hidden = model.base_model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+        return model.score(hidden[torch.arange(len(ids)), lengths - 1]).float()
+
+
+def _by_length(encoded: Sequence[list[int]], size: int) -> list[list[int]]:
+    """Batches of row numbers in which one long text does not pad all the others."""
+    batches: list[list[int]] = []
+    for row in sorted(range(len(encoded)), key=lambda row: len(encoded[row])):
+        if (
+            not batches
+            or len(batches[-1]) == size
+            or len(encoded[row]) > 1.25 * len(encoded[batches[-1][0]]) + 4
+        ):
+            batches.append([])
+        batches[-1].append(row)
+    return batches
+
+
+def _label_index(settings: ClassifierSettings, config: Any) -> int:
+    labels = {name: int(index) for index, name in config.id2label.items()}
+    if settings.label is None and len(labels) == 1:
+        return 0
+    if isinstance(settings.label, int) and settings.label in labels.values():
+        return settings.label
+    if settings.label in labels:
+        return labels[settings.label]
+    cause = "needs a `label`" if settings.label is None else f"has no label '{settings.label}'"
+    raise InputError(
+        f"the reward model {settings.model} {cause}; {suggest(str(settings.label).upper(), labels)}"
+    )
