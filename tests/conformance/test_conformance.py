@@ -110,7 +110,8 @@ def test_gradient_and_evaluation_are_the_same_on_three_ranks(job, unbroken, on_t
     run = RunDirectory(on_three_ranks / job.stem)
     assert Lock.read(run.lock).ranks == 3
     assert_same_gradient(run, unbroken)
-    assert curve(run)[0] == pytest.approx(curve(unbroken)[0], rel=1e-4, abs=1e-6)
+    found, expected = (each.result()["metrics"]["val"]["before"] for each in (run, unbroken))
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
 def test_export_reloads_and_scores_as_the_trained_model_did(job, unbroken):
