@@ -5,12 +5,13 @@ from pathlib import Path
 
 JOBS = Path(__file__).resolve().parent.parent / "conformance" / "jobs"
 
-EOS, BOS, END_OF_TURN = 0, 1, 2
+EOS, BOS, END_OF_TURN, UNKNOWN = 0, 1, 2, 5
 WORDS = ["<eos>", "<bos>", "<end>", "<user>", "<assistant>", "<unk>", *"abcdefghij"]
 CHAT_TEMPLATE = (
     "<bos>{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
+_BART_SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
 
 
 def tokenizer():
@@ -45,6 +46,22 @@ def model(kind, auto_class="AutoModelForCausalLM", **changes):
     return getattr(transformers, auto_class).from_config(config).eval()
 
 
+def seq2seq(kind, **changes):
+    """A `t5` or a `bart`. As in the real ones, T5's decoder starts from padding and BART's from EOS."""
+    import torch
+    import transformers
+
+    sizes = {
+        "t5": {"d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": UNKNOWN},
+        "bart": {"max_position_embeddings": 64, "init_std": 0.15, "decoder_start_token_id": EOS}
+        | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _BART_SIZES.items()},
+    }[kind]
+    ids = {"vocab_size": len(WORDS), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": UNKNOWN}
+    config = transformers.AutoConfig.for_model(kind, d_model=32, **sizes | ids | changes)
+    torch.manual_seed(0)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+
+
 def save(built, folder):
     built.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -54,6 +71,8 @@ def save(built, folder):
 def write_models(folder):
     save(model("gpt2"), folder / "gpt2")
     save(model("llama"), folder / "llama")
+    save(seq2seq("t5"), folder / "t5")
+    save(seq2seq("bart"), folder / "bart")
     judge = model(
         "gpt2", "AutoModelForSequenceClassification", id2label={0: "BAD", 1: "GOOD"}, pad_token_id=EOS
     )

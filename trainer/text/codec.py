@@ -7,13 +7,13 @@ from transformers import GenerationConfig
 
 from trainer.data.rows import Row
 from trainer.text.pretrained import Source
-from trainer.text.prompts import is_chat
+from trainer.text.prompts import Message, is_chat
 from trainer.text.settings import SamplingSettings
 
 
 class Codec:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, *, empty_prompts: bool = False) -> None:
+        self._source, self._empty_prompts = source, empty_prompts
         self.tokenizer = source.tokenizer()
         self.config = source.config()
         self.stop_ids = self._find_stop_ids()
@@ -22,19 +22,60 @@ class Codec:
         """A prompt that leaves no room for `new_tokens` is an error: it is never cut."""
         if rows and is_chat(rows[0]):
             # The template writes its own special tokens; plain text gets the tokenizer's.
-            encoded = self.tokenizer([self._templated(row) for row in rows], add_special_tokens=False)
+            encoded = self.tokenizer(
+                [self._templated(row, row["prompt"]) for row in rows], add_special_tokens=False
+            )
         else:
             encoded = self.tokenizer([row["prompt"] for row in rows])
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         for row, ids in zip(rows, encoded["input_ids"], strict=True):
+            if not ids and self._empty_prompts and row["prompt"] == "":
+                ids.append(
+                    self.stop_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+                )
             if not ids:
                 raise row.error("the prompt has no tokens")
-            if limit and len(ids) + new_tokens > limit:
+            if limit and (max if self.config.is_encoder_decoder else sum)([len(ids), new_tokens]) > limit:
                 raise row.error(
                     f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the {limit} positions of "
                     f"{self._source.name}; shorten the prompt or lower sampling.max_new_tokens"
                 )
         return encoded["input_ids"]
+
+    def encode_dialogue(self, row: Row, messages: Sequence[Message], first: int = 1) -> list[list[int]]:
+        """Prompt, answer, prompt, answer and so on, each as the model meets it in generation.
+
+        The answers are the assistant's messages from number `first` (from 0) on, and end with a stop token.
+        """
+        parts, so_far = [], ""
+        for number, message in enumerate(messages):
+            if number < first or message["role"] != "assistant":
+                continue
+            asked = self._templated(row, messages[:number])
+            answered = self._templated(row, messages[: number + 1], to_answer=False)
+            if not (asked.startswith(so_far) and answered.startswith(asked)):
+                raise row.error(
+                    f"the chat template of {self._source.name} rewrites earlier turns, so the answer in message "
+                    f"{number + 1} does not continue them"
+                )
+            answer = self._through_last_stop(answered[len(asked) :])
+            prompt_ids, answer_ids = self._bare(asked[len(so_far) :]), self._bare(answer)
+            parts += [prompt_ids, self._stopped(row, answer_ids)]
+            so_far = asked + answer
+        return parts
+
+    def encode_answer(self, row: Row, text: str) -> list[int]:
+        """What the model should generate after the row's prompt to say `text` and stop."""
+        if is_chat(row):
+            chat = [*row["prompt"], {"role": "assistant", "content": text}]
+            return self.encode_dialogue(row, chat, first=len(chat) - 1)[1]
+        if self.config.is_encoder_decoder:
+            return self._stopped(row, self.tokenizer(text_target=text)["input_ids"])
+        # Some tokenizers put a space before any text, so the answer is read in its place where possible.
+        prompt, whole = self._bare(row["prompt"]), self._bare(row["prompt"] + text)
+        return self._stopped(
+            row, whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._bare(text)
+        )
 
     def decode(self, completion: Sequence[int]) -> str:
         return self.tokenizer.decode(completion, skip_special_tokens=True)
@@ -43,6 +84,7 @@ class Codec:
         """Defaults for an export, under which `generate` draws as training did."""
         return GenerationConfig(
             bos_token_id=self.tokenizer.bos_token_id,
+            decoder_start_token_id=self._decoder_start_id(),
             eos_token_id=self.stop_ids or None,
             pad_token_id=self.tokenizer.pad_token_id,
             do_sample=True,
@@ -51,12 +93,34 @@ class Codec:
             max_new_tokens=sampling.max_new_tokens,
         )
 
-    def _templated(self, row: Row) -> str:
+    def _bare(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _stopped(self, row: Row, ids: list[int]) -> list[int]:
+        if ids and ids[-1] in self.stop_ids:
+            return ids
+        if not self.stop_ids:
+            raise row.error(f"{self._source.name} has no end-of-sequence token to end this answer with")
+        eos = self.tokenizer.eos_token_id
+        return [*ids, self.stop_ids[0] if eos is None else eos]
+
+    def _through_last_stop(self, text: str) -> str:
+        """A template may write a newline after its end-of-turn token, which belongs to the next prompt."""
+        stops = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
+        return text[
+            : max((text.rindex(stop) + len(stop) for stop in stops if stop and stop in text), default=None)
+        ]
+
+    def _decoder_start_id(self) -> int | None:
+        configured = getattr(self.config, "decoder_start_token_id", None)
+        return self._source.generation_config().decoder_start_token_id if configured is None else configured
+
+    def _templated(self, row: Row, messages: Sequence[Message], *, to_answer: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise row.error(f"the prompt is a chat, but {self._source.name} has no chat template")
         try:
             return self.tokenizer.apply_chat_template(
-                row["prompt"], add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=to_answer, tokenize=False
             )
         except TemplateError as error:
             raise row.error(f"the model's chat template refuses this prompt: {error}") from None

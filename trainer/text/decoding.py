@@ -31,7 +31,7 @@ class Decoder(Protocol):
         """Append [G * K] tokens, and predict the next."""
 
     def keep(self, groups: Tensor) -> None:
-        """Go on with these groups only."""
+        """Go on with these groups only, in this order. Beam search names a group more than once."""
 
 
 def _left_padded(
@@ -117,6 +117,10 @@ class PlainDecoder:
     def keep(self, groups: Tensor) -> None:
         # Not every kind of cache can drop rows, so finished ones stay and only skip the head.
         self._live = self._live.view(-1, self._siblings)[groups].flatten()
+        if len(self._live.unique()) < len(self._live):  # beams that fork need a row each
+            rows, self._live = self._live, torch.arange(len(self._live), device=groups.device)
+            self._ids, self._positions, self._mask = self._ids[rows], self._positions[rows], self._mask[rows]
+            self._cache.reorder_cache(rows)
 
     def _run(self) -> Output:
         inputs = {"input_ids": self._ids, "position_ids": self._positions, "attention_mask": self._mask}

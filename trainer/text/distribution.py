@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.text.layout import Group
-from trainer.text.model import LanguageModel
+from trainer.text.layout import Group, scored_flags
+from trainer.text.model import Policy
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The completion tokens of some groups, laid end to end."""
+    """The scored completion tokens of some groups, laid end to end."""
 
     ids: Tensor  # [N]
     offsets: Tensor  # [N] each token's place in its completion
@@ -25,6 +25,8 @@ class Tokens:
         lengths = torch.tensor([len(completion) for completion in completions])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         ids = torch.tensor([token for completion in completions for token in completion])
+        if (scored := scored_flags(groups)) is not None:
+            ids, mask = ids[scored], mask.index_put((mask,), scored)
         return cls(ids.to(device), mask.nonzero()[:, 1].to(device), mask.to(device))
 
     def padded(self, values: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ class Distribution:
         """[N] the log-probability of each token. It has a first derivative only."""
         return _ChosenLogProb.apply(logits, tokens, self)
 
-    def score(self, model: LanguageModel, groups: Sequence[Group]) -> Tensor:
+    def score(self, model: Policy, groups: Sequence[Group]) -> Tensor:
         """[S, T] the log-probability of each completion token under `model`."""
         logits = model.predict(groups).logits
         tokens = Tokens.of(groups, logits.device)

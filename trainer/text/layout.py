@@ -7,6 +7,7 @@ itself, and each one's positions continue from the prompt. The model then comput
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,16 @@ class Group:
 
     prompt: Sequence[int]
     completions: Sequence[Sequence[int]]
+    # For each completion, which tokens are predicted; a dialogue's later prompts are only read. None is all.
+    scored: Sequence[Sequence[bool]] | None = None
+
+    def flags(self) -> Sequence[Sequence[bool]]:
+        return self.scored or [[True] * len(completion) for completion in self.completions]
 
 
 @dataclass(frozen=True)
 class Layout:
-    inputs: dict[str, Tensor]  # the model's keyword arguments
+    inputs: dict[str, Any]  # the model's keyword arguments
     predicting: Tensor  # [N] for each completion token, the flat position whose output predicts it
 
 
@@ -53,6 +59,13 @@ def lay_out(groups: Sequence[Group], share: bool, device: torch.device, dtype: t
         "attention_mask": shared_mask(owned, width, dtype) if is_shared else (owned != PADDING).long(),
     }
     return Layout(inputs, torch.tensor(predicting, device=device))
+
+
+def scored_flags(groups: Sequence[Group]) -> Tensor | None:
+    """Whether each of the groups' completion tokens is predicted, or None if all are."""
+    if all(group.scored is None for group in groups):
+        return None
+    return torch.tensor([flag for group in groups for flags in group.flags() for flag in flags])
 
 
 def shared_mask(owners: Tensor, queries: int, dtype: torch.dtype) -> Tensor:

@@ -1,14 +1,26 @@
-"""A causal language model, with the two things that RL asks of it: score completions, and decode."""
+"""A causal or encoder-decoder model, with the two things that RL asks of it: score, and decode."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from trainer.text import seq2seq
 from trainer.text.decoding import Decoder, Output, PlainDecoder, SharedDecoder
-from trainer.text.layout import Group, lay_out
+from trainer.text.layout import Group, lay_out, scored_flags
 from trainer.text.working_copy import WorkingCopy
+
+
+class Policy(Protocol):
+    """What a task needs of a model. A method steers decoding by wrapping a `LanguageModel` in one of these."""
+
+    def predict(self, groups: Sequence[Group]) -> Output: ...
+
+    def decoder(
+        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
+    ) -> Decoder: ...
 
 
 class LanguageModel:
@@ -38,30 +50,55 @@ class LanguageModel:
         self.master.load_state_dict(state)
         self.refresh()
 
-    def predict(self, groups: Sequence[Group]) -> Output:
-        """The output before each completion token, for all completions end to end."""
+    def predict(self, groups: Sequence[Group], *, logits: bool = True) -> Output:
+        """The output before each scored completion token, for all completions end to end.
+
+        Without `logits` the head does no work, and the output's logits have no rows.
+        """
         like = self._head.weight
-        layout = lay_out(groups, self.shares_prefix, like.device, like.dtype)
-        return self._forward(layout.predicting, **layout.inputs, use_cache=False)[0]
+        if self.is_seq2seq:
+            layout = seq2seq.lay_out(self.module, groups)
+        else:
+            layout = lay_out(groups, self.shares_prefix, like.device, like.dtype)
+        scored = scored_flags(groups)
+        predicting = layout.predicting if scored is None else layout.predicting[scored.to(like.device)]
+        return self._forward(predicting, logits, **layout.inputs, use_cache=False)[0]
 
     def decoder(
-        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
+        self,
+        prompts: Sequence[Sequence[int]],
+        siblings: int,
+        width: int,
+        new_tokens: int,
+        *,
+        logits: bool = True,
     ) -> Decoder:
+        forward = partial(self._forward, logits=logits)
+        if self.is_seq2seq:
+            return seq2seq.Seq2SeqDecoder(forward, self.module, prompts, siblings, width)
         if self.shares_prefix:
-            return SharedDecoder(self._forward, prompts, siblings, width, new_tokens, self._head.weight)
-        return PlainDecoder(self._forward, prompts, siblings, width, self._head.weight)
+            return SharedDecoder(forward, prompts, siblings, width, new_tokens, self._head.weight)
+        return PlainDecoder(forward, prompts, siblings, width, self._head.weight)
+
+    @property
+    def is_seq2seq(self) -> bool:
+        return bool(self.master.config.is_encoder_decoder)
+
+    @property
+    def hidden_size(self) -> int:
+        return self._head.weight.shape[1]
 
     @property
     def _head(self) -> Any:
         return self.module.get_output_embeddings()
 
-    def _forward(self, predicting: Tensor, **inputs: Any) -> tuple[Output, Any]:
+    def _forward(self, predicting: Tensor, logits: bool, **inputs: Any) -> tuple[Output, Any]:
         """Positions are picked at the head's input, so what the model does to its logits still applies."""
         picked = []
 
         def pick(head: Any, arguments: tuple[Tensor]) -> Tensor:
             picked.append(arguments[0].flatten(0, 1).index_select(0, predicting))
-            return picked[0][None]
+            return picked[0][None] if logits else picked[0][None, :0]
 
         with self._head.register_forward_pre_hook(pick):
             result = self.module(**inputs)

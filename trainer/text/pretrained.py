@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from trainer.errors import InputError
 from trainer.spec.job import ModelSettings
+from trainer.text.settings import TextModelSettings
 
 transformers.logging.disable_progress_bar()
 
@@ -18,10 +25,12 @@ class Source:
     name: str
     revision: str = "main"
     trust_remote_code: bool = False
+    random_weights: bool = False
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "Source":
-        return cls(str(settings.name), settings.revision, settings.trust_remote_code)
+        is_random = isinstance(settings, TextModelSettings) and settings.weights == "random"
+        return cls(str(settings.name), settings.revision, settings.trust_remote_code, is_random)
 
     def config(self) -> Any:
         return self._load(AutoConfig, "configuration")
@@ -37,10 +46,17 @@ class Source:
         except OSError:
             return GenerationConfig()
 
+    def language_model(self, device: torch.device, **options: Any) -> Any:
+        auto_class = AutoModelForSeq2SeqLM if self.config().is_encoder_decoder else AutoModelForCausalLM
+        return self.model(auto_class, device, **options)
+
     def model(
         self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: Any
     ) -> Any:
         """In evaluation mode, which turns off every kind of dropout."""
+        if self.random_weights:
+            options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
+            return auto_class.from_config(self.config(), **options).to(device).eval()
         model, report = self._load(auto_class, "model", dtype=dtype, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(

@@ -1,15 +1,20 @@
 """The job sections of the language-model methods."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from trainer.data.rows import Row
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, FileRef, ModelRef, Natural, Positive, Section
-from trainer.spec.job import Job
+from trainer.spec.job import Job, ModelSettings
 from trainer.text.prompts import read_prompts
+
+
+class TextModelSettings(ModelSettings):
+    # `random` reads only the configuration and the tokenizer, and draws the weights from the job's seed.
+    weights: Literal["pretrained", "random"] = "pretrained"
 
 
 class DataSettings(Section):
@@ -72,12 +77,22 @@ class PythonSettings(RewardSettings):
 AnyReward = Annotated[ClassifierSettings | PythonSettings, Field(discriminator="type")]
 
 
-class PromptJob(Job):
-    """A job that completes prompts and is rewarded for the completions."""
+class TextJob(Job):
+    """A job whose model completes prompts."""
 
+    # Whether the prompt "" means "write a whole text"; otherwise it is taken for a mistake.
+    empty_prompts: ClassVar[bool] = False
+
+    model: TextModelSettings
     data: DataSettings
-    rewards: Annotated[list[AnyReward], Field(min_length=1)]
+    rewards: list[AnyReward] = Field(default_factory=list)
     sampling: SamplingSettings = SamplingSettings()
+
+    @model_validator(mode="after")
+    def _keeps_the_first_stages_weights(self) -> Self:
+        if self.first and self.model.weights == "random":
+            raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
+        return self
 
     def eval_splits(self) -> list[str]:
         return [split for split in self.data.splits() if split != "train"]
@@ -88,3 +103,9 @@ class PromptJob(Job):
     def read_data(self) -> dict[str, list[Row]]:
         here = (split for split, file in self.data.splits().items() if not refs.is_remote(file))
         return {split: self.read_split(split) for split in here}
+
+
+class PromptJob(TextJob):
+    """A job that is rewarded for its completions."""
+
+    rewards: Annotated[list[AnyReward], Field(min_length=1)]

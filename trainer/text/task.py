@@ -1,10 +1,11 @@
 """Prompts, a sampler and rewards: what an on-policy method acts in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from transformers import AutoModelForCausalLM
+import torch
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
@@ -14,12 +15,12 @@ from trainer.text import rewards
 from trainer.text.codec import Codec
 from trainer.text.distribution import Distribution
 from trainer.text.layout import Group
-from trainer.text.model import LanguageModel, why_not_shared
+from trainer.text.model import LanguageModel, Policy, why_not_shared
 from trainer.text.pretrained import Source
 from trainer.text.prompts import check_prompt, is_chat
 from trainer.text.rewards.batch import Batch, Scored
 from trainer.text.sampling import Completion, sample
-from trainer.text.settings import PromptJob
+from trainer.text.settings import TextJob
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, float | None]:
 
 
 class Task:
-    def __init__(self, job: PromptJob, context: Context, source: Source, splits: Iterable[str]) -> None:
+    def __init__(self, job: TextJob, context: Context, source: Source, splits: Iterable[str]) -> None:
         self._job, self._context, self._source = job, context, source
-        self.codec = Codec(source)
+        self.codec = Codec(source, empty_prompts=job.empty_prompts)
         self.distribution = Distribution(
             self.codec.stop_ids, job.sampling.temperature, job.sampling.min_new_tokens
         )
@@ -74,6 +75,7 @@ class Task:
         # Built before the policy, so that a faulty reward is found first. Prediction needs none.
         self._rewards = rewards.Rewards(job.rewards if self.examples else [], context)
         self._warned = False
+        self._shares_prefix: bool | None = None
 
     @property
     def longest(self) -> int:
@@ -85,20 +87,30 @@ class Task:
         """A micro-batch of about 4,096 tokens on a GPU and 2,560 on a CPU."""
         return max(1, (4096 if self._context.device.type == "cuda" else 2560) // self.longest)
 
-    def load_policy(self) -> LanguageModel:
-        master = self._source.model(AutoModelForCausalLM, self._context.device)
-        shares_prefix = self._job.sampling.share_prefix
-        if shares_prefix and (reason := why_not_shared(master, self.longest)):
-            self._context.say(f"taking the slower plain path for {self._source.name}: {reason}")
-            shares_prefix = False
+    def load_master(self, *, eager: bool = False) -> Any:
+        """The job's starting weights in fp32. Only `eager` attention has a second derivative."""
+        with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
+            torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
+            options = {"attn_implementation": "eager"} if eager else {}
+            return self._source.language_model(self._context.device, **options)
+
+    def load_policy(
+        self, *, eager: bool = False, prepare: Callable[[Any], None] | None = None
+    ) -> LanguageModel:
+        """A new trainable copy. `prepare` may change the fp32 model in place: freeze layers, add adapters."""
+        master = self.load_master(eager=eager)
+        shares_prefix = self._can_share_prefix(master)
+        if prepare:
+            prepare(master)
         return LanguageModel(master, self._context.dtype, shares_prefix=shares_prefix)
 
     def load_reference(self, policy: LanguageModel) -> LanguageModel:
         """Always the job's starting weights, whatever checkpoint the policy goes on to load."""
-        master = self._source.model(AutoModelForCausalLM, self._context.device)
-        return LanguageModel.frozen(master, self._context.dtype, shares_prefix=policy.shares_prefix)
+        return LanguageModel.frozen(
+            self.load_master(), self._context.dtype, shares_prefix=policy.shares_prefix
+        )
 
-    def roll_out(self, policy: LanguageModel, step: int, siblings: int) -> list[list[Episode]]:
+    def roll_out(self, policy: Policy, step: int, siblings: int) -> list[list[Episode]]:
         """This rank's share of the step's prompts, each with its scored completions."""
         job, train = self._job, self.examples["train"]
         batch = [
@@ -121,7 +133,7 @@ class Task:
                 "tokens. If they should end by themselves, raise sampling.max_new_tokens."
             )
 
-    def evaluate(self, policy: LanguageModel, split: str) -> Report:
+    def evaluate(self, policy: Policy, split: str) -> Report:
         """One completion a row. The noise is the same each time, so evaluations differ by the model alone."""
         ranks, examples = self._context.ranks, self.examples[split]
         size = self._job.sampling.batch_size * ranks.size
@@ -132,10 +144,11 @@ class Task:
             )
         return Report(summarise(episodes), [episode.record() for episode in episodes])
 
-    def predict(self, policy: LanguageModel, rows: Sequence[Record]) -> Iterable[Record]:
+    def predict(self, policy: Policy, rows: Sequence[Record]) -> Iterable[Record]:
         checked = [row if isinstance(row, Row) else Row(row, f"prompt {n}") for n, row in enumerate(rows, 1)]
         for row in checked:
-            check_prompt(row)
+            if not (self._job.empty_prompts and row.get("prompt") == ""):
+                check_prompt(row)
         size = self._job.sampling.batch_size
         for start in range(0, len(checked), size):
             batch = self._encode(checked[start : start + size])
@@ -144,7 +157,9 @@ class Task:
                 yield {
                     "prompt": prompt,
                     "completion": text,
-                    "text": text if is_chat(example.row) else prompt + text,
+                    "text": text
+                    if is_chat(example.row) or self.codec.config.is_encoder_decoder
+                    else prompt + text,
                 }
 
     def export(self, policy: LanguageModel, folder: Path) -> None:
@@ -152,13 +167,21 @@ class Task:
         policy.master.save_pretrained(folder)
         self.codec.tokenizer.save_pretrained(folder)
 
+    def _can_share_prefix(self, master: Any) -> bool:
+        if self._shares_prefix is None:
+            self._shares_prefix = self._job.sampling.share_prefix and not master.config.is_encoder_decoder
+            if self._shares_prefix and (reason := why_not_shared(master, self.longest)):
+                self._context.say(f"taking the slower plain path for {self._source.name}: {reason}")
+                self._shares_prefix = False
+        return self._shares_prefix
+
     def _encode(self, rows: Sequence[Row]) -> list[Example]:
         encoded = self.codec.encode_prompts(rows, self._job.sampling.max_new_tokens)
         return [Example(row, ids) for row, ids in zip(rows, encoded, strict=True)]
 
     def _play(
         self,
-        policy: LanguageModel,
+        policy: Policy,
         batch: Sequence[Example],
         siblings: int,
         key: tuple[str | int, ...],
@@ -177,7 +200,7 @@ class Task:
 
     def _complete(
         self,
-        policy: LanguageModel,
+        policy: Policy,
         batch: Sequence[Example],
         siblings: int,
         key: tuple[str | int, ...],
@@ -194,14 +217,12 @@ class Task:
             if context.stop_requested():
                 break
             part = share[start : start + at_once]
-            decoder = policy.decoder(
-                [example.ids for _, example in part], siblings, width, settings.max_new_tokens
-            )
+            shape = ([example.ids for _, example in part], siblings, width, settings.max_new_tokens)
             generators = [
                 randomness.generator(seed, *key, slot, n) for slot, _ in part for n in range(siblings)
             ]
             drawn = sample(
-                decoder,
+                policy.decoder(*shape),
                 self.distribution,
                 generators,
                 siblings,
@@ -214,13 +235,22 @@ class Task:
 
 
 class ExportedPolicy:
-    def __init__(self, job: PromptJob, context: Context, folder: Path, splits: Iterable[str]) -> None:
+    def __init__(
+        self,
+        job: TextJob,
+        context: Context,
+        folder: Path,
+        splits: Iterable[str],
+        steer: Callable[[Task, LanguageModel], Policy] | None = None,
+    ) -> None:
+        """`steer` wraps the exported language model in the method's own policy."""
         source = Source(str(folder), trust_remote_code=job.model.trust_remote_code)
-        self._task = Task(job, context, source, splits)
-        self._policy = self._task.load_policy()
+        self.task = Task(job, context, source, splits)
+        model = self.task.load_policy()
+        self.policy: Policy = steer(self.task, model) if steer else model
 
     def evaluate(self, split: str) -> Report:
-        return self._task.evaluate(self._policy, split)
+        return self.task.evaluate(self.policy, split)
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
-        return self._task.predict(self._policy, rows)
+        return self.task.predict(self.policy, rows)

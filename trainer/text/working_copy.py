@@ -49,7 +49,8 @@ class WorkingCopy:
         )
         if master.config.model_type == "gpt2":
             self._tune_gpt2(master)
-        if master.device.type == "cpu" and master.config._attn_implementation == "sdpa":
+        is_fused = master.config._attn_implementation == "sdpa"
+        if master.device.type == "cpu" and is_fused and not master.config.is_encoder_decoder:
             self.module.set_attn_implementation(cpu_attention.NAME)
         self.refresh()
 

@@ -46,6 +46,8 @@ def mean(values: Iterable[float | None]) -> float | None:
 def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
     rewards = [entry.reward for entry in scored if entry.reward is not None]
     logged = [pair for entry in scored for pair in entry.logged]
+    if not scored[0].parts:
+        return {}  # the job has no rewards
     own = {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards) if rewards else None,
