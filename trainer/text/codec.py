@@ -55,8 +55,8 @@ class Codec:
             answered = self._templated(row, messages[: number + 1], to_answer=False)
             if not (asked.startswith(so_far) and answered.startswith(asked)):
                 raise row.error(
-                    f"the chat template of {self._source.name} rewrites earlier turns, so the answer in message "
-                    f"{number + 1} does not continue them"
+                    f"the chat template of {self._source.name} rewrites earlier turns, so the answer in "
+                    f"message {number + 1} does not continue them"
                 )
             answer = self._through_last_stop(answered[len(asked) :])
             prompt_ids, answer_ids = self._bare(asked[len(so_far) :]), self._bare(answer)

@@ -14,7 +14,7 @@ from trainer.text.working_copy import WorkingCopy
 
 
 class Policy(Protocol):
-    """What a task needs of a model. A method steers decoding by wrapping a `LanguageModel` in one of these."""
+    """What a task needs of a model. A method steers decoding by wrapping a `LanguageModel` in one."""
 
     def predict(self, groups: Sequence[Group]) -> Output: ...
 

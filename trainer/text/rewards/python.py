@@ -19,7 +19,7 @@ from trainer.text.settings import PythonSettings
 class PythonFunction:
     def __init__(self, settings: PythonSettings) -> None:
         self._name = settings.default_name()
-        found = user_code.load(settings.function)
+        found: Any = user_code.load(settings.function)
         if not callable(found):
             raise InputError(f"{settings.function} cannot be called")
         # A class is built once from the job's `kwargs`; a function gets them with each call.
