@@ -1,4 +1,4 @@
-# RLOO: teach distilgpt2 to finish film reviews on a positive note (about a minute on 2 cores)
+# RLOO: teach distilgpt2 to finish film reviews on a positive note (under two minutes on 2 cores)
 method: rloo
 seed: 0
 
@@ -21,13 +21,13 @@ sampling:
 
 algorithm:
   k: 4                          # completions for each prompt; the others are each one's baseline
-  kl_coef: 0.05                 # the price of a nat of distance from the starting model
+  kl_coef: 0.03                 # the price of a nat of distance from the starting model
 
 optimizer:
   lr: 1.0e-4
   schedule: linear
 
 train:
-  steps: 40
+  steps: 32
   batch_size: 8                 # prompts in a step, over all processes
-  eval_every: 20
+  eval_every: 16
