@@ -4,11 +4,13 @@ import codecs
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, suggest
+from trainer.spec import user_code
+from trainer.spec.fields import CodeRef
 
 
 class Row(dict[str, Any]):
@@ -28,13 +30,12 @@ class Row(dict[str, Any]):
         return self[column]
 
 
-def read_rows(path: Path, columns: Mapping[str, str], text_column: str) -> list[Row]:
+def read_rows(
+    path: Path, columns: Mapping[str, str], text_column: str, loader: CodeRef | None = None
+) -> list[Row]:
     """`columns` maps our names to the file's. A bare line or string becomes the column `text_column`."""
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None or not path.is_file():
-        raise InputError(f"{path}: expected a file ending in {', '.join(_READERS)}")
     rows = []
-    for where, record in reader(path, read_text(path)):
+    for where, record in _loaded(path, loader) if loader else _parsed(path):
         if isinstance(record, str):
             record = {columns.get(text_column, text_column): record}
         if not isinstance(record, dict):
@@ -71,6 +72,27 @@ def _renamed(row: Row, columns: Mapping[str, str]) -> Row:
 
 
 Records = Iterator[tuple[str, Any]]
+
+
+def _parsed(path: Path) -> Records:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None or not path.is_file():
+        raise InputError(f"{path}: expected a file ending in {', '.join(_READERS)}")
+    return reader(path, read_text(path))
+
+
+def _loaded(path: Path, loader: CodeRef) -> Records:
+    """What a user's function makes of a file or folder of any kind."""
+    function, name = user_code.load(loader), loader.rpartition(":")[2]
+    if not callable(function):
+        raise InputError(f"data.loader: {loader} cannot be called")
+    records = function(path)
+    if isinstance(records, str | Mapping) or not isinstance(records, Iterable):
+        raise InputError(
+            f"{path}: the loader '{name}' returned {records!r:.60}; it must return or yield rows"
+        )
+    for number, record in enumerate(records, 1):
+        yield f"{path}: row {number} from '{name}'", record
 
 
 def _lines(path: Path, text: str) -> Records:

@@ -1,6 +1,7 @@
 """Between text and token ids. Chat formatting and stop tokens are decided here and nowhere else."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from jinja2 import TemplateError
 from transformers import GenerationConfig
@@ -9,6 +10,8 @@ from trainer.data.rows import Row
 from trainer.text.pretrained import Source
 from trainer.text.prompts import Message, is_chat
 from trainer.text.settings import SamplingSettings
+
+_SHORTEN = "shorten the prompt or lower sampling.max_new_tokens, or cut it with data.max_prompt_tokens"
 
 
 class Codec:
@@ -20,27 +23,50 @@ class Codec:
 
     def encode_prompts(self, rows: Sequence[Row], new_tokens: int) -> list[list[int]]:
         """A prompt that leaves no room for `new_tokens` is an error: it is never cut."""
-        if rows and is_chat(rows[0]):
+        encoded = self.tokenize_prompts(rows)
+        for row, ids in zip(rows, encoded, strict=True):
+            self.check_fits(row, len(ids), new_tokens)
+        return encoded
+
+    def tokenize_prompts(self, rows: Sequence[Row]) -> list[list[int]]:
+        encoded: list[list[int]] = []
+        for chat, run in groupby(rows, is_chat):
+            texts = [self._templated(row, row["prompt"]) if chat else row["prompt"] for row in run]
             # The template writes its own special tokens; plain text gets the tokenizer's.
-            encoded = self.tokenizer(
-                [self._templated(row, row["prompt"]) for row in rows], add_special_tokens=False
-            )
-        else:
-            encoded = self.tokenizer([row["prompt"] for row in rows])
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        for row, ids in zip(rows, encoded["input_ids"], strict=True):
+            encoded += self.tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"]
+        for row, ids in zip(rows, encoded, strict=True):
             if not ids and self._empty_prompts and row["prompt"] == "":
-                ids.append(
-                    self.stop_ids[0] if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
-                )
+                bos = self.tokenizer.bos_token_id
+                ids += self._stopped(row, []) if bos is None else [bos]
             if not ids:
                 raise row.error("the prompt has no tokens")
-            if limit and (max if self.config.is_encoder_decoder else sum)([len(ids), new_tokens]) > limit:
-                raise row.error(
-                    f"{len(ids)} prompt tokens and {new_tokens} new ones exceed the {limit} positions of "
-                    f"{self._source.name}; shorten the prompt or lower sampling.max_new_tokens"
-                )
-        return encoded["input_ids"]
+        return encoded
+
+    def check_fits(self, row: Row, prompt_tokens: int, new_tokens: int, remedy: str = _SHORTEN) -> None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        needed = (
+            max(prompt_tokens, new_tokens) if self.config.is_encoder_decoder else prompt_tokens + new_tokens
+        )
+        if limit and needed > limit:
+            raise row.error(
+                f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the {limit} positions of "
+                f"{self._source.name}; {remedy}"
+            )
+
+    def truncated(self, row: Row, ids: list[int], limit: int, side: str) -> list[int]:
+        """Cut a prompt's text on one side, and keep the special tokens that the tokenizer puts around it."""
+        if not is_chat(row):
+            added = self.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+            before, after = added.index(0), added[::-1].index(0)
+        elif side == "left":
+            before, after = int(ids[0] == self.tokenizer.bos_token_id), 0
+        else:
+            raise row.error("a chat cut on the right would lose the cue to answer; cut it on the left")
+        room, end = limit - before - after, len(ids) - after
+        if room < 1:
+            raise row.error(f"data.max_prompt_tokens ({limit}) leaves no room beside the special tokens")
+        text = ids[end - room : end] if side == "left" else ids[before : before + room]
+        return ids[:before] + text + ids[end:]
 
     def encode_dialogue(self, row: Row, messages: Sequence[Message], first: int = 1) -> list[list[int]]:
         """Prompt, answer, prompt, answer and so on, each as the model meets it in generation.

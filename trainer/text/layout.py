@@ -2,7 +2,8 @@
 
 The plain layout gives each completion a row with its own copy of the prompt. The shared layout puts a
 prompt once in a row, followed by several of its completions; a mask lets each see only the prompt and
-itself, and each one's positions continue from the prompt. The model then computes the same numbers.
+itself, and each one's positions continue from the prompt. The packed layout uses the same mask to fill
+rows with whole unrelated sequences, in place of padding. The model computes the same numbers in all three.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 PROMPT, PADDING = 0, -1  # a position's owner; completions are numbered from 1 in their row
+_PACKED_ROW = 128  # long enough to level rows of short sequences, and short enough for attention to be cheap
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ class Group:
     completions: Sequence[Sequence[int]]
     # For each completion, which tokens are predicted; a dialogue's later prompts are only read. None is all.
     scored: Sequence[Sequence[bool]] | None = None
+
+    @property
+    def size(self) -> int:
+        """Its tokens, with a copy of the prompt for each completion."""
+        return sum(len(self.prompt) + len(completion) for completion in self.completions)
+
+    @property
+    def predicted(self) -> int:
+        return sum(map(sum, self.flags()))
 
     def flags(self) -> Sequence[Sequence[bool]]:
         return self.scored or [[True] * len(completion) for completion in self.completions]
@@ -57,6 +68,34 @@ def lay_out(groups: Sequence[Group], share: bool, device: torch.device, dtype: t
         "input_ids": torch.tensor(ids, device=device),
         "position_ids": torch.tensor(positions, device=device),
         "attention_mask": shared_mask(owned, width, dtype) if is_shared else (owned != PADDING).long(),
+    }
+    return Layout(inputs, torch.tensor(predicting, device=device))
+
+
+def pack(groups: Sequence[Group], device: torch.device, dtype: torch.dtype) -> Layout:
+    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    sequences = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+    lengths = [len(sequence) for sequence in sequences]
+    # Longest first into the emptiest row, which leaves the rows nearly level.
+    used = [0] * max(1, sum(lengths) // max(_PACKED_ROW, 2 * max(lengths)))
+    places = {}
+    for number in sorted(range(len(pairs)), key=lambda number: -lengths[number]):
+        row = used.index(min(used))
+        places[number] = (row, used[row])
+        used[row] += lengths[number]
+    width = max(used)
+    ids, positions, owners = ([[fill] * width for _ in used] for fill in (0, 0, PADDING))
+    predicting: list[int] = []
+    for number, (prompt, _) in enumerate(pairs):
+        (row, start), length = places[number], lengths[number]
+        span = slice(start, start + length)
+        ids[row][span], positions[row][span] = sequences[number], range(length)
+        owners[row][span] = [number + 1] * length
+        predicting += range(row * width + start + len(prompt) - 1, row * width + start + length)
+    inputs = {
+        "input_ids": torch.tensor(ids, device=device),
+        "position_ids": torch.tensor(positions, device=device),
+        "attention_mask": shared_mask(torch.tensor(owners, device=device), width, dtype),
     }
     return Layout(inputs, torch.tensor(predicting, device=device))
 

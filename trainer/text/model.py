@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.text import seq2seq
 from trainer.text.decoding import Decoder, Output, PlainDecoder, SharedDecoder
-from trainer.text.layout import Group, lay_out, scored_flags
+from trainer.text.layout import Group, lay_out, pack, scored_flags
 from trainer.text.working_copy import WorkingCopy
 
 
@@ -50,14 +50,17 @@ class LanguageModel:
         self.master.load_state_dict(state)
         self.refresh()
 
-    def predict(self, groups: Sequence[Group], *, logits: bool = True) -> Output:
+    def predict(self, groups: Sequence[Group], *, logits: bool = True, packed: bool = False) -> Output:
         """The output before each scored completion token, for all completions end to end.
 
-        Without `logits` the head does no work, and the output's logits have no rows.
+        Without `logits` the head does no work, and the output's logits have no rows. `packed` suits
+        groups of one completion and of unlike lengths; a model that takes no custom mask is padded anyway.
         """
         like = self._head.weight
         if self.is_seq2seq:
             layout = seq2seq.lay_out(self.module, groups)
+        elif packed and self.shares_prefix:
+            layout = pack(groups, like.device, like.dtype)
         else:
             layout = lay_out(groups, self.shares_prefix, like.device, like.dtype)
         scored = scored_flags(groups)

@@ -51,14 +51,19 @@ class Source:
         return self.model(auto_class, device, **options)
 
     def model(
-        self, auto_class: Any, device: torch.device, dtype: torch.dtype = torch.float32, **options: Any
+        self,
+        auto_class: Any,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        unused: tuple[str, ...] = (),
+        **options: Any,
     ) -> Any:
-        """In evaluation mode, which turns off every kind of dropout."""
+        """In evaluation mode, which turns off every kind of dropout. Only `unused` weights may be missing."""
         if self.random_weights:
             options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
             return auto_class.from_config(self.config(), **options).to(device).eval()
         model, report = self._load(auto_class, "model", dtype=dtype, output_loading_info=True, **options)
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
             raise InputError(
                 f"{self.name} has no weights for {', '.join(missing[:3])}, "
                 f"so it is not a trained {type(model).__name__}"

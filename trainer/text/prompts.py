@@ -1,6 +1,6 @@
 """Rows with a `prompt`: a string, or a list of chat messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer.data.rows import Row, read_rows
@@ -11,13 +11,17 @@ Prompt = str | list[Message]
 
 def read_prompts(path: Path, columns: Mapping[str, str]) -> list[Row]:
     rows = read_rows(path, columns, text_column="prompt")
+    check_prompts(rows)
+    return rows
+
+
+def check_prompts(rows: Sequence[Row]) -> None:
     for row in rows:
         check_prompt(row)
         if is_chat(row) != is_chat(rows[0]):
             raise row.error(
                 f"plain and chat prompts are mixed; the first row ({rows[0].where}) is of the other kind"
             )
-    return rows
 
 
 def is_chat(row: Row) -> bool:
@@ -30,9 +34,16 @@ def check_prompt(row: Row) -> None:
         raise row.error(f"the prompt is {prompt!r}; it must be text or a list of messages")
     if not prompt:
         raise row.error("the prompt is empty")
-    for number, message in enumerate(prompt if isinstance(prompt, list) else (), 1):
+    if isinstance(prompt, list):
+        check_messages(row, prompt, "the prompt")
+
+
+def check_messages(row: Row, messages: object, called: str) -> None:
+    if not isinstance(messages, list):
+        raise row.error(f"{called} is {messages!r:.60}; it must be a list of messages")
+    for number, message in enumerate(messages, 1):
         if not (
             isinstance(message, dict)
             and all(isinstance(message.get(key), str) for key in ("role", "content"))
         ):
-            raise row.error(f"message {number} of the prompt needs a 'role' and a 'content', both text")
+            raise row.error(f"message {number} of {called} needs a 'role' and a 'content', both text")

@@ -1,15 +1,32 @@
 """The job sections of the language-model methods."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from trainer.data.rows import Row
+from trainer.data.rows import Row, read_rows
+from trainer.errors import InputError, require, suggest
 from trainer.spec import refs
-from trainer.spec.fields import CodeRef, Count, FileRef, ModelRef, Natural, Positive, Section
+from trainer.spec.fields import CodeRef, Count, FileRef, Natural, NonNegative, Positive, Section
 from trainer.spec.job import Job, ModelSettings
-from trainer.text.prompts import read_prompts
+from trainer.text.prompts import check_prompts
+from trainer.text.score_settings import (
+    AnyMetric,
+    AnyReward,
+    ClassifierSettings,
+    PythonSettings,
+    RewardSettings,
+    ScoreSettings,
+)
+
+__all__ = ["AnyReward", "ClassifierSettings", "PythonSettings", "RewardSettings"]
+
+# What an evaluation reports without being asked.
+TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}
+TAKEN_NAMES |= {"completion_length", "truncated", "prompts_truncated"}
 
 
 class TextModelSettings(ModelSettings):
@@ -19,13 +36,57 @@ class TextModelSettings(ModelSettings):
 
 class DataSettings(Section):
     train: FileRef
-    val: FileRef | None = None
+    val: FileRef | dict[str, FileRef] | None = None
     test: FileRef | None = None
     columns: dict[str, str] = Field(default_factory=dict)
+    loader: CodeRef | None = None
+    weighted_by: str | None = None
+    max_prompt_tokens: Count | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    @field_validator("val")
+    @classmethod
+    def _names_fit_in_file_names(cls, val: FileRef | dict[str, FileRef] | None) -> object:
+        for name in val if isinstance(val, dict) else ():
+            if not name.isidentifier():
+                raise ValueError(f"'{name}' cannot name a set; use letters, digits and _, a letter first")
+        return val
+
+    @model_validator(mode="after")
+    def _has_a_limit_to_truncate_to(self) -> Self:
+        if self.truncation_side != "left" and self.max_prompt_tokens is None:
+            raise ValueError("truncation_side has no effect without max_prompt_tokens")
+        return self
 
     def splits(self) -> dict[str, FileRef]:
-        named = {"train": self.train, "val": self.val, "test": self.test}
+        val = self.val
+        vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
+        named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
+
+    def read(self, split: str, text_column: str) -> list[Row]:
+        return read_rows(Path(self.splits()[split]), self.columns, text_column, self.loader)
+
+    def weights(self, rows: Sequence[Row]) -> list[float] | None:
+        """How likely each training row is to be drawn, or None for shuffled epochs."""
+        if self.weighted_by is None:
+            return None
+        weights = [_weight(row, self.weighted_by) for row in rows]
+        if not any(weights):
+            raise InputError(f"{self.train}: every row has the weight 0")
+        return weights
+
+
+def _weight(row: Row, column: str) -> float:
+    if column not in row:
+        raise row.error(f"no column '{column}' (data.weighted_by); {suggest(column, row)}")
+    try:
+        weight = float(row[column])
+    except (TypeError, ValueError, OverflowError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise row.error(f"the weight is {row[column]!r:.40}; it must be a number, 0 or more")
+    return weight
 
 
 class SamplingSettings(Section):
@@ -44,37 +105,26 @@ class SamplingSettings(Section):
         return self
 
 
-class RewardSettings(Section):
-    name: str | None = None
-    weight: float = 1.0
+class EvaluationSettings(Section):
+    """How evaluation and prediction decode. What is None follows `sampling`."""
 
-    def default_name(self) -> str:
-        raise NotImplementedError
+    max_new_tokens: Count | None = None
+    min_new_tokens: Natural | None = None
+    temperature: NonNegative | None = None  # 0 takes the likeliest token
+    top_k: Count | None = None
+    beams: Count = 1
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
 
+    @model_validator(mode="after")
+    def _beams_do_not_sample(self) -> Self:
+        if self.beams > 1 and (self.temperature or self.top_k):
+            raise ValueError("beam search draws nothing, so it takes neither a temperature nor top_k")
+        return self
 
-class ClassifierSettings(RewardSettings):
-    type: Literal["classifier"]
-    model: ModelRef
-    revision: str = "main"
-    trust_remote_code: bool = False
-    label: Natural | str | None = None
-    include_prompt: bool = True
-    batch_size: Count = 32
-
-    def default_name(self) -> str:
-        return "classifier"
-
-
-class PythonSettings(RewardSettings):
-    type: Literal["python"]
-    function: CodeRef
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-
-    def default_name(self) -> str:
-        return self.function.rpartition(":")[2]
-
-
-AnyReward = Annotated[ClassifierSettings | PythonSettings, Field(discriminator="type")]
+    def lengths(self, sampling: SamplingSettings) -> tuple[int, int]:
+        """The least and the most new tokens."""
+        least = sampling.min_new_tokens if self.min_new_tokens is None else self.min_new_tokens
+        return least, self.max_new_tokens or sampling.max_new_tokens
 
 
 class TextJob(Job):
@@ -86,23 +136,68 @@ class TextJob(Job):
     model: TextModelSettings
     data: DataSettings
     rewards: list[AnyReward] = Field(default_factory=list)
+    metrics: list[AnyMetric] = Field(default_factory=list)
     sampling: SamplingSettings = SamplingSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    @field_validator("metrics")
+    @classmethod
+    def _each_has_its_own_name(cls, metrics: list[ScoreSettings]) -> list[ScoreSettings]:
+        taken = set(TAKEN_NAMES)
+        for metric in metrics:
+            name = metric.name or metric.default_name()
+            if name in taken:
+                raise ValueError(f"two figures would be called '{name}'; give this metric another `name`")
+            if isinstance(metric, RewardSettings) and metric.weight != 1:
+                raise ValueError(f"'{name}' has a weight, which only a reward takes")
+            taken.add(name)
+        return metrics
 
     @model_validator(mode="after")
-    def _keeps_the_first_stages_weights(self) -> Self:
+    def _sections_agree(self) -> Self:
         if self.first and self.model.weights == "random":
             raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
+        least, most = self.evaluation.lengths(self.sampling)
+        if least > most:
+            raise ValueError(
+                f"evaluation would write at least {least} tokens and at most {most}; "
+                "set evaluation.min_new_tokens and evaluation.max_new_tokens"
+            )
         return self
 
     def eval_splits(self) -> list[str]:
         return [split for split in self.data.splits() if split != "train"]
 
     def read_split(self, split: str) -> list[Row]:
-        return read_prompts(Path(self.data.splits()[split]), self.data.columns)
+        rows = self.data.read(split, "prompt")
+        check_prompts(rows)
+        return self.check_scorable(split, rows)
+
+    def check_scorable(self, split: str, rows: list[Row]) -> list[Row]:
+        for score in self.rewards if split == "train" else [*self.rewards, *self.metrics]:
+            for row in rows:
+                score.check(row)
+        if split == "train":
+            self.data.weights(rows)
+        return rows
 
     def read_data(self) -> dict[str, list[Row]]:
+        if not self.requirements:  # those are installed later, and may bring the libraries
+            self.require_libraries()
+        if self.data.loader:
+            return {}  # it is the user's code, which only training runs
         here = (split for split, file in self.data.splits().items() if not refs.is_remote(file))
         return {split: self.read_split(split) for split in here}
+
+    def libraries(self) -> tuple[str, ...]:
+        """The distributions that compute the job's scores, for `Method.libraries`."""
+        used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
+        return tuple(sorted(used | {"nltk"} if "rouge-score" in used else used))  # nltk stems for ROUGE
+
+    def require_libraries(self) -> None:
+        for score in (*self.rewards, *self.metrics):
+            if score.library:
+                require(score.library[0], "metrics", f"the score '{score.type}'")
 
 
 class PromptJob(TextJob):

@@ -1,7 +1,7 @@
-"""Prompts, a sampler and rewards: what an on-policy method acts in."""
+"""Prompts, a sampler, rewards and metrics: what a language-model method acts in, and is judged by."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,89 +10,70 @@ import torch
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context, Report
+from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.text import rewards
 from trainer.text.codec import Codec
-from trainer.text.distribution import Distribution
+from trainer.text.episodes import Episode, Example, group_of, summarise
 from trainer.text.layout import Group
+from trainer.text.metrics import Metrics
+from trainer.text.metrics.likelihood import Evaluation, tokens_per_pass
 from trainer.text.model import LanguageModel, Policy, why_not_shared
+from trainer.text.order import Order
 from trainer.text.pretrained import Source
 from trainer.text.prompts import check_prompt, is_chat
-from trainer.text.rewards.batch import Batch, Scored
-from trainer.text.sampling import Completion, sample
-from trainer.text.settings import TextJob
+from trainer.text.references import references_of
+from trainer.text.rewards.batch import Batch
+from trainer.text.sampling import Completion
+from trainer.text.score_settings import PerplexitySettings
+from trainer.text.settings import EvaluationSettings, TextJob
+from trainer.text.writing import Writer
 
+__all__ = ["Episode", "Example", "ExportedPolicy", "Task", "group_of", "summarise"]
 
-@dataclass(frozen=True)
-class Example:
-    row: Row
-    ids: list[int]
-
-
-@dataclass(frozen=True)
-class Episode:
-    example: Example
-    completion: Completion
-    text: str
-    scored: Scored
-
-    def record(self) -> Record:
-        own = {
-            "prompt": self.example.row["prompt"],
-            "completion": self.text,
-            "completion_ids": self.completion.ids,
-        }
-        return (
-            own
-            | {"reward": self.scored.reward, "rewards": self.scored.parts}
-            | {
-                name: value
-                for name, value in self.scored.extra.items()
-                if name not in (*own, "reward", "step")
-            }
-        )
-
-
-def group_of(siblings: Sequence[Episode]) -> Group:
-    return Group(siblings[0].example.ids, [episode.completion.ids for episode in siblings])
-
-
-def summarise(episodes: Sequence[Episode]) -> dict[str, float | None]:
-    return rewards.summarise([episode.scored for episode in episodes]) | {
-        "completion_length": rewards.mean(len(episode.completion.ids) for episode in episodes),
-        "truncated": rewards.mean(not episode.completion.stopped for episode in episodes),
-    }
+Key = tuple[str | int, ...]
 
 
 class Task:
-    def __init__(self, job: TextJob, context: Context, source: Source, splits: Iterable[str]) -> None:
-        self._job, self._context, self._source = job, context, source
+    def __init__(
+        self,
+        job: TextJob,
+        context: Context,
+        source: Source,
+        splits: Iterable[str],
+        start: Source | None = None,
+    ) -> None:
+        """`start` is the model that training started from, where that is not `source`."""
+        self._job, self._context, self._source, self._start = job, context, source, start or source
         self.codec = Codec(source, empty_prompts=job.empty_prompts)
-        self.distribution = Distribution(
-            self.codec.stop_ids, job.sampling.temperature, job.sampling.min_new_tokens
-        )
-        self.examples = {split: self._encode(job.read_split(split)) for split in splits}
-        # Built before the policy, so that a faulty reward is found first. Prediction needs none.
+        self._sampler = Writer(self.codec, job.sampling, EvaluationSettings())
+        self._evaluator = Writer(self.codec, job.sampling, job.evaluation)
+        self.distribution = self._sampler.distribution
+        self.examples = {split: self._read(split) for split in splits}
+        self._references = {split: self._encode_references(split) for split in self.examples}
+        if train := self.examples.get("train"):
+            self._order = Order(job, len(train), job.data.weights([example.row for example in train]))
+        # The most tokens that a prompt with its completion can have. A method whose own sequences are
+        # longer raises this before it loads a model.
+        self.longest = self._find_longest()
+        # Built before the policy, so that a faulty reward is found first. Prediction needs neither.
+        if self.examples:
+            job.require_libraries()
         self._rewards = rewards.Rewards(job.rewards if self.examples else [], context)
+        self._metrics = Metrics(job.metrics if set(self.examples) - {"train"} else [], context)
+        if job.metrics and not job.eval_splits():
+            context.say("the job has no val or test data, so its metrics are not computed")
         self._warned = False
         self._shares_prefix: bool | None = None
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that a prompt with its completion can have."""
-        prompts = (len(example.ids) for examples in self.examples.values() for example in examples)
-        return max(prompts, default=2**20) + self._job.sampling.max_new_tokens
+        self._reference: LanguageModel | None = None
 
     def sequences_per_pass(self) -> int:
         """A micro-batch of about 4,096 tokens on a GPU and 2,560 on a CPU."""
-        return max(1, (4096 if self._context.device.type == "cuda" else 2560) // self.longest)
+        return max(1, tokens_per_pass(self._context) // self.longest)
 
     def load_master(self, *, eager: bool = False) -> Any:
         """The job's starting weights in fp32. Only `eager` attention has a second derivative."""
-        with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
-            torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
-            options = {"attn_implementation": "eager"} if eager else {}
-            return self._source.language_model(self._context.device, **options)
+        return self._load(self._source, **({"attn_implementation": "eager"} if eager else {}))
 
     def load_policy(
         self, *, eager: bool = False, prepare: Callable[[Any], None] | None = None
@@ -106,17 +87,14 @@ class Task:
 
     def load_reference(self, policy: LanguageModel) -> LanguageModel:
         """Always the job's starting weights, whatever checkpoint the policy goes on to load."""
-        return LanguageModel.frozen(
-            self.load_master(), self._context.dtype, shares_prefix=policy.shares_prefix
-        )
+        return self._start_model(policy.shares_prefix)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self.examples["train"][row] for row in self._order.rows(step)]
 
     def roll_out(self, policy: Policy, step: int, siblings: int) -> list[list[Episode]]:
         """This rank's share of the step's prompts, each with its scored completions."""
-        job, train = self._job, self.examples["train"]
-        batch = [
-            train[row] for row in randomness.batch_rows(job.seed, step, job.train.batch_size, len(train))
-        ]
-        episodes = self._play(policy, batch, siblings, ("sample", step), 0)
+        episodes = self._play(policy, self._sampler, self.batch(step), siblings, ("sample", step), 0)
         return [episodes[start : start + siblings] for start in range(0, len(episodes), siblings)]
 
     def warn_if_cut_off(self, episodes: Sequence[Episode]) -> None:
@@ -139,10 +117,31 @@ class Task:
         size = self._job.sampling.batch_size * ranks.size
         episodes: list[Episode] = []
         for start in range(0, len(examples), size):
-            episodes += ranks.concatenate(
-                self._play(policy, examples[start : start + size], 1, ("evaluate",), start)
+            part = examples[start : start + size]
+            episodes += ranks.concatenate(self._play(policy, self._evaluator, part, 1, ("evaluate",), start))
+        batch = self._as_batch([(each.example, each.completion, each.text) for each in episodes])
+        batch.scored = [episode.scored for episode in episodes]
+        figures = self._metrics.measure(
+            Evaluation(
+                batch,
+                completions=[group_of([episode]) for episode in episodes],
+                references=self._references[split],
+                policy=policy,
+                start_model=lambda: self._start_model(bool(self._shares_prefix)),
+                distribution=self._evaluator.distribution,
+                context=self._context,
             )
-        return Report(summarise(episodes), [episode.record() for episode in episodes])
+        )
+        metrics = summarise(episodes) | figures.overall
+        if self._job.data.max_prompt_tokens:
+            metrics["prompts_truncated"] = rewards.mean(example.is_truncated for example in examples)
+        records = [
+            episode.record()
+            | {name: episode.example.row[name] for name in ("references",) if name in episode.example.row}
+            | ({"metrics": own} if own else {})
+            for episode, own in zip(episodes, figures.each, strict=True)
+        ]
+        return Report(metrics, records)
 
     def predict(self, policy: Policy, rows: Sequence[Record]) -> Iterable[Record]:
         checked = [row if isinstance(row, Row) else Row(row, f"prompt {n}") for n, row in enumerate(rows, 1)]
@@ -151,21 +150,66 @@ class Task:
                 check_prompt(row)
         size = self._job.sampling.batch_size
         for start in range(0, len(checked), size):
-            batch = self._encode(checked[start : start + size])
-            for example, completion in self._complete(policy, batch, 1, ("predict",), start):
-                prompt, text = example.row["prompt"], self.codec.decode(completion.ids)
-                yield {
-                    "prompt": prompt,
-                    "completion": text,
-                    "text": text
-                    if is_chat(example.row) or self.codec.config.is_encoder_decoder
-                    else prompt + text,
-                }
+            batch = self.encode(checked[start : start + size], self._evaluator.new_tokens, "the inputs")
+            for example, _, text in self._complete(policy, self._evaluator, batch, 1, ("predict",), start):
+                prompt = example.row["prompt"]
+                is_reply = is_chat(example.row) or self.codec.config.is_encoder_decoder
+                yield {"prompt": prompt, "completion": text, "text": text if is_reply else prompt + text}
 
     def export(self, policy: LanguageModel, folder: Path) -> None:
         policy.master.generation_config = self.codec.generation_config(self._job.sampling)
         policy.master.save_pretrained(folder)
         self.codec.tokenizer.save_pretrained(folder)
+
+    def encode(self, rows: Sequence[Row], new_tokens: int, called: str) -> list[Example]:
+        """Prompts are cut only to the job's `max_prompt_tokens`, and never silently."""
+        limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
+        examples = []
+        for row, ids in zip(rows, self.codec.tokenize_prompts(rows), strict=True):
+            kept = self.codec.truncated(row, ids, limit, side) if limit and len(ids) > limit else ids
+            self.codec.check_fits(row, len(kept), new_tokens)
+            examples.append(Example(row, kept, len(kept) < len(ids)))
+        if cut := sum(example.is_truncated for example in examples):
+            self._context.say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
+        return examples
+
+    def read_rows(self, split: str) -> list[Row]:
+        if self._job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
+            randomness.reseed(self._job.seed, "load", split)
+        return self._job.read_split(split)
+
+    def _read(self, split: str) -> list[Example]:
+        writer = self._sampler if split == "train" else self._evaluator
+        return self.encode(self.read_rows(split), writer.new_tokens, split)
+
+    def _encode_references(self, split: str) -> list[Group]:
+        wanted = (
+            isinstance(each, PerplexitySettings) and each.of == "references" for each in self._job.metrics
+        )
+        groups = []
+        for example in self.examples[split] if split != "train" and any(wanted) else ():
+            answers = [self.codec.encode_answer(example.row, text) for text in references_of(example.row)]
+            remedy = "the metric 'perplexity' needs a shorter row"
+            self.codec.check_fits(example.row, len(example.ids), max(map(len, answers)), remedy)
+            groups.append(Group(example.ids, answers))
+        return groups
+
+    def _find_longest(self) -> int:
+        prompts = (len(example.ids) for examples in self.examples.values() for example in examples)
+        written = max(prompts, default=2**20) + max(self._sampler.new_tokens, self._evaluator.new_tokens)
+        groups = (group for split in self._references.values() for group in split)
+        return max([written, *(len(group.prompt) + max(map(len, group.completions)) for group in groups)])
+
+    def _load(self, source: Source, **options: Any) -> Any:
+        with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
+            torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
+            return source.language_model(self._context.device, **options)
+
+    def _start_model(self, shares_prefix: bool) -> LanguageModel:
+        if self._reference is None:
+            master = self._load(self._start)
+            self._reference = LanguageModel.frozen(master, self._context.dtype, shares_prefix=shares_prefix)
+        return self._reference
 
     def _can_share_prefix(self, master: Any) -> bool:
         if self._shares_prefix is None:
@@ -175,63 +219,45 @@ class Task:
                 self._shares_prefix = False
         return self._shares_prefix
 
-    def _encode(self, rows: Sequence[Row]) -> list[Example]:
-        encoded = self.codec.encode_prompts(rows, self._job.sampling.max_new_tokens)
-        return [Example(row, ids) for row, ids in zip(rows, encoded, strict=True)]
-
     def _play(
-        self,
-        policy: Policy,
-        batch: Sequence[Example],
-        siblings: int,
-        key: tuple[str | int, ...],
-        first: int,
+        self, policy: Policy, writer: Writer, batch: Sequence[Example], siblings: int, key: Key, first: int
     ) -> list[Episode]:
         context = self._context
         with context.phase("sample"):
-            pairs = self._complete(policy, batch, siblings, key, first)
+            written = self._complete(policy, writer, batch, siblings, key, first)
         context.stop_point()
         with context.phase("reward"):
-            ids = [completion.ids for _, completion in pairs]
-            texts = [self.codec.decode(row) for row in ids]
-            rows = [example.row for example, _ in pairs]
-            scored = self._rewards.score(Batch(rows, texts, ids, context.steps_done, context.steps))
-        return [Episode(*pair, text, score) for pair, text, score in zip(pairs, texts, scored, strict=True)]
+            scored = self._rewards.score(self._as_batch(written))
+        return [Episode(*each, score) for each, score in zip(written, scored, strict=True)]
+
+    def _as_batch(self, written: Sequence[tuple[Example, Completion, str]]) -> Batch:
+        rows, texts = [example.row for example, _, _ in written], [text for _, _, text in written]
+        ids = [completion.ids for _, completion, _ in written]
+        separator = " " if self.codec.config.is_encoder_decoder else ""
+        return Batch(rows, texts, ids, self._context.steps_done, self._context.steps, separator)
 
     def _complete(
-        self,
-        policy: Policy,
-        batch: Sequence[Example],
-        siblings: int,
-        key: tuple[str | int, ...],
-        first: int,
-    ) -> list[tuple[Example, Completion]]:
+        self, policy: Policy, writer: Writer, batch: Sequence[Example], siblings: int, key: Key, first: int
+    ) -> list[tuple[Example, Completion, str]]:
         """Complete this rank's share of `batch`, whose slots are numbered from `first`."""
-        seed, settings, context = self._job.seed, self._job.sampling, self._context
+        seed, context = self._job.seed, self._context
         # Padding to the longest prompt of all ranks gives a row the same arithmetic whoever decodes it.
         width = max(len(example.ids) for example in batch)
         share = context.ranks.share(list(enumerate(batch, first)))
-        at_once = max(1, settings.batch_size // siblings)
-        pairs: list[tuple[Example, Completion]] = []
+        at_once = writer.prompts_at_once(siblings)
+        written: list[tuple[Example, Completion, str]] = []
         for start in range(0, len(share), at_once):
             if context.stop_requested():
                 break
             part = share[start : start + at_once]
-            shape = ([example.ids for _, example in part], siblings, width, settings.max_new_tokens)
             generators = [
                 randomness.generator(seed, *key, slot, n) for slot, _ in part for n in range(siblings)
             ]
-            drawn = sample(
-                policy.decoder(*shape),
-                self.distribution,
-                generators,
-                siblings,
-                settings.max_new_tokens,
-                give_up=context.stop_requested,
-            )
-            pairs += [(part[number // siblings][1], completion) for number, completion in enumerate(drawn)]
+            prompts = [example.ids for _, example in part]
+            drawn = writer.write(policy, prompts, width, generators, context.stop_requested)
+            written += [(part[number // siblings][1], *each) for number, each in enumerate(drawn)]
             context.ranks.on_progress()
-        return pairs
+        return written
 
 
 class ExportedPolicy:
@@ -244,8 +270,7 @@ class ExportedPolicy:
         steer: Callable[[Task, LanguageModel], Policy] | None = None,
     ) -> None:
         """`steer` wraps the exported language model in the method's own policy."""
-        source = Source(str(folder), trust_remote_code=job.model.trust_remote_code)
-        self.task = Task(job, context, source, splits)
+        self.task = task_of_export(job, context, folder, splits)
         model = self.task.load_policy()
         self.policy: Policy = steer(self.task, model) if steer else model
 
@@ -254,3 +279,14 @@ class ExportedPolicy:
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
         return self.task.predict(self.policy, rows)
+
+
+def task_of_export(job: TextJob, context: Context, folder: Path, splits: Iterable[str]) -> Task:
+    source = Source(str(folder), trust_remote_code=job.model.trust_remote_code)
+    return Task(job, context, source, splits, _start_of(job, RunDirectory(folder.parent)))
+
+
+def _start_of(job: TextJob, run: RunDirectory) -> Source:
+    """The model that a run started from. A small folder is kept inside the run, under a relative name."""
+    folder = run.stages(job)[-2].export if job.first else run.path / job.model.name
+    return replace(Source.of(job.model), name=str(folder)) if folder.is_dir() else Source.of(job.model)

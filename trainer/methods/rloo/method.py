@@ -33,7 +33,7 @@ class Rloo(Method):
     headline = ("reward", "kl")
 
     def __init__(self, job: RlooJob, context: Context) -> None:
-        self.job, self.context = job, context
+        self.job, self.context, self.libraries = job, context, job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.data.splits())
         self.policy = self.task.load_policy()
         self.reference = self.task.load_reference(self.policy) if job.algorithm.kl_coef else None

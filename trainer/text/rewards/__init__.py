@@ -6,12 +6,41 @@ from collections.abc import Callable, Iterable, Sequence
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
+from trainer.text.rewards import overlap, rules
 from trainer.text.rewards.batch import Batch, Scored
 from trainer.text.rewards.classifier import Classifier
 from trainer.text.rewards.python import PythonFunction
-from trainer.text.settings import AnyReward, ClassifierSettings
+from trainer.text.score_settings import AnyReward
 
 Scorer = Callable[[Batch], Sequence[float | None]]
+
+
+def scorer_for(entry: AnyReward, context: Context) -> Scorer:
+    match entry.type:
+        case "classifier":
+            return Classifier(entry, context)
+        case "python":
+            return PythonFunction(entry)
+        case "regex":
+            return rules.Regex(entry)
+        case "length":
+            return rules.Length(entry)
+        case "exact_match":
+            return rules.ExactMatch()
+        case "numeric_answer":
+            return rules.NumericAnswer()
+        case "rouge1" | "rouge2" | "rougeL" | "rougeLsum":
+            return overlap.Rouge(entry)
+        case "bleu" | "chrf" | "ter":
+            return overlap.Sacrebleu(entry)
+        case "meteor":
+            return overlap.Meteor(entry)
+        case "bertscore":
+            return overlap.BertScore(entry, context)
+
+
+def _complement(scorer: Scorer) -> Scorer:
+    return lambda batch: [None if score is None else 1 - score for score in scorer(batch)]
 
 
 class Rewards:
@@ -19,9 +48,9 @@ class Rewards:
         self._sources: dict[str, tuple[float, Scorer]] = {}
         for number, entry in enumerate(settings, 1):
             name = entry.name or entry.default_name()
-            scorer = (
-                Classifier(entry, context) if isinstance(entry, ClassifierSettings) else PythonFunction(entry)
-            )
+            scorer = scorer_for(entry, context)
+            if entry.type == "ter":  # an error rate, and rewards are maximised
+                scorer = _complement(scorer)
             self._sources[f"{name}_{number}" if name in self._sources else name] = (entry.weight, scorer)
 
     def score(self, batch: Batch) -> list[Scored]:

@@ -1,6 +1,7 @@
 """What a reward is given, and what it leaves behind."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.data.rows import Row
@@ -23,7 +24,17 @@ class Batch:
     ids: list[list[int]]
     steps_done: int
     steps: int
+    separator: str = ""  # between a plain prompt and its completion, to read them as one text
     scored: list[Scored] = field(init=False)
 
     def __post_init__(self) -> None:
         self.scored = [Scored() for _ in self.rows]
+
+    def part(self, numbers: Sequence[int]) -> "Batch":
+        rows, texts, ids = self.rows, self.texts, self.ids
+        return replace(
+            self,
+            rows=[rows[n] for n in numbers],
+            texts=[texts[n] for n in numbers],
+            ids=[ids[n] for n in numbers],
+        )

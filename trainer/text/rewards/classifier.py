@@ -14,7 +14,7 @@ from trainer.errors import InputError, suggest
 from trainer.text.pretrained import Source
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
-from trainer.text.settings import ClassifierSettings
+from trainer.text.score_settings import ClassifierSettings
 
 
 class Classifier:
@@ -32,16 +32,19 @@ class Classifier:
 
     def __call__(self, batch: Batch) -> list[float]:
         # The classifier reads text with its own tokenizer; the policy's ids mean nothing to it.
-        encoded = [self._encode(row, text) for row, text in zip(batch.rows, batch.texts, strict=True)]
+        encoded = [
+            self._encode(row, batch.separator, text)
+            for row, text in zip(batch.rows, batch.texts, strict=True)
+        ]
         batches = _by_length(encoded, self._settings.batch_size)
         logits = torch.cat([self._logits([encoded[row] for row in rows]) for rows in batches])
         logits = logits[torch.tensor([row for rows in batches for row in rows]).argsort()]
         return (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]).tolist()
 
-    def _encode(self, row: Row, completion: str) -> list[int]:
+    def _encode(self, row: Row, separator: str, completion: str) -> list[int]:
         text, templated = completion, False
         if self._settings.include_prompt and not is_chat(row):
-            text = row["prompt"] + completion
+            text = row["prompt"] + separator + completion
         elif self._settings.include_prompt:
             chat = [*row["prompt"], {"role": "assistant", "content": completion}]
             if templated := bool(self._tokenizer.chat_template):

@@ -1,4 +1,4 @@
-"""A user's function as a reward, called as TRL calls it."""
+"""A user's function as a reward or a metric, called as TRL calls it."""
 
 import asyncio
 import copy
@@ -13,12 +13,12 @@ from trainer.errors import InputError, RlkError
 from trainer.spec import user_code
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
-from trainer.text.settings import PythonSettings
+from trainer.text.score_settings import PythonSettings
 
 
 class PythonFunction:
-    def __init__(self, settings: PythonSettings) -> None:
-        self._name = settings.default_name()
+    def __init__(self, settings: PythonSettings, role: str = "reward") -> None:
+        self.title = f"the {role} '{settings.default_name()}'"
         found: Any = user_code.load(settings.function)
         if not callable(found):
             raise InputError(f"{settings.function} cannot be called")
@@ -28,20 +28,22 @@ class PythonFunction:
         self._parameters = inspect.signature(self._function).parameters
 
     def __call__(self, batch: Batch) -> list[float | None]:
+        return self.scores(self.call(batch), batch)
+
+    def call(self, batch: Batch) -> Any:
         result = self._function(**self._accepted(_arguments(batch) | self._fixed))
-        if inspect.isawaitable(result):
-            result = _event_loop().run_until_complete(result)
+        return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+    def scores(self, result: Any, batch: Batch) -> list[float | None]:
         try:
             scores = [None if score is None else float(score) for score in result]
         except (TypeError, ValueError):
             raise RlkError(
-                f"the reward '{self._name}' returned {result!r:.80}; it must return a list "
+                f"{self.title} returned {result!r:.80}; it must return a list "
                 "with a number or None for each completion"
             ) from None
         if len(scores) != len(batch.rows):
-            raise RlkError(
-                f"the reward '{self._name}' returned {len(scores)} scores for {len(batch.rows)} completions"
-            )
+            raise RlkError(f"{self.title} returned {len(scores)} scores for {len(batch.rows)} completions")
         return scores
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:

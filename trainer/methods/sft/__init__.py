@@ -1,0 +1,3 @@
+"""Supervised fine-tuning."""
+
+METHODS = {"sft": ("settings:SftJob", "method:Sft")}

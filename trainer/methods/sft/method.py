@@ -1,0 +1,112 @@
+"""One supervised step: loss = -sum_t log pi(y_t | x, y_<t) / (the step's number of target tokens)."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.methods.sft.settings import SftJob
+from trainer.methods.sft.targets import targets_of
+from trainer.runs.records import Record
+from trainer.text.distribution import Tokens
+from trainer.text.layout import Group
+from trainer.text.metrics.likelihood import RAW, log_likelihoods, tokens_per_pass
+from trainer.text.model import Policy
+from trainer.text.order import Order
+from trainer.text.pretrained import Source
+from trainer.text.task import Task, task_of_export
+
+# A further pass costs about as much as this many tokens, since it handles every weight's gradient again.
+_TOKENS_WORTH_A_PASS = 256
+
+
+class Sft(Method):
+    headline = ("loss",)
+
+    def __init__(self, job: SftJob, context: Context) -> None:
+        self.job, self.context, self.libraries = job, context, job.libraries()
+        self.task = Task(job, context, Source.of(job.model), job.eval_splits())
+        examples = self.task.encode(self.task.read_rows("train"), 1, "train")
+        self.targets = targets_of(examples, job, self.task.codec, context, "train")
+        self.held_out = HeldOut(job, context, self.task)
+        self._order = Order(job, len(self.targets), job.data.weights([each.row for each in self.targets]))
+        self._longest = max(target.group.size for target in self.targets)
+        self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
+        self.policy = self.task.load_policy()
+        self.optimizer = Optimizer(self.policy.master.named_parameters(), job, context)
+        self.parts = {"policy": self.policy, "optimizer": self.optimizer}
+        self.train_rows = len(self.targets)
+
+    def auto_micro_batch_size(self) -> int:
+        return max(1, tokens_per_pass(self.context) // self._longest)
+
+    def step(self, step: int) -> Report:
+        batch = [self.targets[row].group for row in self._order.rows(step)]
+        tokens = sum(group.predicted for group in batch)
+        with self.context.phase("train"):
+            for groups in self._micro_batches(self.context.ranks.share(batch)):
+                if not self.context.stop_requested():
+                    logits = self.policy.predict(groups, packed=True).logits
+                    log_probs = RAW.log_probs(logits, Tokens.of(groups, logits.device))
+                    self.optimizer.backward(-log_probs.sum() / tokens)
+        self.context.stop_point()
+        with self.context.phase("update"):
+            update = self.optimizer.step(step)
+            self.policy.refresh()
+        return Report({**update, "tokens": tokens})
+
+    def _micro_batches(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
+        """Longest first. Where rows cannot be packed, a micro-batch ends before padding outweighs a pass."""
+        part: list[Group] = []
+        padding = 0
+        for group in sorted(groups, key=lambda group: -group.size):
+            if part and not self.policy.shares_prefix:
+                padding += part[0].size - group.size
+            if len(part) == self.context.micro_batch_size or padding > _TOKENS_WORTH_A_PASS:
+                yield part
+                part, padding = [], 0
+            part.append(group)
+        if part:
+            yield part
+
+    def evaluate(self, split: str) -> Report:
+        return self.held_out.evaluate(self.policy, split)
+
+    def export(self, folder: Path) -> None:
+        self.task.export(self.policy, folder)
+
+    @classmethod
+    def open_export(cls, job: SftJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
+        return _Exported(job, context, folder, splits)
+
+
+class HeldOut:
+    """The training loss on each of a task's splits, beside what the task measures of generated text."""
+
+    def __init__(self, job: SftJob, context: Context, task: Task) -> None:
+        self._context, self._task = context, task
+        self._groups = {
+            split: [each.group for each in targets_of(examples, job, task.codec, context, split)]
+            for split, examples in task.examples.items()
+        }
+        task.longest = max([task.longest, *(group.size for each in self._groups.values() for group in each)])
+
+    def evaluate(self, policy: Policy, split: str) -> Report:
+        groups = sorted(self._groups[split], key=lambda group: group.size)
+        total = sum(log_likelihoods(policy, groups, RAW, self._context))
+        report = self._task.evaluate(policy, split)
+        report.metrics = {"loss": -total / sum(group.predicted for group in groups)} | report.metrics
+        return report
+
+
+class _Exported:
+    def __init__(self, job: SftJob, context: Context, folder: Path, splits: Sequence[str]) -> None:
+        self._task = task_of_export(job, context, folder, splits)
+        self._held_out = HeldOut(job, context, self._task)
+        self._policy = self._task.load_policy()
+
+    def evaluate(self, split: str) -> Report:
+        return self._held_out.evaluate(self._policy, split)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        return self._task.predict(self._policy, rows)

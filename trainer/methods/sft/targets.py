@@ -1,0 +1,64 @@
+"""From rows to token sequences to learn: one for each reference of a prompt, and one for a dialogue."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trainer.data.rows import Row
+from trainer.engine.method import Context
+from trainer.errors import InputError
+from trainer.methods.sft.settings import SftJob
+from trainer.text.codec import Codec
+from trainer.text.layout import Group
+from trainer.text.task import Example
+
+_REMEDY = "shorten the row, or cut it with data.max_prompt_tokens or data.max_completion_tokens"
+
+
+@dataclass(frozen=True)
+class Target:
+    row: Row
+    group: Group  # with one completion
+
+
+def targets_of(
+    examples: Sequence[Example], job: SftJob, codec: Codec, context: Context, split: str
+) -> list[Target]:
+    if job.algorithm.loss_on == "all" and codec.config.is_encoder_decoder:
+        raise InputError(
+            "algorithm.loss_on: an encoder-decoder model never predicts its prompt; use 'completion'"
+        )
+    limit, targets, cut = job.data.max_completion_tokens, [], 0
+    for example in examples:
+        for prompt, completion, scored in _sequences(example, job, codec):
+            # What is cut loses its stop token too: the model must not learn to stop in mid-sentence.
+            cut += limit is not None and len(completion) > limit
+            completion, scored = completion[:limit], scored[:limit]
+            codec.check_fits(example.row, len(prompt), len(completion), _REMEDY)
+            if job.algorithm.loss_on == "all":
+                group = Group(prompt[:1], [prompt[1:] + completion])
+            else:
+                group = Group(prompt, [completion], None if all(scored) else [scored])
+            targets.append(Target(example.row, group))
+    if cut:
+        context.say(f"{split}: cut {cut} of {len(targets)} completions to {limit} tokens")
+    return targets
+
+
+def _sequences(
+    example: Example, job: SftJob, codec: Codec
+) -> Iterator[tuple[list[int], list[int], list[bool]]]:
+    """A prompt, what follows it, and which of those tokens are the model's own."""
+    row = example.row
+    is_dialogue = isinstance(row.get("messages"), list) and row["messages"][:-1] == row["prompt"]
+    if not is_dialogue or not any(message["role"] == "assistant" for message in row["prompt"][1:]):
+        for reference in row["references"]:
+            answer = codec.encode_answer(row, reference)
+            yield example.ids, answer, [True] * len(answer)
+        return
+    if codec.config.is_encoder_decoder:
+        raise row.error("an encoder-decoder model learns one answer at a time; give each its own row")
+    prompt, *rest = codec.encode_dialogue(row, row["messages"])
+    if (limit := job.data.max_prompt_tokens) and len(prompt) > limit:
+        prompt = codec.truncated(row, prompt, limit, job.data.truncation_side)
+    scored = [turn % 2 == 0 for turn, part in enumerate(rest) for _ in part]
+    yield prompt, [token for part in rest for token in part], scored

@@ -1,0 +1,38 @@
+"""Scores that need no model and no library."""
+
+import re
+
+from trainer.text.references import final_number
+from trainer.text.rewards.batch import Batch
+from trainer.text.rewards.overlap import AgainstReferences
+from trainer.text.score_settings import LengthSettings, RegexSettings
+
+
+class ExactMatch(AgainstReferences):
+    def score(self, text: str, references: list[str]) -> float:
+        return float(text in references)
+
+
+class NumericAnswer(AgainstReferences):
+    def score(self, text: str, references: list[str]) -> float:
+        return float(final_number(text) in map(final_number, references))
+
+
+class Regex:
+    def __init__(self, settings: RegexSettings) -> None:
+        self._pattern = re.compile(settings.pattern)
+
+    def __call__(self, batch: Batch) -> list[float]:
+        return [float(self._pattern.search(text) is not None) for text in batch.texts]
+
+
+class Length:
+    """The number of tokens; with a target, minus the distance from it as a share of it."""
+
+    def __init__(self, settings: LengthSettings) -> None:
+        self._target = settings.target
+
+    def __call__(self, batch: Batch) -> list[float]:
+        if self._target is None:
+            return [float(len(ids)) for ids in batch.ids]
+        return [-abs(len(ids) - self._target) / self._target for ids in batch.ids]

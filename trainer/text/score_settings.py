@@ -1,0 +1,156 @@
+"""The entries of `rewards:` and `metrics:`. Whatever scores one completion may stand in either list."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
+
+from trainer.data.rows import Row
+from trainer.spec.fields import CodeRef, Count, ModelRef, Natural, Section
+from trainer.text.references import final_number, references_of
+
+
+class ScoreSettings(Section):
+    # The optional library that computes it, as (module, distribution).
+    library: ClassVar[tuple[str, str] | None] = None
+
+    type: str
+    name: str | None = None
+
+    def default_name(self) -> str:
+        return self.type
+
+    def check(self, row: Row) -> None:
+        """Refuse a row that this cannot score."""
+
+
+class RewardSettings(ScoreSettings):
+    weight: float = 1.0
+
+
+class ClassifierSettings(RewardSettings):
+    type: Literal["classifier"]
+    model: ModelRef
+    revision: str = "main"
+    trust_remote_code: bool = False
+    label: Natural | str | None = None
+    include_prompt: bool = True
+    batch_size: Count = 32
+
+
+class PythonSettings(RewardSettings):
+    type: Literal["python"]
+    function: CodeRef
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    def default_name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+
+class RegexSettings(RewardSettings):
+    type: Literal["regex"]
+    pattern: str
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+
+class LengthSettings(RewardSettings):
+    type: Literal["length"]
+    target: Count | None = None
+
+
+class _AgainstReferences(RewardSettings):
+    def check(self, row: Row) -> None:
+        references_of(row)
+
+
+class RougeSettings(_AgainstReferences):
+    library = ("rouge_score", "rouge-score")
+
+    type: Literal["rouge1", "rouge2", "rougeL", "rougeLsum"]
+
+
+class SacrebleuSettings(_AgainstReferences):
+    library = ("sacrebleu", "sacrebleu")
+
+    type: Literal["bleu", "chrf", "ter"]
+
+
+class MeteorSettings(_AgainstReferences):
+    library = ("nltk", "nltk")
+
+    type: Literal["meteor"]
+    synonyms: bool = True
+
+
+class BertScoreSettings(_AgainstReferences):
+    library = ("torchmetrics", "torchmetrics")
+
+    type: Literal["bertscore"]
+    model: ModelRef
+    revision: str = "main"
+    trust_remote_code: bool = False
+    layer: Count | None = None
+
+
+class ExactMatchSettings(_AgainstReferences):
+    type: Literal["exact_match"]
+
+
+class NumericAnswerSettings(RewardSettings):
+    type: Literal["numeric_answer"]
+
+    def check(self, row: Row) -> None:
+        for reference in references_of(row):
+            if final_number(reference) is None:
+                raise row.error(f"numeric_answer finds no number in the reference {reference!r:.60}")
+
+
+class KlSettings(ScoreSettings):
+    type: Literal["kl"]
+
+
+class PerplexitySettings(ScoreSettings):
+    type: Literal["perplexity"]
+    # The references under the trained model, or its completions under the starting model.
+    of: Literal["references", "completions"] = "references"
+
+    def check(self, row: Row) -> None:
+        if self.of == "references":
+            references_of(row)
+
+
+class DiversitySettings(ScoreSettings):
+    type: Literal["diversity"]
+
+
+def _spelt_out(entry: Any) -> Any:
+    """`bleu` is short for `{type: bleu}`."""
+    return {"type": entry} if isinstance(entry, str) else entry
+
+
+_OfOneCompletion = (
+    ClassifierSettings
+    | PythonSettings
+    | RegexSettings
+    | LengthSettings
+    | RougeSettings
+    | SacrebleuSettings
+    | MeteorSettings
+    | BertScoreSettings
+    | ExactMatchSettings
+    | NumericAnswerSettings
+)
+AnyReward = Annotated[_OfOneCompletion, Field(discriminator="type"), BeforeValidator(_spelt_out)]
+AnyMetric = Annotated[
+    _OfOneCompletion | KlSettings | PerplexitySettings | DiversitySettings,
+    Field(discriminator="type"),
+    BeforeValidator(_spelt_out),
+]
