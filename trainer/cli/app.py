@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainer import __version__
-from trainer.cli import jobs, local
+from trainer.cli import jobs, local, onboarding, proving, submitting, watching
 from trainer.errors import RlkError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (jobs, local):
+for group in (jobs, local, submitting, watching, proving, onboarding):
     app.add_typer(group.commands)
 
 

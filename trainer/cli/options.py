@@ -20,6 +20,12 @@ Procs = Annotated[
     int | None, typer.Option(min=1, help="Processes on this machine. [default: one a GPU, or 1]")
 ]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="The Kubernetes namespace.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The name of a cluster run.")]
+Nodes = Annotated[int | None, typer.Option(min=1, help="Nodes. [default: as few as hold the GPUs]")]
+Backend = Annotated[
+    str | None, typer.Option(help="pytorchjob or job. [default: pytorchjob, where it is served]")
+]
+Image = Annotated[str | None, typer.Option(metavar="REF", help="The trainer's image.")]
 KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context.")]
 
 

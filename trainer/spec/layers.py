@@ -1,5 +1,8 @@
 """Stack settings from several places, and validate the result with errors that point back at them."""
 
+import itertools
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,6 +71,18 @@ def parse_override(text: str) -> tuple[Key, Document]:
         raise InputError(f"--set {name}: expected KEY=VALUE, such as optimizer.lr=1e-5")
     key = tuple(int(part) if part.isdecimal() else part for part in name.split("."))
     return key, yaml_io.parse(value, f"--set {name}", Path.cwd(), numbered=False)
+
+
+def sweep_points(sweeps: Sequence[str]) -> list[tuple[str, ...]]:
+    """The overrides of each point of a grid, whose axes are given as `a.b=1,2,3`."""
+    axes = []
+    for text in sweeps:
+        name, _, listed = text.partition("=")
+        values = yaml_io.parse(f"[{listed}]", f"--sweep {name}", Path.cwd(), numbered=False).value
+        if not name or not values:
+            raise InputError(f"--sweep {text}: expected KEY=A,B, such as seed=0,1,2")
+        axes.append([f"{name}={json.dumps(value, ensure_ascii=False)}" for value in values])
+    return list(itertools.product(*axes))
 
 
 def validate(schema: type[S], document: Document, prefix: Key = ()) -> S:

@@ -20,7 +20,11 @@ def templates() -> dict[str, Path]:
 
 
 def load(source: str | Path, overrides: Sequence[str], schemas: Schemas) -> Job:
-    return resolve(_read(_find(str(source), Path(), ""), ()), overrides, schemas)
+    return resolve(read(source), overrides, schemas)
+
+
+def read(source: str | Path) -> Document:
+    return _read(_find(str(source), Path(), ""), ())
 
 
 def from_dict(value: dict[str, Any], label: str, folder: Path) -> Document:

@@ -164,13 +164,14 @@ class Leader:
         if not self._hold.is_lost():
             with suppress(OSError):
                 self._setbacks.forget()
-                self._orders.post(failed=True, tickets=list(self._tickets.values()))
                 self._console.keep(f"error: {error}")
                 # A job that was refused at the door has not harmed the run that the directory holds.
                 if self._run.result().get("status", "running") == "running" and not isinstance(
                     error, RefusedError
                 ):
                     self._run.update_result(status="failed", error=str(error), exit_code=int(error.exit_code))
+                # Last, since the first follower to leave fails the job, and Kubernetes then ends this pod.
+                self._orders.post(failed=True, tickets=list(self._tickets.values()))
         return error
 
 

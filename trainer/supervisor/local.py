@@ -21,6 +21,14 @@ def run_here(launch: Launch, folder: Path, procs: int | None = None) -> Exit:
         return Leader(RunDirectory(folder), Placement(procs), signals).supervise(lambda: launch)
 
 
+def procs_like(launch: Launch) -> int:
+    """As many processes as a locked run had, which equal bits need, if this machine can hold them."""
+    gpus = _visible_gpus() if launch.job.train.device != "cpu" else 0
+    trained_on_gpus = launch.pins.settings.get("train.device", launch.job.train.device) == "cuda"
+    ranks = launch.pins.ranks or 1
+    return min(ranks, gpus or 1) if gpus or trained_on_gpus else ranks
+
+
 def _visible_gpus() -> int:
     try:
         listing = subprocess.run(

@@ -97,6 +97,8 @@ class Torchrun:
             with suppress(psutil.Error):
                 process.kill()
         self._process.communicate()
+        if os.getpid() == 1:  # orphans become a container's first process's to collect
+            psutil.wait_procs(list(doomed - {self._agent}), timeout=10)
 
     def last_words(self) -> str:
         """Why a process died without reporting, as far as torchrun saw."""

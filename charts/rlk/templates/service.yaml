@@ -1,0 +1,16 @@
+{{- if and (eq .Values.backend "job") (not .Values.volumePod) }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ toJson .Release.Name }}
+  labels:
+    {{- include "rlk.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: {{ toJson .Release.Name }}
+    app.kubernetes.io/component: trainer
+  ports:
+    - {name: rendezvous, port: 23456}
+{{- end }}

@@ -1,0 +1,51 @@
+# `rlk render` and `rlk submit` fill these in. With plain Helm:
+#   helm install my-run charts/rlk --set image=REGISTRY/rlk:0.1.0 --set-file job=job.yaml
+
+# The job, as one string: Helm would retype numbers and words inside a mapping.
+job: "extends: rloo\n"
+# Small files that the job names, as {relative path: base64}.
+files: {}
+# What `rlk submit` knows of the run's origin, as JSON text.
+launch: "{}"
+
+backend: pytorchjob  # or job
+nodes: 1
+procsPerNode: 1
+gpusPerNode: 0
+gpuResource: nvidia.com/gpu
+
+image: rlk:0.1.0
+imagePullPolicy: ""
+imagePullSecrets: []
+
+cpu: "1"
+memory: 2Gi
+limitMemory: false
+sharedMemory: 8Gi
+resources: {}  # further limits, such as {rdma/hca: "1"}
+
+volume:
+  claim: ""  # an existing claim; without one the run gets its own, NAME-data
+  storageClass: ""
+  size: 100Gi
+  accessMode: auto
+extraVolumes: []
+extraVolumeMounts: []
+
+env: {}
+secrets: {}  # {VARIABLE: {name: SECRET, key: KEY}}
+
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClass: ""
+serviceAccount: ""
+queue: ""
+labels: {}
+annotations: {}
+user: 1000  # 0 leaves the choice to the cluster, as OpenShift needs
+timeLimitSeconds: 0
+graceSeconds: 120
+
+# Names a short-lived pod that gives the CLI access to the volume. If set, only that pod is rendered.
+volumePod: ""

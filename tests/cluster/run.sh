@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Build the image from our Dockerfile, start a one-node Kubernetes, and run the cluster tests inside it.
+# Needs root on Debian or Ubuntu. `run.sh --shell CMD...` runs a command there in place of the tests.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+root=$PWD
+cache=${RLK_TEST_CACHE:-/var/tmp/rlk-test-cluster} # images are kept between runs
+export PATH=$root/.tools/bin:$root/.venv/bin:$PATH
+mkdir -p "$cache"
+
+packages=(containerd runc containernetworking-plugins iproute2 iptables busybox-static buildah debootstrap)
+if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}" >/dev/null
+fi
+
+export CONTAINERS_STORAGE_CONF=$cache/storage.conf
+printf '[storage]\ndriver = "overlay"\ngraphroot = "%s/images"\nrunroot = "%s/images-run"\n' "$cache" "$cache" >"$CONTAINERS_STORAGE_CONF"
+
+# No registry is needed: the base is a minimal Debian with Python.
+base=localhost/rlk-test-base
+if ! buildah inspect --type image $base >/dev/null 2>&1; then
+  rm -rf "$cache/base"
+  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$cache/base" >"$cache/debootstrap.log"
+  box=$(buildah from scratch)
+  buildah copy -q "$box" "$cache/base" /
+  buildah config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$box"
+  buildah commit -q --rm "$box" $base
+  rm -rf "$cache/base"
+fi
+
+# pip in the build gets this machine's certificates, and its local wheels if it has any (a CPU torch, say).
+printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\nfind-links = %s\n' "${PIP_FIND_LINKS:-}" >"$cache/pip.conf"
+mounts=(--volume /etc/ssl/certs:/etc/ssl/certs:ro --volume "$cache/pip.conf:/etc/pip.conf:ro")
+[ ! -d "${PIP_FIND_LINKS:-}" ] || mounts+=(--volume "$PIP_FIND_LINKS:$PIP_FIND_LINKS:ro")
+image=localhost/rlk:test
+(cd "$cache" && rlk image build --builder buildah --base $base --tag $image -- --isolation chroot "${mounts[@]}") >"$cache/build.log" 2>&1 ||
+  { tail -n 40 "$cache/build.log"; exit 1; }
+buildah rmi --prune >/dev/null
+
+state=$(mktemp -d "$cache/state.XXXX")
+tests/cluster/one-node-cluster.sh up "$state" >"$state.log" 2>&1 &
+cluster=$!
+trap 'kill $cluster 2>/dev/null; wait $cluster || true; rm -rf "$state" "$state.log"' EXIT
+inside() { tests/cluster/one-node-cluster.sh exec "$state" "$@"; }
+buildah push -q $image "docker-archive:$state/image.tar:$image"
+
+# The Kubeflow operator gives workers an init container from this image.
+box=$(buildah from scratch)
+buildah copy -q "$box" "$(command -v busybox)" /busybox
+buildah commit -q --rm "$box" "docker-archive:$state/alpine.tar:docker.io/library/alpine:3.10" >/dev/null
+
+until grep -qx ready "$state.log"; do
+  kill -0 $cluster 2>/dev/null || { cat "$state.log"; exit 1; }
+  sleep 0.5
+done
+for archive in image alpine; do
+  inside ctr images import "$state/$archive.tar" >/dev/null
+  rm "$state/$archive.tar"
+done
+
+export RLK_TEST_CLUSTER=$state RLK_TEST_IMAGE_RECORD=$cache/rlk.image.json
+if [ "${1:-}" = --shell ]; then
+  inside "${@:2}"
+else
+  inside pytest -q -m cluster tests/cluster "$@"
+fi

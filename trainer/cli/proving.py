@@ -1,0 +1,211 @@
+"""Commands that prove a result: rerun, compare."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainer.cli.options import AsJson, Backend, Image, KubeContext, Namespace, Nodes, Overrides, Procs
+from trainer.errors import Exit, InputError
+
+if TYPE_CHECKING:
+    from trainer.runs.compare import Comparison
+    from trainer.runs.lock import Lock
+    from trainer.supervisor.prepare import Launch
+
+commands = typer.Typer()
+
+Source = Annotated[
+    str, typer.Argument(metavar="RUN", help="A lock, a run directory, or a cluster run's name.")
+]
+Steps = Annotated[int | None, typer.Option(min=1, help="Only this many opening steps.")]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(min=0, help="Used where the environments differ; 0 asks for equality. [default: 0.2]"),
+]
+Markdown = Annotated[Path | None, typer.Option(help="Append a Markdown summary to this file.")]
+Junit = Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")]
+
+
+@commands.command()
+def rerun(
+    source: Source,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare with the lock; exit 3 if they differ.")
+    ] = False,
+    steps: Steps = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The new run directory. [default: a new one in runs/]")
+    ] = None,
+    procs: Procs = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, help="Rerun on the cluster, with this many GPUs.")
+    ] = None,
+    nodes: Nodes = None,
+    backend: Backend = None,
+    image: Image = None,
+    name: Annotated[str | None, typer.Option(help="The cluster run's name. [default: a new one]")] = None,
+    current_inputs: Annotated[
+        bool | None,
+        typer.Option(
+            "--current-inputs/--locked-inputs",
+            help="Data and reward files as they are now, or the lock's. [default: current with --verify]",
+            show_default=False,
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    tolerance: Tolerance = None,
+    markdown: Markdown = None,
+    junit: Junit = None,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Run a job again from its lock, here or on the cluster."""
+    import tempfile
+    import uuid
+
+    from trainer.cli.terminal import say
+    from trainer.runs.compare import changed_inputs
+    from trainer.spec.inputs import Inputs
+    from trainer.spec.refs import RUNS_FOLDER
+    from trainer.supervisor.rerun import launch_from
+
+    if gpus is None and (nodes or backend or image or name):
+        raise InputError(
+            "--nodes, --backend, --image and --name are for a rerun on the cluster; give --gpus too"
+        )
+    if gpus is not None and (out or procs):
+        raise InputError(
+            "--out and --procs are for a rerun here, and --gpus for one on the cluster; choose one"
+        )
+    if not verify and (markdown or junit or tolerance is not None):
+        raise InputError("--markdown, --junit and --tolerance need --verify")
+    lock, path = _read_lock(source, namespace, context)
+    last = lock.stages[-1]
+    if verify and ((steps or 0) > last.step or (steps is None and last.weights_sha256 is None)):
+        remedy = f"; verify its opening with --steps {last.step} or fewer" if last.step else ""
+        raise InputError(f"{source} holds the results of only {last.step} steps{remedy}")
+    with tempfile.TemporaryDirectory() as scratch:
+        given = [*(overrides or ()), *([f"train.until={steps}"] if steps else [])]
+        use_current = verify if current_inputs is None else current_inputs
+        launch = launch_from(lock, path, Path(scratch), given, current_inputs=use_current)
+        hashes = Inputs(launch.job).hashes()
+        for change in changed_inputs(lock, {**lock.inputs, **hashes}):
+            say(f"changed input: {change} ({launch.origin.sources.get(change.name)})")
+        fresh = f"rerun-{uuid.uuid4().hex[:6]}"
+        if gpus is None:
+            found = _rerun_here(launch, out or RUNS_FOLDER / fresh, procs, verify)
+        else:
+            flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
+            found = _rerun_on_cluster(launch, lock, gpus, nodes, name or fresh, verify, flags)
+    if found:
+        _conclude(lock, found, steps, tolerance, markdown, junit, as_json=False)
+
+
+def _rerun_here(launch: "Launch", folder: Path, procs: int | None, verify: bool) -> "Lock | None":
+    from trainer.cli.local import train_here
+    from trainer.runs.directory import RunDirectory
+    from trainer.runs.lock import Lock
+    from trainer.supervisor.local import procs_like
+
+    run = RunDirectory(folder)
+    if verify and run.result().get("status") == "succeeded":
+        raise InputError(
+            f"{folder} holds a finished run, so nothing would be computed again; choose a new --out"
+        )
+    train_here(launch, folder, procs or procs_like(launch))
+    return Lock.read(run.lock) if verify else None
+
+
+def _rerun_on_cluster(
+    launch: "Launch",
+    lock: "Lock",
+    gpus: int,
+    nodes: int | None,
+    name: str,
+    verify: bool,
+    flags: dict[str, str | None],
+) -> "Lock | None":
+    from trainer.cli.submitting import announce, create
+    from trainer.cli.watching import exit_with, watch
+    from trainer.cluster import image, settings
+    from trainer.cluster.plan import Plan, Shape
+
+    cluster = settings.load(launch.job, **flags)
+    if image.resolve(cluster.image)[0] is None:
+        cluster = cluster.model_copy(update={"image": lock.origin.image})
+    plan = Plan.of(launch, cluster, Shape.of(gpus, nodes, cluster.gpus_per_node), name, name)
+    api, outcomes = create([plan])
+    announce(api, outcomes, cluster.context, as_json=False)
+    if not verify:
+        return None
+    exit_with([watch(api, name, plan.settings, follow=True)])
+    return _read_cluster_lock(name, api.namespace, cluster.context)
+
+
+@commands.command()
+def compare(
+    first: Source,
+    second: Source,
+    steps: Steps = None,
+    tolerance: Tolerance = None,
+    markdown: Markdown = None,
+    junit: Junit = None,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Show how two runs differ in settings, environment and metrics; exit 3 if their results do."""
+    expected, found = (_read_lock(source, namespace, context)[0] for source in (first, second))
+    for source, lock in ((first, expected), (second, found)):
+        if not lock.stages[-1].curve:
+            raise InputError(f"{source} has no results yet; a lock gets them when its run stops or finishes")
+    _conclude(expected, found, steps, tolerance, markdown, junit, as_json=as_json)
+
+
+def _conclude(
+    expected: "Lock",
+    found: "Lock",
+    steps: int | None,
+    tolerance: float | None,
+    markdown: Path | None,
+    junit: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    from trainer.runs import compare, verdict
+
+    comparison: Comparison = compare.compare(
+        expected, found, steps, compare.TOLERANCE if tolerance is None else tolerance
+    )
+    print(json.dumps(verdict.as_record(comparison), indent=2) if as_json else verdict.as_text(comparison))
+    for path, text, mode in ((markdown, verdict.as_markdown, "a"), (junit, verdict.as_junit, "w")):
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open(mode, encoding="utf-8") as file:
+                file.write(text(comparison))
+    if not comparison.matches:
+        raise typer.Exit(Exit.DIFFERS)
+
+
+def _read_lock(source: str, namespace: str | None, context: str | None) -> tuple["Lock", Path]:
+    from trainer.runs.directory import RunDirectory
+    from trainer.runs.lock import Lock
+    from trainer.spec.refs import RUNS_FOLDER
+
+    for path in (Path(source), RunDirectory(Path(source)).lock, RunDirectory(RUNS_FOLDER / source).lock):
+        if path.is_file():
+            return Lock.read(path), path
+    if Path(source).exists() or "/" in source or "." in source:
+        raise InputError(f"{source}: no such lock or run directory")
+    return _read_cluster_lock(source, namespace, context), Path(source)
+
+
+def _read_cluster_lock(name: str, namespace: str | None, context: str | None) -> "Lock":
+    from trainer.cli.watching import open_run
+    from trainer.runs.lock import Lock
+
+    if text := open_run(name, namespace, context).read("run.lock.json"):
+        return Lock.parse(text, name)
+    raise InputError(f"{name} has no lock yet, as it has not started")

@@ -1,0 +1,192 @@
+"""Commands that start work on a cluster: render, submit, resume."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainer.cli.options import (
+    AsJson,
+    Backend,
+    Image,
+    JobName,
+    KubeContext,
+    Namespace,
+    Nodes,
+    Overrides,
+    RunName,
+    load_job,
+)
+from trainer.cli.watching import exit_with, open_run, watch
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from trainer.cluster.api import Api
+    from trainer.cluster.plan import Plan
+    from trainer.cluster.submit import Submitted
+
+commands = typer.Typer()
+
+Gpus = Annotated[int, typer.Option(min=0, help="GPUs over all nodes; 0 trains on CPUs.")]
+Name = Annotated[str | None, typer.Option(help="The run's name. [default: JOB and a hash of the job]")]
+Follow = Annotated[
+    bool, typer.Option("--follow", "-f", help="Show the log, and exit with the run's outcome.")
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait, and exit with the run's outcome.")]
+
+
+@commands.command()
+def render(
+    job: JobName,
+    gpus: Gpus = 1,
+    nodes: Nodes = None,
+    backend: Backend = None,
+    image: Image = None,
+    name: Name = None,
+    overrides: Overrides = None,
+) -> None:
+    """Print the manifests of a run. Needs no cluster."""
+    from trainer.cli.terminal import say
+    from trainer.cluster import helm
+    from trainer.cluster.plan import PLACEHOLDER_IMAGE
+
+    plan = _plan(job, overrides or [], gpus, nodes, name, backend=backend, image=image)
+    print(helm.render(plan.name, plan.values()), end="")
+    if plan.settings.image is None:
+        say(f"note: no image is set, so the manifests name {PLACEHOLDER_IMAGE}")
+    for item in plan.uploads.values():
+        say(f"note: {item.path} is too large for a ConfigMap; `rlk submit` uploads it to the volume")
+
+
+@commands.command()
+def submit(
+    job: JobName,
+    gpus: Gpus = 1,
+    nodes: Nodes = None,
+    backend: Backend = None,
+    image: Image = None,
+    name: Name = None,
+    overrides: Overrides = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="One run for each value. Repeat it for a grid."),
+    ] = None,
+    follow: Follow = False,
+    wait: Wait = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and create nothing.")] = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a job against the cluster, then create its run. Safe to repeat."""
+    from trainer.spec.layers import sweep_points
+
+    points = sweep_points(sweep or [])
+    if follow and len(points) > 1:
+        raise InputError("--follow shows one run; use --wait with --sweep")
+    flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
+    plans = []
+    for number, point in enumerate(points):
+        own = f"{name}-{number}" if name and point else name
+        plans.append(_plan(job, [*(overrides or ()), *point], gpus, nodes, own, **flags))
+    if len({plan.name for plan in plans}) < len(plans):
+        raise InputError("--sweep gives the same job twice")
+    api, outcomes = create(plans, dry_run=dry_run)
+    announce(api, outcomes, plans[0].settings.context, as_json, dry_run=dry_run, points=points)
+    if (follow or wait) and not dry_run:
+        exit_with([watch(api, plan.name, plan.settings, follow=follow) for plan in plans], quiet=as_json)
+
+
+@commands.command()
+def resume(
+    name: RunName,
+    gpus: Annotated[int | None, typer.Option(min=0, help="Go on with another number of GPUs.")] = None,
+    nodes: Nodes = None,
+    image: Image = None,
+    overrides: Overrides = None,
+    follow: Follow = False,
+    wait: Wait = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Go on with a stopped or failed run, or extend a finished one with --set train.steps=N."""
+    import tempfile
+
+    from trainer.cli.terminal import say, transfer
+    from trainer.cluster.resume import plan_again
+    from trainer.cluster.status import FINAL, status_of
+    from trainer.cluster.submit import resubmit
+
+    run = open_run(name, namespace, context)
+    changed = bool(overrides or image or nodes) or gpus is not None
+    status = status_of(run, visit_volume=False)
+    if status.status not in FINAL and changed:
+        raise InputError(f"{name} is {status.status}; stop it first with `rlk cancel {name}`")
+    if status.status not in ("stopped", "failed", "stopping") and not changed:
+        say(f"nothing to resume; {status}")
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            plan = plan_again(run, Path(scratch), overrides or [], gpus, nodes, image)
+            announce(run.api, [resubmit(run, plan, transfer)], context, as_json=False)
+    if follow or wait:
+        exit_with([watch(run.api, name, run.settings, follow=follow)])
+
+
+def _plan(
+    job: str, overrides: Sequence[str], gpus: int, nodes: int | None, name: str | None, **flags: str | None
+) -> "Plan":
+    from trainer.cluster import settings
+    from trainer.cluster.plan import Plan, Shape
+    from trainer.runs.provenance import origin_of
+    from trainer.spec.inputs import Inputs
+    from trainer.supervisor.prepare import Launch
+
+    loaded = load_job(job, overrides)
+    cluster = settings.load(loaded, **flags)
+    shape = Shape.of(gpus, nodes, cluster.gpus_per_node)
+    for stage in loaded.stages():
+        stage.read_data()
+    return Plan.of(Launch(loaded, origin_of(Inputs(loaded))), cluster, shape, name, Path(job).stem)
+
+
+def create(plans: Sequence["Plan"], *, dry_run: bool = False) -> tuple["Api", list["Submitted"]]:
+    from trainer.cli.terminal import say, transfer
+    from trainer.cluster import preflight
+    from trainer.cluster.api import Api
+    from trainer.cluster.submit import submit
+
+    settings = plans[0].settings
+    preflight.require_image(settings)
+    api = Api(settings.context, settings.namespace)
+    return api, submit(api, plans, say, transfer, dry_run=dry_run)
+
+
+def announce(
+    api: "Api",
+    outcomes: Sequence["Submitted"],
+    context: str | None,
+    as_json: bool,
+    *,
+    dry_run: bool = False,
+    points: Sequence[Sequence[str]] = ((),),
+) -> None:
+    if as_json:
+        records = [
+            {
+                "name": each.name,
+                "namespace": api.namespace,
+                "kind": each.kind,
+                "created": each.created,
+                "set": point,
+            }
+            for each, point in zip(outcomes, points, strict=True)
+        ]
+        print(json.dumps(records if points[0] else records[0], indent=2))
+        return
+    for each, point in zip(outcomes, points, strict=True):
+        verb = "created" if each.created else "would create" if dry_run else "already submitted:"
+        print(f"{verb} {each.kind} {each.name} in the namespace {api.namespace}", *point, flush=True)
+        if not dry_run:
+            print(f"  {each.kubectl_logs(api.namespace, context)}", flush=True)

@@ -1,0 +1,32 @@
+"""What the cluster commands show besides their answer. It goes to stderr, so that scripts can read stdout."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from trainer.runs.console import printable
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+@contextmanager
+def transfer(caption: str, size: int) -> Iterator[Callable[[int], None]]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task(printable(caption), total=size)
+        yield lambda count: progress.advance(task, count)
+        progress.update(task, completed=size)

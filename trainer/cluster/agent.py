@@ -1,0 +1,67 @@
+"""What the CLI does on the volume. This source is sent to a pod and run there with `python -c`.
+
+It uses the standard library alone, so it works whichever rlk the image holds.
+"""
+
+import shutil
+import sys
+import tarfile
+import uuid
+from pathlib import Path
+
+
+def exists(path: Path) -> None:
+    print("yes" if path.exists() else "no", end="")
+
+
+def read(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+
+
+def remove(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def receive(path: Path, count: str) -> None:
+    """Unpack `count` files from standard input. The folder appears only once it is whole."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as archive:
+            for _ in range(int(count)):
+                member = archive.next()
+                source = member and archive.extractfile(member)
+                if member is None or source is None:
+                    raise EOFError("the upload ended early")
+                (partial / member.name).parent.mkdir(parents=True, exist_ok=True)
+                with (partial / member.name).open("wb") as file:
+                    shutil.copyfileobj(source, file)
+        if not path.exists():
+            partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _files(path: Path, skipped: tuple[str, ...]) -> list[Path]:
+    entries = [entry for entry in path.rglob("*") if entry.is_file()]
+    hidden = {*skipped, *(entry.name for entry in path.rglob(".*.partial"))}
+    return sorted(entry for entry in entries if not hidden & set(entry.relative_to(path).parts))
+
+
+def size(path: Path, *skipped: str) -> None:
+    print(sum(file.stat().st_size for file in _files(path, skipped)), end="")
+
+
+def send(path: Path, *skipped: str) -> None:
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
+        for file in _files(path, skipped):
+            with file.open("rb") as source:
+                archive.addfile(
+                    archive.gettarinfo(arcname=str(file.relative_to(path)), fileobj=source), source
+                )
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

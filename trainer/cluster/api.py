@@ -1,0 +1,234 @@
+"""The Kubernetes API of one namespace, in plain dictionaries, with errors fit to show."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import urllib3
+import websocket
+import yaml
+from kubernetes import client, config
+from kubernetes.stream import ws_client
+
+from trainer.errors import InputError, RlkError
+from trainer.spec.cluster import Manifest
+
+_GROUPS = {
+    "Job": "/apis/batch/v1",
+    "PyTorchJob": "/apis/kubeflow.org/v1",
+    "StorageClass": "/apis/storage.k8s.io/v1",
+    "LocalQueue": "/apis/kueue.x-k8s.io/v1beta2",
+}
+_CLUSTER_WIDE = ("Node", "StorageClass")
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class ApiError(RlkError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnreachableError(RlkError):
+    """The connection failed, or the server is in trouble. Trying again may help."""
+
+
+class Api:
+    def __init__(self, context: str | None, namespace: str | None) -> None:
+        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)  # the kubeconfig's own choice
+        self._configuration = client.Configuration()
+        self.context, default_namespace = _load_login(self._configuration, context)
+        self.namespace = namespace or default_namespace
+        self._configuration.retries = 1
+        self._client = client.ApiClient(self._configuration)
+
+    def version(self) -> str:
+        return str(self._json("GET", "/version")["gitVersion"])
+
+    def serves(self, kind: str) -> bool | None:
+        """Whether the cluster has this kind of object; None if it will not say."""
+        try:
+            return any(resource["kind"] == kind for resource in self._json("GET", _GROUPS[kind])["resources"])
+        except ApiError as error:
+            if error.status in (403, 404):
+                return None if error.status == 403 else False
+            raise
+
+    def get(self, kind: str, name: str) -> Manifest | None:
+        try:
+            return self._json("GET", self._path(kind, name))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def find(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest]:
+        query = [
+            (name, value) for name, value in (("labelSelector", labels), ("fieldSelector", fields)) if value
+        ]
+        return [item | {"kind": kind} for item in self._json("GET", self._path(kind), query)["items"]]
+
+    def find_if_allowed(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest] | None:
+        """None means unknown, which is not the same as none."""
+        try:
+            return self.find(kind, labels, fields)
+        except ApiError as error:
+            if error.status in (403, 404):
+                return None
+            raise
+
+    def create(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
+        query = [("fieldValidation", "Strict"), *([("dryRun", "All")] if dry_run else [])]
+        return self._json("POST", self._path(manifest["kind"]), query, manifest)
+
+    def delete(self, manifest: Manifest) -> None:
+        # Foreground: a workload stays, marked as leaving, until its pods have saved and gone.
+        policy = "Foreground" if manifest["kind"] in ("Job", "PyTorchJob") else "Background"
+        try:
+            self._json(
+                "DELETE",
+                self._path(manifest["kind"], manifest["metadata"]["name"]),
+                [("propagationPolicy", policy)],
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def may(self, verb: str, group: str, resource: str) -> bool:
+        name, _, subresource = resource.partition("/")
+        asked = {
+            "namespace": self.namespace,
+            "verb": verb,
+            "group": group,
+            "resource": name,
+            "subresource": subresource,
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool(
+            self._json("POST", path, body={"spec": {"resourceAttributes": asked}})["status"]["allowed"]
+        )
+
+    def log(self, pod: str, **options: str) -> Iterator[str]:
+        response = self._request(
+            "GET", self._path("Pod", pod) + "/log", [("container", "pytorch"), *options.items()]
+        )
+        try:
+            with self._connection():
+                yield from (line.decode(errors="replace").rstrip("\n") for line in response)
+        finally:
+            response.close()
+
+    def execute(self, pod: str, container: str, command: Sequence[str]) -> websocket.WebSocket:
+        query = [("container", container), *((stream, "true") for stream in ("stdin", "stdout", "stderr"))]
+        query += [("command", part) for part in command]
+        _, url, headers, _, _ = self._serialise("GET", self._path("Pod", pod) + "/exec", query, None)
+        headers = {name.lower(): value for name, value in headers.items()}
+        headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
+        with self._connection():
+            return ws_client.create_websocket(self._configuration, "ws" + url.removeprefix("http"), headers)
+
+    def _path(self, kind: str, name: str = "") -> str:
+        plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+        scope = "" if kind in _CLUSTER_WIDE else f"/namespaces/{self.namespace}"
+        return f"{_GROUPS.get(kind, '/api/v1')}{scope}/{plural}/{name}".rstrip("/")
+
+    def _json(
+        self, method: str, path: str, query: Sequence[tuple[str, str]] = (), body: Any = None
+    ) -> Manifest:
+        with self._connection():
+            return dict(json.loads(self._request(method, path, query, body).data))
+
+    def _serialise(self, method: str, path: str, query: Sequence[tuple[str, str]], body: Any) -> Any:
+        headers = {"Content-Type": "application/json"}
+        return self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query),
+            header_params=headers,
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+
+    def _request(self, method: str, path: str, query: Sequence[tuple[str, str]], body: Any = None) -> Any:
+        with self._connection():
+            request = self._serialise(method, path, query, body)
+            response = self._client.call_api(*request, _request_timeout=(5, 60)).response
+            if response.status < 300:
+                return response
+            message = _message_of(response.data)
+        if response.status == 401:
+            raise ApiError(
+                f"the login for {self._configuration.host} has expired or is not valid; log in again", 401
+            )
+        if response.status == 403 and " cannot " in message:
+            message += ". `rlk setup --print-role` shows the Role that rlk needs."
+        if response.status == 429 or response.status >= 500:
+            raise UnreachableError(f"the cluster at {self._configuration.host} answers: {message}")
+        raise ApiError(message, response.status)
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            urllib3.exceptions.HTTPError,
+            client.ApiException,
+            websocket.WebSocketException,
+            OSError,
+        ) as error:
+            cause = str(getattr(error, "reason", None) or error).rpartition(": ")[2].partition("\n")[0]
+            raise UnreachableError(
+                f"cannot reach the cluster at {self._configuration.host} (context {self.context}): {cause}"
+            ) from None
+
+
+def patiently(action: Callable[[], Any], say: Callable[[str], None], seconds: float = 600) -> Any:
+    """Ride out a dropped connection, for commands that wait on a run."""
+    deadline, told = time.monotonic() + seconds, False
+    while True:
+        try:
+            return action()
+        except UnreachableError as error:
+            if time.monotonic() > deadline:
+                raise
+            if not told:
+                told = True
+                say(f"{error}; trying again")
+            time.sleep(1)
+
+
+def _load_login(configuration: Any, context: str | None) -> tuple[str, str]:
+    """The context's name and its namespace."""
+    path = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+    try:
+        if in_a_pod and not context and not Path(path).expanduser().exists():
+            config.load_incluster_config(configuration)
+            return "in-cluster", _POD_NAMESPACE.read_text()
+        config.load_kube_config(path, context, configuration)
+        contexts, current = config.list_kube_config_contexts(path) if not context else (_contexts(path), None)
+    except (config.ConfigException, yaml.YAMLError, OSError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"no cluster to talk to: {cause} ({path}). Set KUBECONFIG, or give --context."
+        ) from None
+    chosen = current or next(entry for entry in contexts if entry["name"] == context)
+    return chosen["name"], chosen["context"].get("namespace") or "default"
+
+
+def _contexts(path: str) -> list[Mapping[str, Any]]:
+    """Without asking for the current one, which a kubeconfig need not have."""
+    return [entry.value for entry in config.kube_config.KubeConfigMerger(path).config["contexts"]]
+
+
+def _message_of(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace").strip()[:300]

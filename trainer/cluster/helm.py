@@ -1,0 +1,36 @@
+"""Render the chart with the real Helm."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer import assets
+from trainer.errors import InputError
+from trainer.spec.cluster import Manifest
+
+
+def find() -> str:
+    helm = shutil.which("helm") or shutil.which("helm", path=Path(assets.ROOT, ".tools", "bin"))
+    if helm is None:
+        raise InputError("helm is not on PATH. Install Helm 3 or 4, or run `make install` in the checkout.")
+    return helm
+
+
+def render(name: str, values: Mapping[str, Any]) -> str:
+    # JSON, in which a string stays a string; unescaped, as Helm's reader rejects surrogate pairs.
+    text = json.dumps(values, ensure_ascii=False)
+    text = "".join(c if c.isprintable() or ord(c) > 0xFFFF else f"\\u{ord(c):04x}" for c in text)
+    command = [find(), "template", name, str(assets.CHART), "--values", "-"]
+    done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise InputError(f"helm could not render the chart: {done.stderr.strip()}")
+    return done.stdout
+
+
+def manifests(name: str, values: Mapping[str, Any]) -> list[Manifest]:
+    return [manifest for manifest in yaml.safe_load_all(render(name, values)) if manifest]

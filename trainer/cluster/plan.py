@@ -1,0 +1,186 @@
+"""From a job and cluster settings to all that a submit will create. Needs no cluster."""
+
+import base64
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer import __version__
+from trainer.cluster import image
+from trainer.errors import InputError
+from trainer.runs import changes, provenance
+from trainer.spec import refs, yaml_io
+from trainer.spec.cluster import ClusterSettings
+from trainer.spec.fields import Ref, map_refs, walk
+from trainer.spec.inputs import Input, Inputs, hash_json
+from trainer.spec.job import Job
+from trainer.supervisor.pod import Submission
+from trainer.supervisor.prepare import Launch
+
+PLACEHOLDER_IMAGE = f"rlk:{__version__}"
+# Helm's limit. It also leaves room for the "-worker-99" that the operator adds to name a Service.
+LONGEST_NAME = 53
+
+
+@dataclass(frozen=True)
+class Shape:
+    gpus: int
+    nodes: int
+
+    @classmethod
+    def of(cls, gpus: int, nodes: int | None, per_node: int) -> "Shape":
+        if nodes and gpus % nodes:
+            raise InputError(f"--gpus {gpus} does not divide over {nodes} nodes; {_nearest(gpus, nodes)}")
+        if not nodes and gpus > per_node and gpus % per_node:
+            raise InputError(
+                f"--gpus {gpus} does not fill nodes of {per_node} GPUs; {_nearest(gpus, per_node)}, "
+                "or give --nodes. The setting gpus_per_node says how many a node has."
+            )
+        return cls(gpus, nodes or max(1, gpus // per_node))
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.gpus // self.nodes
+
+
+def _nearest(gpus: int, unit: int) -> str:
+    below = gpus // unit * unit
+    return "use " + " or ".join(str(count) for count in (below, below + unit) if count)
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    job: Job  # as the pods will read it
+    shape: Shape
+    settings: ClusterSettings
+    submission: Submission
+    files: dict[str, Path]
+    uploads: dict[str, Input]  # by their folder on the volume
+
+    @classmethod
+    def of(
+        cls, launch: Launch, settings: ClusterSettings, shape: Shape, name: str | None, stem: str
+    ) -> "Plan":
+        """Without a name, it is `stem` and a hash, so that a repeated submit finds the same run."""
+        inputs = Inputs(launch.job)
+        origin, uploads = launch.origin.model_copy(deep=True), {}
+        origin.image, origin.image_digest = image.resolve(settings.image)
+        settings = settings.model_copy(update={"image": origin.image})
+
+        def for_the_pod(key: yaml_io.Key, ref: Ref) -> str:
+            item = inputs.by_key.get(key)
+            if refs.is_remote(ref):
+                origin.sources.setdefault(yaml_io.dotted(key), refs.split(ref)[0])
+            if item is None or item in inputs.small:
+                return ref
+            inside = item.path.relative_to(item.root).as_posix()
+            folder = f"uploads/{item.sha256}/{hash_json(inside)[:8]}"
+            uploads[folder] = item
+            return f"{refs.ON_VOLUME}{folder}/{inside}{refs.split(ref)[1]}"
+
+        job = map_refs(inputs.portable(launch.job), for_the_pod)
+        what = changes.identity(launch.job.to_dict(), inputs.hashes())
+        identity = hash_json([what, shape.gpus, shape.nodes, origin.image])
+        files = inputs.small_files()
+        submission = Submission(
+            cli=provenance.build(),
+            origin=origin,
+            pins=launch.pins,
+            identity=identity,
+            gpus=shape.gpus,
+            nodes=shape.nodes,
+            files=list(files),
+            cluster=settings.model_dump(mode="json", exclude_defaults=True),
+        )
+        name = _checked(name if name is not None else f"{label(stem)[:40].rstrip('-')}-{identity[:6]}", shape)
+        return cls(name, job, shape, settings, submission, files, uploads)
+
+    @property
+    def procs_per_node(self) -> int:
+        return self.settings.procs_per_node or self.shape.gpus_per_node or 1
+
+    def runs_needed(self) -> list[str]:
+        """The cluster runs whose exports the job starts from."""
+        named = (
+            value for _, value in walk(self.job) if isinstance(value, Ref) and value.startswith(refs.OF_RUN)
+        )
+        return sorted({ref.removeprefix(refs.OF_RUN) for ref in named})
+
+    def values(self) -> dict[str, Any]:
+        settings = self.settings
+        return placement_values(settings) | {
+            "job": yaml_io.dump(self.job.to_dict()),
+            "launch": self.submission.model_dump_json(),
+            "files": {
+                name: base64.b64encode(path.read_bytes()).decode() for name, path in self.files.items()
+            },
+            "backend": "job" if settings.backend == "job" else "pytorchjob",
+            "nodes": self.shape.nodes,
+            "procsPerNode": self.procs_per_node,
+            "gpusPerNode": self.shape.gpus_per_node,
+            "gpuResource": settings.gpu_resource,
+            "cpu": settings.cpu or "1",
+            "memory": settings.memory or f"{2 * self.procs_per_node}Gi",
+            "limitMemory": settings.memory is not None,
+            "sharedMemory": settings.shared_memory,
+            "resources": settings.resources,
+            "extraVolumes": settings.extra_volumes,
+            "extraVolumeMounts": settings.extra_volume_mounts,
+            "env": settings.env,
+            "secrets": {name: reference.model_dump() for name, reference in settings.secrets.items()},
+            "priorityClass": settings.priority_class or "",
+            "queue": settings.queue or "",
+            "annotations": settings.annotations,
+            "timeLimitSeconds": math.ceil((settings.time_limit_hours or 0) * 3600),
+            "graceSeconds": settings.grace_seconds,
+        }
+
+
+def placement_values(settings: ClusterSettings) -> dict[str, Any]:
+    """The chart's values that the volume pod needs too."""
+    volume = settings.volume
+    return {
+        "image": settings.image or PLACEHOLDER_IMAGE,
+        "imagePullPolicy": settings.image_pull_policy or "",
+        "imagePullSecrets": settings.image_pull_secrets,
+        "volume": {
+            "claim": volume.claim or "",
+            "storageClass": volume.storage_class or "",
+            "size": volume.size,
+            "accessMode": volume.access_mode,
+        },
+        "nodeSelector": settings.node_selector,
+        "tolerations": settings.tolerations,
+        "affinity": settings.affinity,
+        "serviceAccount": settings.service_account or "",
+        "labels": settings.labels,
+        "user": settings.user or 0,
+    }
+
+
+def claim_of(name: str, settings: ClusterSettings) -> str:
+    return settings.volume.claim or f"{name}-data"
+
+
+def label(text: str) -> str:
+    """The nearest thing to `text` that can begin a run's name."""
+    cleaned = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    return cleaned if cleaned[:1].isalpha() else f"run-{cleaned}".rstrip("-")
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        raise InputError(
+            f"'{name}' cannot name a run: use lower-case letters, digits and hyphens, as in '{label(name)}'"
+        )
+    return name
+
+
+def _checked(name: str, shape: Shape) -> str:
+    limit = LONGEST_NAME - max(0, len(str(shape.nodes - 2)) - 2)
+    if len(name) > limit:
+        raise InputError(f"the name '{name}' has {len(name)} characters; choose a --name of at most {limit}")
+    return check_name(name)

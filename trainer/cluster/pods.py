@@ -1,0 +1,100 @@
+"""Read what a pod's status has to say."""
+
+import json
+from typing import Any
+
+from trainer.cluster.api import Api
+from trainer.spec.cluster import Manifest
+
+_IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+
+
+def node_index(pod: Manifest) -> int:
+    metadata = pod["metadata"]
+    labels = metadata["labels"]
+    if "training.kubeflow.org/replica-type" in labels:
+        is_worker = labels["training.kubeflow.org/replica-type"] == "worker"
+        return int(labels["training.kubeflow.org/replica-index"]) + is_worker
+    return int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0))
+
+
+def newest_by_node(pods: list[Manifest]) -> dict[int, Manifest]:
+    ordered = sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], not has_ended(pod)))
+    return dict(sorted({node_index(pod): pod for pod in ordered}.items()))
+
+
+def has_ended(pod: Manifest) -> bool:
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def _state(pod: Manifest, which: str) -> dict[str, Any]:
+    containers = [
+        *pod["status"].get("initContainerStatuses", ()),
+        *pod["status"].get("containerStatuses", ()),
+    ]
+    states = [container["state"][which] for container in containers if which in container["state"]]
+    return states[0 if which == "waiting" else -1] if states else {}
+
+
+def has_log(pod: Manifest) -> bool:
+    containers = pod["status"].get("containerStatuses", ())
+    return any(entry["name"] == "pytorch" and "waiting" not in entry["state"] for entry in containers)
+
+
+def last_message(pod: Manifest) -> dict[str, Any]:
+    """The result that the supervisor left as the pod's termination message."""
+    try:
+        return dict(json.loads(_state(pod, "terminated").get("message", "")))
+    except (ValueError, TypeError):
+        return {}
+
+
+def ran_out_of_memory(pod: Manifest) -> bool:
+    return _state(pod, "terminated").get("reason") == "OOMKilled"
+
+
+def ending(pod: Manifest) -> str:
+    name, state = pod["metadata"]["name"], _state(pod, "terminated")
+    if ran_out_of_memory(pod):
+        return f"out of memory in {name}; raise cluster.memory or lower train.micro_batch_size"
+    told = pod["status"].get("message") or state.get("message") or ""
+    return f"{name} ended with exit code {state.get('exitCode', 'unknown')} {told}".strip()
+
+
+def obstacle(api: Api, pod: Manifest) -> str:
+    """Why a Pending pod is not running yet."""
+    for condition in pod["status"].get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            cause = condition.get("message", "").partition(" preemption:")[0]
+            return (
+                f"queued: {cause}"
+                if condition.get("reason") == "SchedulingGated"
+                else f"unschedulable: {cause}"
+            )
+    waiting = _state(pod, "waiting")
+    if waiting.get("reason") in _IMAGE_TROUBLE:
+        return f"image pull: {waiting.get('message', waiting['reason'])}"
+    if waiting.get("message"):
+        return f"cannot start: {waiting['message']}"
+    return latest_event(api, pod) or "starting"
+
+
+def latest_event(api: Api, about: Manifest) -> str | None:
+    """The last thing that happened to an object, if it is a warning or a pull."""
+    events = api.find_if_allowed("Event", fields=f"involvedObject.uid={about['metadata']['uid']}") or []
+    latest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
+    return (
+        latest["message"]
+        if latest and (latest["type"] == "Warning" or latest["reason"] == "Pulling")
+        else None
+    )
+
+
+def node_with(api: Api, claim: str) -> str | None:
+    for pod in api.find("Pod", "app.kubernetes.io/name=rlk", "status.phase=Running"):
+        if any(
+            volume.get("persistentVolumeClaim", {}).get("claimName") == claim
+            for volume in pod["spec"]["volumes"]
+        ):
+            return str(pod["spec"]["nodeName"])
+    return None

@@ -1,0 +1,161 @@
+"""Refuse, before a GPU is held, a job that could only wait for ever or fail."""
+
+import copy
+from dataclasses import replace
+
+from kubernetes.utils import parse_quantity
+
+from trainer.cluster import helm, image
+from trainer.cluster.api import Api, ApiError
+from trainer.cluster.plan import Plan, claim_of
+from trainer.cluster.run import ClusterRun, Say
+from trainer.errors import InputError
+from trainer.spec.cluster import ClusterSettings, Manifest
+from trainer.supervisor.pod import OTHER_VOLUMES
+
+
+def require_image(settings: ClusterSettings) -> None:
+    if image.resolve(settings.image)[0] is None:
+        raise InputError(
+            "no image is set. Build one with `rlk image build --tag REGISTRY/rlk:TAG --push`, "
+            "or name one with --image, RLK_IMAGE or `image:` in rlk.yaml."
+        )
+
+
+def check(api: Api, plan: Plan, say: Say) -> Plan:
+    """Returns the plan with its back end chosen, and the volumes of the runs that it starts from."""
+    if warning := image.mismatch(plan.settings.image):
+        say(f"warning: {warning}")
+    if (ranks := plan.shape.nodes * plan.procs_per_node) > plan.job.train.batch_size:
+        say(
+            f"warning: {ranks} ranks share train.batch_size {plan.job.train.batch_size}, so some will be idle"
+        )
+    _check_gpus(api, plan, say)
+    _check_claim(api, plan)
+    check_secrets(api, plan.settings)
+    plan = _with_other_runs(api, plan, say)
+    return _changed(plan, backend=_choose_backend(api, plan, say))
+
+
+def _changed(plan: Plan, **settings: object) -> Plan:
+    return replace(plan, settings=plan.settings.model_copy(update=settings))
+
+
+def gpus_of(node: Manifest, resource: str) -> int:
+    return int(parse_quantity(node["status"].get("allocatable", {}).get(resource, "0")))
+
+
+def _check_gpus(api: Api, plan: Plan, say: Say) -> None:
+    settings, wanted = plan.settings, plan.shape.gpus_per_node
+    nodes = (
+        api.find_if_allowed("Node", ",".join(map("=".join, settings.node_selector.items())))
+        if wanted
+        else None
+    )
+    if nodes is None:
+        return
+    counts = [gpus_of(node, settings.gpu_resource) for node in nodes]
+    most = max(counts, default=0)
+    if 0 < most < wanted:
+        raise InputError(
+            f"each pod would need {wanted} GPUs, but the largest node has {most}. "
+            f"Set `gpus_per_node: {most}` in rlk.yaml, or ask for fewer with --gpus."
+        )
+    # An autoscaler may add what is missing, so too few nodes is no reason to refuse.
+    if (room := sum(count // wanted for count in counts)) < plan.shape.nodes:
+        say(
+            f"warning: the nodes have room for {room} of the {plan.shape.nodes} pods with {wanted} "
+            f"{settings.gpu_resource}; the job waits until the cluster grows"
+        )
+
+
+def _check_claim(api: Api, plan: Plan) -> None:
+    volume, name = plan.settings.volume, claim_of(plan.name, plan.settings)
+    claim = api.get("PersistentVolumeClaim", name)
+    if claim is None and volume.claim:
+        raise InputError(
+            f"the claim '{name}' is not in the namespace {api.namespace}; create it, or unset volume.claim"
+        )
+    if claim and claim["metadata"].get("deletionTimestamp"):
+        raise InputError(f"the claim '{name}' is being deleted; submit again once it is gone")
+    modes = claim["spec"]["accessModes"] if claim else [volume.access_mode]
+    if plan.shape.nodes > 1 and not {"ReadWriteMany", "auto"} & set(modes):
+        raise InputError(
+            f"{plan.shape.nodes} nodes cannot share the claim '{name}', which is {', '.join(modes)}. "
+            "Use a ReadWriteMany claim (volume.claim) or storage class (volume.storage_class)."
+        )
+    if claim is None and volume.storage_class and (classes := api.find_if_allowed("StorageClass")):
+        names = [entry["metadata"]["name"] for entry in classes]
+        if volume.storage_class not in names:
+            raise InputError(
+                f"there is no storage class '{volume.storage_class}'; choose from {', '.join(names)}"
+            )
+
+
+def check_secrets(api: Api, settings: ClusterSettings) -> None:
+    wanted = [(reference.name, reference.key) for reference in settings.secrets.values()]
+    for name, key in [*wanted, *((name, "") for name in settings.image_pull_secrets)]:
+        try:
+            secret = api.get("Secret", name)
+        except ApiError as error:
+            if error.status == 403:
+                continue
+            raise
+        if secret is None:
+            how = f"generic {name} --from-literal={key}=..." if key else f"docker-registry {name} ..."
+            raise InputError(
+                f"the Secret '{name}' is missing: `kubectl -n {api.namespace} create secret {how}`"
+            )
+        if key and key not in secret.get("data", {}):
+            raise InputError(
+                f"the Secret '{name}' has no key '{key}', only {', '.join(secret.get('data', {})) or 'none'}"
+            )
+
+
+def _with_other_runs(api: Api, plan: Plan, say: Say) -> Plan:
+    volumes, mounts = list(plan.settings.extra_volumes), list(plan.settings.extra_volume_mounts)
+    for number, name in enumerate(plan.runs_needed()):
+        claim = ClusterRun(api, name, plan.settings, say).require().claim
+        if claim != claim_of(plan.name, plan.settings):
+            volumes.append(
+                {"name": f"run-{number}", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+            )
+            mounts.append({"name": f"run-{number}", "mountPath": str(OTHER_VOLUMES / name), "readOnly": True})
+    return _changed(plan, extra_volumes=volumes, extra_volume_mounts=mounts)
+
+
+def _choose_backend(api: Api, plan: Plan, say: Say) -> str:
+    """Also tries a pod against the namespace's rules, as a controller's failure to create one is silent."""
+    asked = plan.settings.backend
+    job = next(m for m in helm.manifests(plan.name, plan.values() | {"backend": "job"}) if m["kind"] == "Job")
+    pod = {"apiVersion": "v1", "kind": "Pod"} | job["spec"]["template"]
+    pod["metadata"]["generateName"] = f"{plan.name}-"
+    if refusal := _refusal(api, pod):
+        raise InputError(f"the cluster would refuse this job's pods: {refusal}")
+    if asked == "job":
+        return asked
+    obstacle = "this cluster has no PyTorchJob CRD" if api.serves("PyTorchJob") is False else None
+    if not obstacle and plan.shape.nodes > 1:
+        worker = copy.deepcopy(pod)
+        worker["spec"]["initContainers"] = [{"name": "init-pytorch", "image": "alpine:3.10"}]
+        if "PodSecurity" in (_refusal(api, worker) or ""):
+            obstacle = (
+                "the namespace's Pod Security level refuses the init container that Kubeflow adds to workers"
+            )
+    if obstacle and asked == "pytorchjob":
+        raise InputError(f"{obstacle}; use --backend job")
+    if obstacle:
+        say(f"{obstacle}, so the run is an Indexed Job")
+    return "job" if obstacle else "pytorchjob"
+
+
+def _refusal(api: Api, pod: Manifest) -> str | None:
+    try:
+        api.create(pod, dry_run=True)
+    except ApiError as error:
+        if error.status == 401:
+            raise
+        # A quota that is full now frees up later, and missing rights on pods say nothing about the job.
+        if "exceeded quota" not in str(error) and "cannot create resource" not in str(error):
+            return str(error)
+    return None

@@ -1,0 +1,50 @@
+"""Plan a run again from its own ConfigMap, so that resuming needs none of the submitter's files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer import methods
+from trainer.cluster import settings
+from trainer.cluster.plan import Plan, Shape
+from trainer.cluster.run import ClusterRun
+from trainer.errors import InputError
+from trainer.runs import changes
+from trainer.spec import loading, secrets
+from trainer.spec.inputs import Inputs
+from trainer.supervisor.prepare import Launch
+
+
+def plan_again(
+    run: ClusterRun,
+    scratch: Path,
+    overrides: Sequence[str],
+    gpus: int | None,
+    nodes: int | None,
+    image: str | None,
+) -> Plan:
+    stored = run.submission
+    if stored is None or not stored.identity:
+        raise InputError(
+            f"rlk has no record of how {run.name} was submitted; submit its job with --name {run.name}"
+        )
+    file = run.unpack(scratch)
+    before, job = (loading.load(file, given, methods.SCHEMAS) for given in ((), overrides))
+    secrets.refuse_secrets(job)
+    # The pod has the last word, but most refusals need not wait for a GPU.
+    differences = changes.between(
+        *(changes.identity(each.to_dict(), Inputs(each).hashes()) for each in (before, job))
+    )
+    allowed = changes.HARMLESS + changes.ROUNDING + changes.LENGTH
+    if refused := [str(change) for change in differences if not change.is_among(allowed)]:
+        raise InputError(
+            "a resumed run must keep these settings; submit a new one to change them:\n  "
+            + "\n  ".join(refused)
+        )
+    cluster = settings.restore(stored.cluster, job, image=image)
+    if gpus is None:
+        gpus, nodes = stored.gpus, nodes or stored.nodes
+    shape = Shape.of(gpus, nodes, cluster.gpus_per_node)
+    plan = Plan.of(Launch(job, stored.origin, stored.pins), cluster, shape, run.name, run.name)
+    if not differences and (shape.gpus, shape.nodes, image) == (stored.gpus, stored.nodes, None):
+        plan.submission.identity, plan.submission.origin = stored.identity, stored.origin
+    return plan

@@ -1,0 +1,128 @@
+"""A run on a cluster: its objects, its files, and ending it.
+
+A run is its ConfigMap. The workload comes and goes with `cancel` and `resume`; the volume outlives both.
+"""
+
+import base64
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from trainer.cluster import pods, settings
+from trainer.cluster.api import Api
+from trainer.cluster.plan import check_name, claim_of
+from trainer.cluster.volume import Volume, open_volume
+from trainer.errors import InputError, RlkError, suggest
+from trainer.spec.cluster import ClusterSettings, Manifest
+from trainer.spec.fields import replace
+from trainer.supervisor.pod import Submission, run_folder
+
+OURS = "app.kubernetes.io/name=rlk"
+Say = Callable[[str], None]
+
+
+def run_names(api: Api) -> list[str]:
+    """Oldest first."""
+    configs = sorted(api.find("ConfigMap", OURS), key=lambda config: config["metadata"]["creationTimestamp"])
+    return list(
+        dict.fromkeys(config["metadata"]["labels"]["app.kubernetes.io/instance"] for config in configs)
+    )
+
+
+class ClusterRun:
+    def __init__(self, api: Api, name: str, defaults: ClusterSettings, say: Say) -> None:
+        self.api, self.name, self.say = api, check_name(name), say
+        self.folder = run_folder(name)
+        self.configs = sorted(
+            self.objects("ConfigMap"), key=lambda config: config["metadata"]["creationTimestamp"]
+        )
+        self.submission = (
+            Submission.model_validate_json(self.configs[-1]["data"]["launch.json"]) if self.configs else None
+        )
+        if self.submission and self.submission.cluster:
+            self.settings = settings.restore(self.submission.cluster)
+        else:  # deleted with its results kept, or installed with plain Helm
+            own_claim = self.objects("PersistentVolumeClaim")
+            self.settings = replace(defaults, ("volume", "claim"), None) if own_claim else defaults
+
+    def require(self) -> "ClusterRun":
+        """The run must exist, or at least its results."""
+        if self.configs or self.objects("PersistentVolumeClaim"):
+            return self
+        if self.settings.volume.claim and self.settings.image:
+            with self.volume() as volume:
+                if volume.exists(self.folder):
+                    return self
+        remedy = suggest(self.name, run_names(self.api))
+        raise InputError(f"no run '{self.name}' in the namespace {self.api.namespace}; {remedy}")
+
+    @property
+    def claim(self) -> str:
+        return claim_of(self.name, self.settings)
+
+    def objects(self, kind: str, more_labels: str = "") -> list[Manifest]:
+        return self.api.find(kind, f"{OURS},app.kubernetes.io/instance={self.name}{more_labels}")
+
+    def workload(self) -> Manifest | None:
+        labels = f"{OURS},app.kubernetes.io/instance={self.name}"
+        return next(iter(self.objects("Job") or self.api.find_if_allowed("PyTorchJob", labels) or ()), None)
+
+    def pods(self) -> list[Manifest]:
+        return self.objects("Pod", ",app.kubernetes.io/component=trainer")
+
+    def leader(self) -> Manifest | None:
+        return pods.newest_by_node(self.pods()).get(0)
+
+    def volume(self) -> AbstractContextManager[Volume]:
+        return open_volume(self.api, self.name, self.settings, self.say)
+
+    def read(self, name: str) -> bytes:
+        with self.volume() as volume:
+            return volume.read(self.folder / name)
+
+    def stored_result(self) -> dict[str, Any]:
+        claim = self.api.get("PersistentVolumeClaim", self.claim)
+        return (
+            json.loads(self.read("result.json") or "{}")
+            if claim and claim["status"]["phase"] == "Bound"
+            else {}
+        )
+
+    def unpack(self, folder: Path) -> Path:
+        """Write the submitted job and its small files into `folder`; returns the job file."""
+        assert self.submission
+        config = self.configs[-1]
+        for name in self.submission.files:
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise RlkError(f"the run's ConfigMap names '{name}', which lies outside it")
+            key = f"file-{hashlib.sha256(name.encode()).hexdigest()[:12]}"  # as the chart names it
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(base64.b64decode(config["binaryData"][key]))
+        (folder / "job.yaml").write_text(config["data"]["job.yaml"], encoding="utf-8")
+        return folder / "job.yaml"
+
+    def cancel(self) -> None:
+        """Delete the workload, and wait while its pods save and leave.
+
+        Suspending it would do the same, but a queue such as Kueue owns that field and would undo it.
+        """
+        for manifest in filter(None, [self.workload(), *self.objects("Service")]):
+            self.api.delete(manifest)
+        deadline = time.monotonic() + self.settings.grace_seconds + 120
+        while self.workload() or self.pods():
+            if time.monotonic() > deadline:
+                raise RlkError(f"the pods of {self.name} have not left; is their node still up?")
+            time.sleep(0.5)
+
+    def delete(self, *, with_data: bool) -> None:
+        self.cancel()
+        if with_data and self.settings.volume.claim:
+            with self.volume() as volume:
+                volume.remove(self.folder)
+        own_claim = self.objects("PersistentVolumeClaim") if with_data else []
+        for manifest in (*self.objects("Pod"), *own_claim, *self.configs):
+            self.api.delete(manifest)

@@ -1,0 +1,137 @@
+"""How a run is doing, or in one line why it is not."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.cluster import pods
+from trainer.cluster.api import ApiError, patiently
+from trainer.cluster.run import ClusterRun
+from trainer.errors import Exit, RlkError
+from trainer.runs import console
+from trainer.runs.directory import RunDirectory
+from trainer.spec.cluster import Manifest
+
+FINAL = ("succeeded", "failed", "stopped")
+
+
+@dataclass
+class Status:
+    name: str
+    status: str  # queued, pending, running, stopping, or one of FINAL
+    cause: str | None = None
+    step: int | None = None
+    steps: int | None = None
+    latest: dict[str, float] = field(default_factory=dict)
+    seconds_left: int | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    weights_sha256: str | None = None
+    exit_code: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.status}" + (f": {self.detail}" if self.detail else "")
+
+    @property
+    def detail(self) -> str:
+        if self.cause:
+            return console.printable(" ".join(self.cause.split()))
+        if self.step is None:
+            return ""
+        if self.seconds_left is not None:
+            return console.step_line(self.step, self.steps or 0, self.latest, self.seconds_left)
+        return f"step {self.step}/{self.steps or '?'}"
+
+
+def status_of(run: ClusterRun, *, visit_volume: bool = True) -> Status:
+    """Pods are asked first; the volume, which takes a pod of its own, only when they are gone."""
+    workload = run.workload()
+    conditions = {
+        c["type"]: c
+        for c in (workload or {}).get("status", {}).get("conditions", ())
+        if c["status"] == "True"
+    }
+    by_node = pods.newest_by_node(run.pods())
+    failure = conditions.get("Failed")
+    if workload and workload["metadata"].get("deletionTimestamp"):
+        return Status(run.name, "stopping", "the pods are saving and leaving")
+    if workload and not (failure or conditions.keys() & {"Succeeded", "Complete"}):
+        return _in_progress(run, workload, by_node)
+    result = pods.last_message(by_node[0]) if 0 in by_node else {}
+    if result.get("status") not in ("succeeded", "failed") and visit_volume:
+        try:
+            result = run.stored_result()
+        except RlkError as error:
+            if workload is None:
+                raise
+            run.say(f"warning: {error}")
+    ended = "failed" if failure else "succeeded" if workload else result.get("status")
+    status = Status(
+        run.name, ended if ended in FINAL else "stopped", step=result.get("step"), steps=result.get("steps")
+    )
+    if status.status == "succeeded":
+        status.metrics, status.weights_sha256 = result.get("metrics", {}), result.get("weights_sha256")
+    elif status.status == "failed":
+        status.cause = _root_cause(run, result, failure or {}, by_node)
+    by_status = {"succeeded": Exit.OK, "stopped": Exit.STOPPED}
+    status.exit_code = by_status.get(status.status, result.get("exit_code", Exit.FAILED))
+    return status
+
+
+def status_of_folder(folder: Path) -> Status:
+    result = RunDirectory(folder).result()
+    known = {name: result[name] for name in ("step", "steps", "metrics", "weights_sha256") if name in result}
+    return Status(str(folder), result["status"], result.get("error"), **known)
+
+
+def wait_for(run: ClusterRun, timeout: float | None = None) -> Status:
+    started, said = time.monotonic(), None
+    while (status := patiently(lambda: status_of(run), run.say)).status not in FINAL:
+        if timeout is not None and time.monotonic() - started > timeout:
+            raise RlkError(f"still not finished after {timeout:g} seconds; {status}")
+        if (status.status, status.cause) != said:
+            said = (status.status, status.cause)
+            run.say(str(status))
+        time.sleep(min(10, 1 + (time.monotonic() - started) / 120))
+    return status
+
+
+def _in_progress(run: ClusterRun, workload: Manifest, by_node: dict[int, Manifest]) -> Status:
+    spec = workload["spec"]
+    if spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"):
+        queue = workload["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+        return Status(
+            run.name, "queued", f"waiting for its turn in the queue {queue}" if queue else "suspended"
+        )
+    if not by_node:
+        hint = (
+            "; is the Kubeflow operator running?"
+            if workload["kind"] == "PyTorchJob" and not workload.get("status")
+            else ""
+        )
+        return Status(run.name, "pending", pods.latest_event(run.api, workload) or f"no pod exists yet{hint}")
+    for pod in by_node.values():
+        if pod["status"]["phase"] == "Pending":
+            return Status(run.name, "pending", pods.obstacle(run.api, pod))
+        if pods.ran_out_of_memory(pod):
+            return Status(run.name, "pending", pods.ending(pod))
+    lines: list[str] = []
+    if 0 in by_node:
+        with suppress(ApiError):  # the pod has just gone
+            lines = list(run.api.log(by_node[0]["metadata"]["name"], tailLines="50"))
+    progress = next(filter(None, map(console.parse_step_line, reversed(lines))), None)
+    if progress and not lines[-1].startswith("waiting"):
+        return Status(run.name, "running", **progress)
+    return Status(run.name, "running", lines[-1] if lines else "starting")
+
+
+def _root_cause(
+    run: ClusterRun, result: dict[str, Any], failure: Manifest, by_node: dict[int, Manifest]
+) -> str:
+    if result.get("error"):
+        return str(result["error"])
+    if "deadline" in failure.get("message", "").lower():
+        return f"it reached its time limit; `rlk resume {run.name}` goes on from the last checkpoint"
+    failed = [pod for pod in by_node.values() if pod["status"]["phase"] == "Failed"]
+    return pods.ending(failed[0]) if failed else str(failure.get("message", "unknown"))

@@ -1,0 +1,130 @@
+"""Find out what a cluster offers: for `rlk setup` to propose, and for `rlk doctor` to check."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import yaml
+from kubernetes.utils import parse_quantity
+
+from trainer import assets
+from trainer.cluster import helm, image, preflight
+from trainer.cluster.api import Api
+from trainer.errors import RlkError
+from trainer.spec.cluster import ClusterSettings
+
+ROLE = assets.CHART.parent / "cli-role.yaml"
+_GPU = ClusterSettings.model_fields["gpu_resource"].default
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+
+Finding = tuple[Literal["ok", "note", "problem"], str]
+
+
+def propose(api: Api) -> tuple[dict[str, Any], list[str]]:
+    """Settings that suit the cluster, and what was seen on the way to them."""
+    proposed: dict[str, Any] = {"context": api.context, "namespace": api.namespace}
+    seen = [f"Kubernetes {api.version()}, context {api.context}, namespace {api.namespace}", _operator(api)]
+    nodes = api.find_if_allowed("Node")
+    if with_gpus := [node for node in nodes or () if preflight.gpus_of(node, _GPU)]:
+        largest = max(with_gpus, key=lambda node: preflight.gpus_of(node, _GPU))
+        proposed["gpus_per_node"] = preflight.gpus_of(largest, _GPU)
+        room = {name: parse_quantity(largest["status"]["allocatable"][name]) for name in ("cpu", "memory")}
+        seen.append(
+            f"{len(with_gpus)} GPU nodes; the largest has {proposed['gpus_per_node']} GPUs, "
+            f"{room['cpu']:.0f} CPUs and {room['memory'] / 2**30:.0f} GiB"
+        )
+        taints = [taint for taint in largest["spec"].get("taints", ()) if "gpu" in taint["key"].lower()]
+        if taints:
+            proposed["tolerations"] = [{"key": taint["key"], "operator": "Exists"} for taint in taints]
+    else:
+        seen.append(
+            "this login may not list nodes, so their GPUs are unknown"
+            if nodes is None
+            else "no node has GPUs now"
+        )
+    claims = [
+        claim
+        for claim in api.find("PersistentVolumeClaim")
+        if "ReadWriteMany" in claim["spec"]["accessModes"]
+    ]
+    if shared := [
+        c["metadata"]["name"]
+        for c in claims
+        if c["metadata"].get("labels", {}).get("app.kubernetes.io/name") != "rlk"
+    ]:
+        seen.append(f"claims that several nodes can share: {', '.join(shared)}")
+        proposed["volume"] = {"claim": shared[0]}
+    if classes := api.find_if_allowed("StorageClass"):
+        seen.append(f"storage classes: {', '.join(entry['metadata']['name'] for entry in classes)}")
+        if not shared and not any(
+            entry["metadata"].get("annotations", {}).get(_DEFAULT_CLASS) == "true" for entry in classes
+        ):
+            proposed["volume"] = {"storage_class": classes[0]["metadata"]["name"]}
+    if queues := api.find_if_allowed("LocalQueue"):
+        seen.append(f"Kueue queues: {', '.join(queue['metadata']['name'] for queue in queues)}")
+        proposed["queue"] = queues[0]["metadata"]["name"]
+    return proposed, seen
+
+
+def examine(settings: ClusterSettings) -> Iterator[Finding]:
+    try:
+        yield "ok", f"helm at {helm.find()}"
+    except RlkError as error:
+        yield "problem", str(error)
+    try:
+        preflight.require_image(settings)
+        reference = image.resolve(settings.image)[0]
+        yield ("note", warning) if (warning := image.mismatch(reference)) else ("ok", f"image {reference}")
+    except RlkError as error:
+        yield "problem", str(error)
+        builder = image.find_builder()
+        yield (
+            "note",
+            f"{builder} can build it" if builder else "no docker, podman or buildah is here to build it",
+        )
+    try:
+        yield from _examine_cluster(Api(settings.context, settings.namespace), settings)
+    except RlkError as error:
+        yield "problem", str(error)
+
+
+def _examine_cluster(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
+    missing = [
+        f"{verb} {resource}"
+        for rule in yaml.safe_load(ROLE.read_text())["rules"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+        if resource != "secrets" and not api.may(verb, rule["apiGroups"][0], resource)
+    ]
+    if missing := [right for right in missing if "pytorchjobs" not in right or api.serves("PyTorchJob")]:
+        yield (
+            "problem",
+            f"this login may not: {', '.join(missing)}. `rlk setup --print-role` shows the Role to grant.",
+        )
+        return
+    proposed, seen = propose(api)
+    yield from (("ok", line) for line in seen)
+    if proposed.get("gpus_per_node", settings.gpus_per_node) != settings.gpus_per_node:
+        yield (
+            "note",
+            f"gpus_per_node is {settings.gpus_per_node}; the largest node has {proposed['gpus_per_node']}",
+        )
+    if settings.volume.claim and api.get("PersistentVolumeClaim", settings.volume.claim) is None:
+        yield "problem", f"the claim '{settings.volume.claim}' (volume.claim) does not exist"
+    elif (
+        not settings.volume.claim
+        and not settings.volume.storage_class
+        and api.find_if_allowed("StorageClass") == []
+    ):
+        yield (
+            "problem",
+            "the cluster has no storage class to make a run's volume from; name a claim as volume.claim",
+        )
+    preflight.check_secrets(api, settings)
+
+
+def _operator(api: Api) -> str:
+    return {
+        True: "PyTorchJob is served, and is the default back end",
+        False: "there is no PyTorchJob CRD, so runs will be Indexed Jobs",
+        None: "this login cannot tell whether PyTorchJob is served",
+    }[api.serves("PyTorchJob")]
