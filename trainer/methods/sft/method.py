@@ -56,15 +56,15 @@ class Sft(Method):
         return Report({**update, "tokens": tokens})
 
     def _micro_batches(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
-        """Longest first. Where rows cannot be packed, a micro-batch ends before padding outweighs a pass."""
-        part: list[Group] = []
-        padding = 0
-        for group in sorted(groups, key=lambda group: -group.size):
+        """Longest first. Where rows cannot be packed, a new one starts if that saves enough padding."""
+        most, part = self.context.micro_batch_size, list[Group]()
+        for done, group in enumerate(sorted(groups, key=lambda group: -group.size)):
+            saved = 0
             if part and not self.policy.shares_prefix:
-                padding += part[0].size - group.size
-            if len(part) == self.context.micro_batch_size or padding > _TOKENS_WORTH_A_PASS:
+                saved = (part[0].size - group.size) * min(len(groups) - done, most - len(part))
+            if len(part) == most or saved > _TOKENS_WORTH_A_PASS:
                 yield part
-                part, padding = [], 0
+                part = []
             part.append(group)
         if part:
             yield part

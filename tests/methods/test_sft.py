@@ -1,0 +1,159 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from tests.support import tiny
+from tests.support.running import build, load, train
+from trainer.data.rows import Row
+from trainer.errors import InputError
+from trainer.supervisor import hub
+from trainer.text.codec import Codec
+from trainer.text.pretrained import Source
+
+CHAT = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "b c"},
+    {"role": "user", "content": "d"},
+    {"role": "assistant", "content": "e"},
+]
+
+
+def on(*rows):
+    """The override that trains and evaluates on these rows."""
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return "data={train: rows.jsonl, val: rows.jsonl}"
+
+
+def learned(method):
+    """Each target's tokens, with the ones that carry a loss in brackets."""
+    shown = []
+    for target in method.targets:
+        (completion,), (flags,) = target.group.completions, target.group.flags()
+        own = (
+            f"[{tiny.WORDS[i]}]" if flag else tiny.WORDS[i] for i, flag in zip(completion, flags, strict=True)
+        )
+        shown.append(" ".join([*(tiny.WORDS[i] for i in target.group.prompt), *own]))
+    return shown
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "expected"),
+    [
+        ({"prompt": "a b", "completion": " c"}, [], ["<bos> a b [c] [<eos>]"]),
+        ({"prompt": "a", "references": [" b", " c"]}, [], ["<bos> a [b] [<eos>]", "<bos> a [c] [<eos>]"]),
+        ({"prompt": "a b", "completion": " c"}, ["algorithm.loss_on=all"], ["<bos> [a] [b] [c] [<eos>]"]),
+        ({"prompt": "a", "completion": " b c d"}, ["data.max_completion_tokens=2"], ["<bos> a [b] [c]"]),
+        ({"text": "a b"}, [], ["<bos> [a] [b] [<eos>]"]),
+        (
+            {"messages": CHAT},
+            [],
+            ["<bos> <user> a <end> <assistant> [b] [c] [<end>] <user> d <end> <assistant> [e] [<end>]"],
+        ),
+        (
+            {"prompt": CHAT[:3], "completion": CHAT[3:]},
+            [],
+            ["<bos> <user> a <end> <assistant> b c <end> <user> d <end> <assistant> [e] [<end>]"],
+        ),
+    ],
+)
+def test_which_tokens_are_learned(project, row, overrides, expected):
+    assert learned(build("sft.yaml", on(row), *overrides)) == expected
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "bart"])
+def test_loss_and_gradient_equal_those_of_transformers_one_example_at_a_time(project, name):
+    rows = [{"prompt": "a b " * (n % 7 + 1), "completion": " c d e" * (n % 5 + 1)} for n in range(24)]
+    settings = ("optimizer={name: sgd, lr: 1, max_grad_norm: null}", "train.batch_size=24")
+    method = build("sft.yaml", on(*rows), f"model.name=models/{name}", *settings)
+    model, total, count = method.task.load_master(), 0, 0
+    for target in method.targets:
+        prompt, (answer,) = target.group.prompt, target.group.completions
+        pair = (
+            (prompt, answer) if method.policy.is_seq2seq else (prompt + answer, [-100] * len(prompt) + answer)
+        )
+        total += model(torch.tensor([pair[0]]), labels=torch.tensor([pair[1]])).loss * len(answer)
+        count += len(answer)
+    (total / count).backward()
+    metrics = method.step(1).metrics
+    assert (metrics["loss"], metrics["tokens"]) == (pytest.approx(total.item() / count, rel=1e-5), count)
+    for before, after in zip(model.parameters(), method.policy.master.parameters(), strict=True):
+        torch.testing.assert_close(before - after, before.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("share", "most"), [(True, 1.05), (False, 1.6)])
+def test_little_is_spent_on_padding(project, share, most):
+    rows = [{"prompt": "a", "completion": " c" * (55 if n < 4 else n % 9 + 1)} for n in range(64)]
+    method = build("sft.yaml", on(*rows), "train.batch_size=64", f"sampling.share_prefix={share}")
+    fed = []
+    method.policy.module.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: fed.append(ids[0].numel())
+    )
+    method.step(1)
+    real = sum(target.group.size - 1 for target in method.targets)
+    assert real <= sum(fed) <= most * real  # padding all to the longest would take 5.8 times as many
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "bart"])
+def test_four_pairs_are_learned_by_heart_and_the_export_stops_at_eos(project, name):
+    pairs = {"a b": " c d e", "b a": " f", "g": " h h i j", "c c c": " a b"}
+    data = on(*({"prompt": prompt, "completion": answer} for prompt, answer in pairs.items()))
+    settings = (
+        "train={epochs: 70, batch_size: 4, eval_every: null}",
+        "optimizer.lr=0.01",
+        "metrics=[exact_match]",
+    )
+    run = train("sft.yaml", "run", data, f"model.name=models/{name}", "evaluation.temperature=0", *settings)
+    after = run.result()["metrics"]["val"]["after"]
+    assert (run.result()["step"], after["exact_match"], after["truncated"]) == (70, 1, 0)
+    model = (AutoModelForCausalLM if name == "gpt2" else AutoModelForSeq2SeqLM).from_pretrained(run.export)
+    found = model.generate(**tiny.tokenizer()("g", return_tensors="pt"), do_sample=False)
+    assert found[0, -5:].tolist() == [13, 13, 14, 15, tiny.EOS]
+
+
+def test_a_real_chat_template_is_followed_token_for_token(project):
+    job = load("sft.yaml", "model.name=HuggingFaceTB/SmolLM2-135M-Instruct")
+    codec = Codec(Source(job.model.name, hub.fetch(job, quiet=True)["model.revision"]))
+    parts = codec.encode_dialogue(Row({}, ""), CHAT)
+    whole = codec.tokenizer.apply_chat_template(CHAT)["input_ids"]
+    assert [token for part in parts for token in part] == whole[:-1]  # all but the closing newline
+    assert [codec.tokenizer.decode(part) for part in parts[1::2]] == ["b c<|im_end|>", "e<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "a", "answer": "b"}, "a row needs a `prompt` with"),
+        ({"prompt": "a"}, "this one has prompt"),
+        ({"prompt": "", "completion": "b"}, "the prompt is empty"),
+        ({"prompt": "a", "completion": " "}, "holds an empty answer"),
+        ({"prompt": "a", "completion": None}, "must be text"),
+        ({"prompt": "a", "references": []}, "must be text"),
+        ({"messages": CHAT[:3]}, "must end with an answer"),
+        ({"messages": "a"}, "must be a list of messages"),
+        ({"messages": CHAT}, "plain and chat prompts are mixed"),
+    ],
+)
+def test_a_bad_row_is_named_before_a_model_loads(project, row, message):
+    job = load("sft.yaml", on({"prompt": "a", "completion": " b"}, row))
+    with pytest.raises(InputError, match=f"rows.jsonl:2: .*{message}"):
+        job.read_data()
+
+
+@pytest.mark.parametrize(
+    ("row", "overrides", "message"),
+    [
+        (
+            {"prompt": "a", "completion": " b" * 70},
+            ["metrics=[]"],
+            "rows.jsonl:1: .*data.max_completion_tokens",
+        ),
+        ({"messages": CHAT}, ["model.name=models/t5"], "one answer at a time"),
+        ({"text": "a"}, ["model.name=models/t5", "algorithm.loss_on=all"], "never predicts its prompt"),
+    ],
+)
+def test_what_the_model_cannot_learn_is_refused(project, row, overrides, message):
+    with pytest.raises(InputError, match=message):
+        build("sft.yaml", on(row), *overrides)
