@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +23,7 @@ class PythonFunction:
         if not callable(found):
             raise InputError(f"{settings.function} cannot be called")
         # A class is built once from the job's `kwargs`; a function gets them with each call.
-        self._function: Any = found(**settings.kwargs) if inspect.isclass(found) else found
+        self._function: Callable[..., Any] = found(**settings.kwargs) if inspect.isclass(found) else found
         self._fixed = {} if inspect.isclass(found) else settings.kwargs
         self._parameters = inspect.signature(self._function).parameters
 
