@@ -30,7 +30,7 @@ rewards: [rougeL]
 metrics: [kl, perplexity, bleu]
 algorithm: {kl_coef: 0.001, gamma: 1.0, gae_lambda: 1.0, critic: shared, epochs: 1, minibatches: 2}
 optimizer: {lr: 1.0e-4}
-train: {steps: 50, batch_size: 64}
+train: {steps: 40, batch_size: 64}
 """
 
 

@@ -1,5 +1,6 @@
 """The built-in scores equal their libraries called directly, and known answers."""
 
+import importlib
 import math
 from types import SimpleNamespace
 
@@ -109,12 +110,12 @@ def test_meteor_equals_nltk():
 
 
 def test_meteor_says_how_to_get_wordnet(monkeypatch):
-    import nltk.corpus
-
     def missing(word):
         raise LookupError
 
-    monkeypatch.setitem(vars(nltk.corpus), "wordnet", SimpleNamespace(synsets=missing))
+    monkeypatch.setitem(
+        vars(importlib.import_module("nltk.corpus")), "wordnet", SimpleNamespace(synsets=missing)
+    )
     with pytest.raises(InputError, match=r"nltk\.downloader wordnet"):
         as_reward("meteor")
 
