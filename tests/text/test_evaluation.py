@@ -96,7 +96,7 @@ def test_kl_after_a_first_stage_is_from_that_stages_export(project):
 def test_a_users_metric_gives_a_figure_for_each_row_or_for_the_split(project):
     (project / "mine.py").write_text(
         "def each(prompts, **_): return [len(p) if len(p) > 1 else None for p in prompts]\n"
-        "def whole(completions): return len(completions)\n"
+        "def whole(completions, log_metric): return log_metric('seen', 1) or len(completions)\n"
         "def several(references): return {'most': max(map(len, references)), 'none': float('nan')}\n"
         "def wrong(completions): return [1]\n"
     )
@@ -112,6 +112,7 @@ def test_a_users_metric_gives_a_figure_for_each_row_or_for_the_split(project):
         "several/most": 2,
         "several/none": None,
     }.items() <= report.metrics.items()
+    assert report.metrics["custom/seen"] == 1
     assert [sample["metrics"] for sample in report.samples] == [{"each": n} for n in (None, 3, 5, 3)]
     with pytest.raises(RlkError, match="the metric 'wrong' returned 1 scores for 4"):
         evaluated("wrong")

@@ -1,6 +1,6 @@
 method: sft
 model: {name: models/bart}
-data: {train: pairs.jsonl, val: pairs-val.jsonl}
+data: {train: pairs.jsonl, val: pairs-val.jsonl, max_prompt_tokens: 3}
 metrics: [chrf]
 sampling: {max_new_tokens: 6}
 evaluation: {beams: 2}

@@ -90,7 +90,12 @@ class Metrics:
             scores = [_finite(score) for score in function.scores(result, evaluation.batch)]
             return rewards.mean(scores), scores
 
-        return self._context.ranks.from_first(measure)
+        # What the function logs must reach the other ranks too, since `train.best` may name it.
+        scored = evaluation.batch.scored
+        measured, firsts = self._context.ranks.from_first(lambda: (measure(), scored))
+        for own, first in zip(scored, firsts, strict=True):
+            own.extra, own.logged = first.extra, first.logged
+        return measured
 
 
 def _number(function: PythonFunction, value: Any) -> float | None:

@@ -75,8 +75,6 @@ def mean(values: Iterable[float | None]) -> float | None:
 def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
     rewards = [entry.reward for entry in scored if entry.reward is not None]
     logged = [pair for entry in scored for pair in entry.logged]
-    if not scored[0].parts:
-        return {}  # the job has no rewards
     own = {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards) if rewards else None,
@@ -87,4 +85,4 @@ def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
         f"custom/{name}": mean(value for key, value in logged if key == name)
         for name, _ in dict(logged).items()
     }
-    return own | parts | custom
+    return own | parts | custom if parts else custom
