@@ -3,16 +3,19 @@
 #
 # PyPI's torch brings the CUDA libraries with it, so the base needs only Python 3.11 or later.
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
-FROM ${BASE}
 
+FROM ${BASE} AS requirements
+COPY pyproject.toml images/dependencies.py /tmp/
+RUN cd /tmp && python3 dependencies.py > requirements.txt
+
+FROM ${BASE}
 ENV PATH=/opt/rlk/bin:$PATH PYTHONUNBUFFERED=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
-# The dependencies have a layer of their own, which a change to rlk's source leaves alone.
-COPY pyproject.toml constraints.txt images/dependencies.py /tmp/dependencies/
+# The dependencies have a layer of their own, which only a change to them or to their pins rebuilds.
+COPY --from=requirements /tmp/requirements.txt /tmp/
+COPY constraints.txt /tmp/
 RUN python3 -m venv /opt/rlk \
- && cd /tmp/dependencies \
- && python dependencies.py > requirements.txt \
- && pip install --no-cache-dir -c constraints.txt -r requirements.txt \
+ && pip install --no-cache-dir -c /tmp/constraints.txt -r /tmp/requirements.txt \
  && useradd --uid 1000 --create-home rlk
 
 COPY . /tmp/source

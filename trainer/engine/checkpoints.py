@@ -39,7 +39,8 @@ def load(parts: Mapping[str, Stateful], folder: Path) -> None:
     for name, part in parts.items():
         try:
             state = load_file(folder / f"{name}.safetensors")
-            tied = {key: state[first] for key, first in _first_names(part.state_dict()).items()}
+            names = _first_names(part.state_dict())
+            tied = {key: state[first] for key, first in names.items() if key != first}
             part.load_state_dict(state | tied)
         except (FileNotFoundError, KeyError, RuntimeError) as error:
             raise InputError(f"{folder} does not fit this job's {name}: {error}") from error

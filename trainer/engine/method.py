@@ -82,7 +82,7 @@ class Method(ABC):
     # The metrics on the progress line. A rerun on other hardware is judged by them.
     headline: ClassVar[tuple[str, ...]]
     # Distributions whose version can change the result, besides torch and its companions.
-    libraries: ClassVar[tuple[str, ...]] = ()
+    libraries: tuple[str, ...] = ()
 
     parts: dict[str, Stateful]
     train_rows: int

@@ -24,7 +24,10 @@ def overlay(base: Document, top: Document, at: Key = ()) -> None:
     """Lay `top` over `base` at a key: mappings merge, lists and scalars replace."""
 
     def merge(old: Any, new: Any, key: Key) -> Any:
-        base.places[(*at, *key)] = top.place_of(key)
+        here = (*at, *key)
+        if isinstance(old, dict | list) and not (isinstance(old, dict) and isinstance(new, dict)):
+            base.places = {inner: place for inner, place in base.places.items() if inner[: len(here)] != here}
+        base.places[here] = top.place_of(key)
         if isinstance(new, list):
             return [merge(None, item, (*key, i)) for i, item in enumerate(new)]
         if not isinstance(new, dict):
@@ -32,7 +35,7 @@ def overlay(base: Document, top: Document, at: Key = ()) -> None:
         merged = dict(old) if isinstance(old, dict) else {}
         for name, value in new.items():
             merged[name] = merge(merged.get(name), value, (*key, name))
-            _drop_alternative(merged, (*at, *key, name), given=new)
+            _drop_alternative(merged, (*here, name), given=new)
         return merged
 
     def descend(old: Any, depth: int) -> Any:

@@ -1,4 +1,4 @@
-{{/* Users' text always goes through toJson, which YAML reads back unchanged. */}}
+{{/* Users' text always goes through quote or toJson, which YAML reads back unchanged. */}}
 
 {{- define "rlk.labels" -}}
 app.kubernetes.io/name: rlk

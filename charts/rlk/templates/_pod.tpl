@@ -45,7 +45,10 @@ metadata:
     {{- include "rlk.labels" . | nindent 4 }}
     app.kubernetes.io/component: trainer
   {{- /* A mesh's sidecar would keep a finished pod alive. */}}
-  annotations: {{ merge (dict) .Values.annotations (dict "sidecar.istio.io/inject" "false") | toJson }}
+  annotations:
+    {{- range $name, $value := mergeOverwrite (dict "sidecar.istio.io/inject" "false") .Values.annotations }}
+    {{ quote $name }}: {{ quote $value }}
+    {{- end }}
 spec:
   {{- include "rlk.podBasics" . | nindent 2 }}
   terminationGracePeriodSeconds: {{ int64 .Values.graceSeconds }}
@@ -116,7 +119,7 @@ spec:
 {{- $_ = set $env $name (replace "$" "$$" $value) }}
 {{- end }}
 {{- range $name, $value := $env }}
-- {name: {{ toJson $name }}, value: {{ toJson $value }}}
+- {name: {{ toJson $name }}, value: {{ quote $value }}}
 {{- end }}
 {{- range $name, $reference := .Values.secrets }}
 - {name: {{ toJson $name }}, valueFrom: {secretKeyRef: {{ toJson $reference }}}}

@@ -7,8 +7,8 @@ metadata:
     {{- include "rlk.labels" . | nindent 4 }}
 immutable: true
 data:
-  job.yaml: {{ toJson .Values.job }}
-  launch.json: {{ toJson .Values.launch }}
+  job.yaml: {{ quote .Values.job }}
+  launch.json: {{ quote .Values.launch }}
 {{- with .Values.files }}
 binaryData:
   {{- range $path, $content := . }}

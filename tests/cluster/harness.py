@@ -1,0 +1,112 @@
+"""A namespace of the test cluster, as an administrator and as a user who has only rlk's Role."""
+
+import json
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+import yaml
+
+from tests.support.running import RLK, rlk, wait_until
+from trainer.cluster import survey
+from trainer.cluster.api import Api
+from trainer.cluster.pods import newest_by_node
+from trainer.runs.directory import RunDirectory
+
+IMAGE = "localhost/rlk:test"
+
+
+def kubectl(*arguments, manifest=None):
+    text = None if manifest is None else json.dumps(manifest)
+    done = subprocess.run(["kubectl", *map(str, arguments)], input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class Namespace:
+    def __init__(self, name, security_level):
+        self.name, self.state = name, Path(os.environ["RLK_TEST_CLUSTER"])
+        kubectl("create", "namespace", name)
+        kubectl("label", "namespace", name, f"pod-security.kubernetes.io/enforce={security_level}")
+        self.kubectl("apply", "-f", survey.ROLE)
+        self.kubectl("create", "serviceaccount", "user")
+        self.kubectl("create", "rolebinding", "user", "--role=rlk", f"--serviceaccount={name}:user")
+        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+        config["users"][0]["user"] = {
+            "token": self.kubectl("create", "token", "user", "--duration=4h").strip()
+        }
+        config["contexts"][0]["context"]["namespace"] = name
+        self.kubeconfig = self.state / f"{name}.kubeconfig"
+        self.kubeconfig.write_text(yaml.safe_dump(config))
+        self.env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "RLK_IMAGE": IMAGE, "RLK_CPU": "100m"}
+        self.admin = Api(None, name)
+        self.data = self.add_claim("runs", "ReadWriteMany")
+        wait_until(lambda: self.admin.get("ServiceAccount", "default"))
+
+    def kubectl(self, *arguments, **options):
+        return kubectl("-n", self.name, *arguments, **options)
+
+    def rlk(self, *arguments, code=0, **variables):
+        return rlk(*arguments, code=code, env=self.env | variables)
+
+    def start(self, *arguments):
+        return subprocess.Popen(
+            [*RLK, *arguments], env=self.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+
+    def status(self, run):
+        return json.loads(self.rlk("status", run, "--json").stdout)
+
+    def add_volume(self, claim, mode):
+        """A folder of this machine that waits for the claim, since the cluster has no provisioner."""
+        folder = self.state / "volumes" / uuid.uuid4().hex
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+        spec = {
+            "capacity": {"storage": "100Gi"},
+            "accessModes": [mode],
+            "hostPath": {"path": str(folder)},
+            "claimRef": {"namespace": self.name, "name": claim},
+        }
+        volume = {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": folder.name},
+            "spec": spec,
+        }
+        kubectl("create", "-f", "-", manifest=volume)
+        return folder
+
+    def add_claim(self, name, mode):
+        folder = self.add_volume(name, mode)
+        spec = {
+            "accessModes": [mode],
+            "volumeName": folder.name,
+            "resources": {"requests": {"storage": "1Gi"}},
+        }
+        self.admin.create(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
+        )
+        return folder
+
+    def run(self, name):
+        """A run on the shared claim, seen from outside the cluster."""
+        return RunDirectory(self.data / "runs" / name)
+
+    def pods(self, run):
+        return self.admin.find("Pod", f"app.kubernetes.io/instance={run},app.kubernetes.io/component=trainer")
+
+    def live_pods(self, run):
+        return [pod for pod in self.pods(run) if pod["status"]["phase"] in ("Pending", "Running")]
+
+    def pod_of_node(self, run, node):
+        return newest_by_node(self.pods(run))[node]["metadata"]["name"]
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self.admin._json("POST", self.admin._path("Pod", pod) + "/eviction", body=eviction)
+
+    def objects(self, run):
+        kinds = "configmaps,persistentvolumeclaims,services,jobs,pods"
+        return self.kubectl("get", kinds, "-l", f"app.kubernetes.io/instance={run}", "-o", "name").split()

@@ -1,0 +1,132 @@
+"""Training in real pods, on both back ends."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.running import curve, said, wait_until
+from trainer.runs.directory import RunDirectory
+
+pytestmark = pytest.mark.cluster
+
+TWO_PODS = ["--gpus=0", "--nodes=2"]
+
+
+def test_two_pods_train_and_no_disturbance_changes_the_weights(backend, job):
+    paste = backend.rlk("submit", job, *TWO_PODS, "--name=calm").stdout.splitlines()[-1]
+    wait_until(lambda: backend.run("calm").result())
+    followed = subprocess.run(paste.split(), env=backend.env, capture_output=True, text=True)
+    assert [line.split()[1] for line in followed.stdout.splitlines() if line.startswith("step ")] == [
+        f"{step}/40" for step in range(1, 41)
+    ], followed.stderr
+    backend.rlk("wait", "calm")
+    backend.rlk("fetch", "calm", "calm")
+    AutoModelForCausalLM.from_pretrained("calm/export")
+    AutoTokenizer.from_pretrained("calm/export")
+    calm = RunDirectory(Path("calm"))
+    assert backend.status("calm")["weights_sha256"] == calm.result()["weights_sha256"]
+
+    slow, run = backend.data / "stormy.slow", backend.run("stormy")
+    slow.touch()
+    backend.rlk("submit", job, *TWO_PODS, "--name=stormy")
+    follower = backend.start("logs", "stormy", "-f")
+    disturbances = [
+        lambda: backend.evict(backend.pod_of_node("stormy", 1)),
+        lambda: backend.evict(backend.pod_of_node("stormy", 0)),
+        lambda: backend.kubectl(
+            "delete", "pod", backend.pod_of_node("stormy", 0), "--force", "--grace-period=0"
+        ),
+    ]
+    for starts, disturb in enumerate(disturbances, 1):
+        wait_until(
+            lambda n=starts: run.result().get("step") and "\nstep " in "".join(said(run).split("rloo: ")[n:])
+        )
+        if starts == 1:
+            status = backend.status("stormy")
+            assert (status["status"], status["steps"]) == ("running", 40)
+            assert status["latest"]["reward"] > 0 and status["seconds_left"] > 0
+        disturb()
+    slow.unlink()
+    backend.rlk("wait", "stormy")
+    assert said(run).count("resuming from checkpoint") == 3
+    assert run.result()["weights_sha256"] == calm.result()["weights_sha256"]
+    assert curve(run) == curve(calm)
+    lines = follower.communicate(timeout=60)[0].splitlines()
+    assert lines[-1] == "finished 40 steps"
+    assert any(line.startswith("step 1/40") for line in lines)
+    assert len([line for line in lines if line.startswith("step 40/40")]) == 1
+
+
+def test_a_cancelled_run_is_stopped_and_resumes_on_8_gpus(backend, job):
+    slow, run = backend.data / "paused.slow", backend.run("paused")
+    slow.touch()
+    backend.rlk("submit", job, "--gpus=0", "--name=paused")
+    wait_until(lambda: run.result().get("step"))
+    backend.rlk("cancel", "paused")
+    assert backend.pods("paused") == []
+    stopped = json.loads(backend.rlk("wait", "paused", "--json", code=143).stdout)
+    assert (stopped["status"], stopped["step"]) == ("stopped", run.result()["checkpoint"])
+    assert "seed: 0 -> 1" in backend.rlk("resume", "paused", "--set=seed=1", code=2).stderr
+
+    slow.unlink()
+    backend.rlk(
+        "resume", "paused", "--gpus=8", "--set=cluster.procs_per_node=1", "--set=train.steps=42", "--wait"
+    )
+    (pod,) = backend.pods("paused")
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["nvidia.com/gpu"] == "8"
+    assert [record["step"] for record in curve(run, "train")] == list(range(1, 43))
+    assert len([name for name in backend.objects("paused") if name.startswith("configmap")]) == 1
+
+
+def test_a_reward_that_raises_fails_once_frees_every_pod_and_is_quoted(backend, job):
+    Path("paced.py").write_text(
+        "import os\n"
+        "def reward(completions, **_):\n"
+        "    if os.environ['RANK'] == '1':\n"
+        "        raise KeyError('no such answer')\n"
+        "    return [0] * len(completions)\n"
+    )
+    volume = backend.add_volume("broken-data", "ReadWriteMany")  # the run makes a claim of its own
+    failed = backend.rlk(
+        "submit", job, *TWO_PODS, "--name=broken", "--set=cluster.volume.claim=null", "--wait", code=1
+    )
+    cause = "rank 1: KeyError: 'no such answer' (paced.py:4 in reward)"
+    assert cause in failed.stdout
+    wait_until(lambda: backend.live_pods("broken") == [])
+    assert said(RunDirectory(volume / "runs/broken")).count("rloo: ") == 1
+    backend.kubectl("delete", "pods", "-l", "app.kubernetes.io/instance=broken")
+    assert backend.rlk("status", "broken").stdout == f"broken: failed: {cause}\n"
+    assert "raise KeyError" in backend.rlk("logs", "broken").stdout
+    backend.rlk("delete", "broken", "--data")
+    wait_until(lambda: backend.objects("broken") == [], pause=0.5)
+
+
+def test_a_job_that_asked_for_gpus_and_finds_none_fails(kubeflow, job):
+    failed = kubeflow.rlk(
+        "submit", job, "--gpus=1", "--name=blind", "--set=train.device=auto", "--wait", code=1
+    )
+    assert "the job asked for GPUs, but torch" in failed.stdout
+
+
+def test_the_time_limit_ends_a_quiet_pytorchjob(kubeflow, job):
+    (kubeflow.data / "late.slow").touch()
+    limited = ["--set=cluster.time_limit_hours=0.002", "--set=train.steps=1000", "--wait"]
+    assert (
+        "reached its time limit"
+        in kubeflow.rlk("submit", job, "--gpus=0", "--name=late", *limited, code=1).stdout
+    )
+    wait_until(lambda: kubeflow.live_pods("late") == [])
+
+
+def test_a_rerun_from_a_lock_verifies_and_one_with_an_altered_reward_exits_3(kubeflow, job):
+    kubeflow.rlk("submit", job, "--gpus=0", "--name=proof", "--set=train.steps=4", "--wait")
+    kubeflow.rlk("fetch", "proof", "proof")
+    rerun = ["rerun", "proof/run.lock.json", "--verify", "--gpus=0"]
+    assert "match: 4 steps agree bit for bit" in kubeflow.rlk(*rerun, RLK_VOLUME_CLAIM="runs").stdout
+    Path("rewards.py").write_text(Path("rewards.py").read_text().replace("1 / (token", "2 / (token"))
+    drifted = kubeflow.rlk(*rerun, code=3, RLK_VOLUME_CLAIM="runs")
+    assert "changed input: rewards.0.function" in drifted.stderr
+    assert "differs: first at step 0 (val), reward" in drifted.stdout

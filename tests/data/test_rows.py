@@ -1,0 +1,64 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from trainer.data.rows import read_rows
+from trainer.errors import InputError
+from trainer.text.prompts import read_prompts
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=8)
+tables = st.lists(
+    st.fixed_dictionaries({"prompt": cells.filter(str.strip), "answer": cells}), min_size=1, max_size=4
+)
+
+
+def as_table(rows, delimiter):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["prompt", "answer"], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+@settings(
+    derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+@given(tables, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_every_format_and_encoding_gives_the_same_rows(tmp_path, rows, encoding):
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
+    files = {"a.jsonl": lines, "b.json": lines, "c.json": json.dumps(rows)}
+    for name, text in (files | {"d.csv": as_table(rows, ","), "e.tsv": as_table(rows, "\t")}).items():
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        assert read_rows(tmp_path / name, {}, "prompt") == rows
+
+
+def test_text_stays_text_and_columns_are_renamed(tmp_path):
+    (tmp_path / "a.csv").write_text("question\n007\n\nNA\nnull\n")
+    rows = read_prompts(tmp_path / "a.csv", {"prompt": "question"})
+    assert [(row["prompt"], row.where[-1]) for row in rows] == [("007", "2"), ("NA", "4"), ("null", "5")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": ', "a.jsonl:2: not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}', "a.jsonl:1: no column 'prompt' among text"),
+        ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": 7}', "a.jsonl:3: the prompt is 7"),
+        ("a.jsonl", b'{"prompt": ""}', "a.jsonl:1: the prompt is empty"),
+        ("a.jsonl", b'{"prompt": [{"role": "user"}]}', "a.jsonl:1: message 1"),
+        ("a.jsonl", b'"a"\n{"prompt": [{"role": "user", "content": "b"}]}', "a.jsonl:2: plain and chat"),
+        ("a.csv", b"prompt\na, b\n", "a.csv:2: 2 cells, but the header has 1"),
+        ("a.csv", b'prompt\na\n"b\nc\n', "a.csv:3: badly quoted"),
+        ("a.txt", b"a\ncaf\xe9\n", "a.txt:2: not UTF-8"),
+        ("a.txt", b"\n", "has no rows"),
+        ("a.doc", b"a", "expected a file ending in"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_prompts(tmp_path / name, {})
