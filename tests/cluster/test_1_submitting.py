@@ -202,6 +202,8 @@ def test_a_large_file_is_uploaded_once_in_bounded_memory(strict, job):
     with Path("large.bin").open("wb") as file:
         for number in range(200):
             file.write(bytes([number]) * 1_000_000)
+    with Path("paced.py").open("a") as code:
+        code.write('assert Path(__file__).with_name("large.bin").stat().st_size == 200_000_000\n')
     submit = ["submit", job, "--gpus=0", "--backend=job", "--set=files=[large.bin]", "--set=train.steps=1"]
     peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
     done = subprocess.run(

@@ -65,11 +65,15 @@ def evaluate(
 
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
     job, run = _finished_run(
-        folder, [*(overrides or ()), *given], needs_files=(f"data.{split}", "rewards", "metrics")
+        folder,
+        [*(overrides or ()), *given],
+        needs_files=(f"data.{split}", "data.loader", "rewards", "metrics"),
     )
     if split not in job.eval_splits():
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
-    hub.fetch(job, quiet=as_json, skip=("model.", "first."))
+    hub.fetch(
+        job, quiet=as_json, skip=("first.",) if job.evaluates_against_its_start() else ("model.", "first.")
+    )
 
     from trainer.inference import open_export
 

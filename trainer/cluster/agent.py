@@ -45,7 +45,7 @@ def receive(path: Path, count: str) -> None:
 
 
 def _files(path: Path, skipped: tuple[str, ...]) -> list[Path]:
-    entries = [entry for entry in path.rglob("*") if entry.is_file()]
+    entries = [entry for entry in path.rglob("*") if entry.is_file() and not entry.is_symlink()]
     hidden = {*skipped, *(entry.name for entry in path.rglob(".*.partial"))}
     return sorted(entry for entry in entries if not hidden & set(entry.relative_to(path).parts))
 

@@ -114,6 +114,10 @@ class Job(Section):
     def eval_splits(self) -> list[str]:
         return []
 
+    def evaluates_against_its_start(self) -> bool:
+        """Whether scoring the export also loads the model that training started from."""
+        return False
+
     def stages(self) -> list["Job"]:
         """The jobs to finish, in order; this one is the last."""
         return [*self.first.stages(), self] if self.first else [self]
