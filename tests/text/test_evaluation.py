@@ -89,6 +89,8 @@ def test_kl_after_a_first_stage_is_from_that_stages_export(project):
     run = train("rloo.yaml", "run", *overrides)
     found = run.result()["metrics"]["val"]
     assert found["before"]["kl"] == 0 != found["after"]["kl"]
+    assert load("rloo.yaml", *overrides).evaluates_against_its_start()
+    assert not load("sft.yaml", "metrics=[perplexity]").evaluates_against_its_start()
     exported = inference.open_export(load("rloo.yaml", *overrides), run, ["val"])
     assert exported.evaluate("val").metrics == pytest.approx(found["after"])
 

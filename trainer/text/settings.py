@@ -189,6 +189,12 @@ class TextJob(Job):
         here = (split for split, file in self.data.splits().items() if not refs.is_remote(file))
         return {split: self.read_split(split) for split in here}
 
+    def evaluates_against_its_start(self) -> bool:
+        return any(
+            each.type == "kl" or (each.type == "perplexity" and each.of == "completions")
+            for each in self.metrics
+        )
+
     def libraries(self) -> tuple[str, ...]:
         """The distributions that compute the job's scores, for `Method.libraries`."""
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
