@@ -23,8 +23,9 @@ class PythonFunction:
         if not callable(found):
             raise InputError(f"{settings.function} cannot be called")
         # A class is built once from the job's `kwargs`; a function gets them with each call.
-        self._function: Callable[..., Any] = found(**settings.kwargs) if inspect.isclass(found) else found
-        self._fixed = {} if inspect.isclass(found) else settings.kwargs
+        is_class = inspect.isclass(found)
+        self._function: Callable[..., Any] = found(**settings.kwargs) if is_class else found
+        self._fixed = {} if is_class else settings.kwargs
         self._parameters = inspect.signature(self._function).parameters
 
     def __call__(self, batch: Batch) -> list[float | None]:
