@@ -1,0 +1,68 @@
+# Copy to .github/workflows/. It expects a committed run.lock.json, and rlk named in requirements.txt.
+name: Rerun
+
+on:
+  pull_request:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+env:
+  LOCK: run.lock.json
+
+jobs:
+  # Cheap: the first steps, on the runner's CPUs. For a model too large for that, do as `nightly` does.
+  opening:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install -r requirements.txt
+      - run: rlk rerun "$LOCK" --verify --steps 3 --markdown "$GITHUB_STEP_SUMMARY" --junit rerun.xml
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: rerun
+          path: rerun.xml
+
+  # The whole run, on the cluster. The KUBECONFIG secret needs only the Role of `rlk setup --print-role`.
+  nightly:
+    if: github.event_name != 'pull_request'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 360
+    env:
+      RUN: nightly-${{ github.run_id }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - uses: azure/setup-helm@v4
+      - run: pip install -r requirements.txt
+      - name: Log in
+        env:
+          CONTENT: ${{ secrets.KUBECONFIG }}
+        run: |
+          umask 077
+          printf '%s' "$CONTENT" > "$RUNNER_TEMP/kubeconfig"
+          echo "KUBECONFIG=$RUNNER_TEMP/kubeconfig" >> "$GITHUB_ENV"
+      - run: rlk rerun "$LOCK" --verify --gpus 8 --name "$RUN" --markdown "$GITHUB_STEP_SUMMARY" --junit rerun.xml
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: rerun
+          path: rerun.xml
+      - name: Remove a run that matched
+        run: rlk delete "$RUN" --data
+      - name: Free the GPUs of a run that was abandoned
+        if: cancelled()
+        run: rlk cancel "$RUN"
