@@ -7,7 +7,7 @@ from tests.support import tiny
 
 ROOT = Path(__file__).resolve().parent.parent
 
-os.environ["WANDB_MODE"] = "offline"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ["PATH"] += f"{os.pathsep}{ROOT / '.tools' / 'bin'}"
 if "RLK_TEST_CLUSTER" not in os.environ:
     os.environ["KUBECONFIG"] = os.devnull

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def weights(run):
 )
 def test_schedules_worked_by_hand(schedule, rates):
     settings = OptimizerSettings(lr=1, schedule=schedule, warmup_steps=2)
-    assert [learning_rate(settings, step, [6]) for step in range(1, 7)] == pytest.approx(
+    assert [learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx(
         [0.5, 1, *rates], abs=1e-5
     )
 
@@ -185,6 +186,13 @@ def test_a_finished_run_stays_finished_or_is_extended_and_its_job_replays_the_ex
     assert (weights(replayed), curve(replayed)) == (weights(run), curve(run))
 
 
+def test_a_stopped_run_that_is_extended_takes_the_new_schedule_at_once(project):
+    train("rloo.yaml", "run", "train.steps=4", "optimizer.warmup_steps=0", stop_after=2)
+    run = train("rloo.yaml", "run", "train.steps=6", "optimizer.warmup_steps=0")
+    rates = [record["lr"] / 3e-3 for record in curve(run, "train")]
+    assert rates == pytest.approx([1, 3 / 4, 4 / 6, 3 / 6, 2 / 6, 1 / 6])
+
+
 def test_a_run_starts_from_a_named_checkpoint(project):
     whole = train("rloo.yaml", "whole", EVERY_2, "train.keep_last=3")
     branch = train("rloo.yaml", "branch", "train.from_checkpoint=whole/checkpoints/step-000002")
@@ -196,6 +204,8 @@ def test_stages_resume_in_the_right_one_and_equal_a_run_from_the_first_ones_expo
     run = train("rloo.yaml", "staged", *staged, "train.until=1")
     train("rloo.yaml", "staged", *staged)
     assert said(run).count("stage 1 of 2") == 1
+    with pytest.raises(InputError, match=r"first\.train\.until"):
+        train("rloo.yaml", "staged", *staged, "first.train.until=2")
     train("rloo.yaml", "one", "train.steps=3", "seed=5")
     assert weights(run) == weights(train("rloo.yaml", "two", "model.name=run:one"))
     assert [stage.step for stage in Lock.read(run.lock).stages] == [3, 6]
@@ -241,9 +251,14 @@ def test_tensorboard_gets_each_step_once_across_a_resume(project):
     )
 
 
+def test_wandb_gets_the_metrics(project):
+    run = train("rloo.yaml", "run", "report_to=[wandb]")
+    (log,) = run.path.glob("wandb/offline-run-*/*.wandb")
+    assert b"train/reward" in log.read_bytes() and b"val/reward" in log.read_bytes()
+
+
 def test_a_tracker_that_fails_does_not_fail_the_run(project, monkeypatch):
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_PROJECT", "not/a/valid:name")
+    monkeypatch.setattr("wandb.init", mock.Mock(side_effect=ConnectionError("outage")))
     run = train("rloo.yaml", "run", "report_to=[wandb]")
     assert "training goes on without wandb" in said(run)
     assert run.result()["status"] == "succeeded"

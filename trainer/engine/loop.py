@@ -97,7 +97,8 @@ class Loop:
         self._on_first(lambda: self._journal.log_step(record, report.samples))
 
     def _evaluate_if_due(self) -> None:
-        at_an_end = self.step in (self._first_step, *self._train.extended_from, self._last_step)
+        earlier_ends = (old.at for old in self._train.extended_from if old.at == old.steps)
+        at_an_end = self.step in (self._first_step, *earlier_ends, self._last_step)
         at_an_interval = self._train.eval_every is not None and self.step % self._train.eval_every == 0
         for split in self._job.eval_splits():
             due = at_an_end or (at_an_interval and split != "test")

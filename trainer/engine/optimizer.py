@@ -8,15 +8,17 @@ from torch import Tensor, nn
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
-from trainer.spec.job import Job, OptimizerSettings
+from trainer.spec.job import Extension, Job, OptimizerSettings
 
 
-def learning_rate(settings: OptimizerSettings, step: int, lengths: Sequence[int]) -> float:
-    """The rate of a step (from 1). `lengths` are the run's length and, first, those it was extended from."""
+def learning_rate(
+    settings: OptimizerSettings, step: int, steps: int, earlier: Sequence[Extension] = ()
+) -> float:
+    """The rate of a step (from 1) in a run of `steps`."""
     warmup = settings.warmup_steps
     if step <= warmup:
         return settings.lr * step / warmup
-    steps = next(length for length in lengths if step <= length)
+    steps = next((extension.steps for extension in earlier if step <= extension.at), steps)
     done = (step - 1 - warmup) / (steps - warmup)
     factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return settings.lr * factor[settings.schedule]
@@ -62,7 +64,7 @@ class Optimizer:
         limit = self._settings.max_grad_norm
         if limit is not None and norm > limit:
             self.gradient.mul_(limit / norm)
-        rate = learning_rate(self._settings, step, [*self._job.train.extended_from, self._context.steps])
+        rate = learning_rate(self._settings, step, self._context.steps, self._job.train.extended_from)
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()

@@ -33,8 +33,8 @@ class Change:
         return f"{self.name}: {_shown(self.before)} -> {_shown(self.after)}"
 
     def is_among(self, names: tuple[str, ...]) -> bool:
-        """In any stage."""
-        own = re.sub(r"^(first\.)+", "", self.name)
+        """In any stage; but where an earlier stage ends decides what the next one starts from."""
+        own = re.sub(r"^(first\.)+(?!first\.|train\.until$)", "", self.name)
         return any(own == name or own.startswith(f"{name}.") for name in names)
 
 

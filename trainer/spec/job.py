@@ -38,12 +38,18 @@ class BestSettings(Section):
     split: str = "val"
 
 
+class Extension(Section):
+    """The run was `steps` long until it was extended `at` a step; the steps so far keep that schedule."""
+
+    steps: Count
+    at: Natural
+
+
 class TrainSettings(Section):
     steps: Count | None = 100
     epochs: Positive | None = None
     until: Count | None = None
-    # The lengths that the run had before it was extended; each keeps the schedule of its own steps.
-    extended_from: list[Count] = Field(default_factory=list)
+    extended_from: list[Extension] = Field(default_factory=list)
     batch_size: Count = 8
     micro_batch_size: Count | Literal["auto"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -5,7 +5,6 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
-    HfHubHTTPError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -61,7 +60,7 @@ def _download(name: str, revision: str, with_code: bool) -> str:
         raise InputError(
             f"'{name}' is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
         ) from None
-    except (HfHubHTTPError, OSError) as error:
+    except Exception as error:  # the hub's, its HTTP client's or the disk's
         cause = str(error).strip().partition("\n")[0]
         raise RlkError(f"cannot download {name}: {cause}") from None
     return folder.name

@@ -12,7 +12,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock, Origin, Pins, Results, value_at
 from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import CodeRef, Ref, replace, walk
-from trainer.spec.job import Job
+from trainer.spec.job import Extension, Job
 from trainer.supervisor import hub, requirements
 
 
@@ -111,9 +111,10 @@ def _lock_for(launch: Launch, job: Job, found: inputs.Inputs, old: Lock | None) 
 
 def _with_history(job: Job, old: Lock, run: RunDirectory) -> Job:
     """Record an extension in the job, so that a rerun gives the earlier steps the schedule that they had."""
-    history, before = old.job["train"]["extended_from"], run.result().get("steps")
+    history = [Extension(**entry) for entry in old.job["train"]["extended_from"]]
+    before = run.result().get("steps")
     if before and _is_longer(job, old, before):
-        history = [*history, before]
+        history.append(Extension(steps=before, at=max(checkpoints.steps_in(run.checkpoints), default=0)))
     return replace(job, ("train", "extended_from"), history)
 
 
@@ -125,7 +126,7 @@ def _is_longer(job: Job, old: Lock, steps_before: int) -> bool:
 
 
 def _last_step(job: Job, old: Lock, result: dict[str, Any]) -> float:
-    extended = job.train.extended_from != old.job["train"]["extended_from"]
+    extended = len(job.train.extended_from) > len(old.job["train"]["extended_from"])
     return min(job.train.until or float("inf"), float("inf") if extended else result["steps"])
 
 
@@ -134,7 +135,9 @@ def _refused(differences: list[changes.Change], job: Job) -> list[changes.Change
 
     def is_allowed(change: changes.Change) -> bool:
         if change.is_among(("train.eval_every",)):
-            return job.train.best is None  # otherwise it decides which steps compete
+            return not any(
+                stage.train.best for stage in job.stages()
+            )  # otherwise it decides which steps compete
         if change.name in changes.LENGTH or change.name.startswith("train.extended_from"):
             return extended
         return change.is_among(changes.HARMLESS + changes.ROUNDING)
