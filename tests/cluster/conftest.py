@@ -5,6 +5,7 @@ import pytest
 
 from tests.cluster.harness import Namespace, kubectl
 from tests.cluster.stand_in_operator import Operator
+from tests.support.running import wait_until
 from trainer.cluster.api import Api
 
 JOB = """\
@@ -42,7 +43,7 @@ def strict(cluster):
 @pytest.fixture(scope="session")
 def crd(cluster, shared):
     kubectl("apply", "--server-side", "-f", shared / "kubernetes/crds/kubeflow.org_pytorchjobs.yaml")
-    kubectl("wait", "--for=condition=Established", "crd/pytorchjobs.kubeflow.org")
+    wait_until(lambda: Api(None, None).serves("PyTorchJob"), pause=0.2)
 
 
 @pytest.fixture(scope="session")

@@ -230,6 +230,7 @@ def test_a_large_file_is_uploaded_once_in_bounded_memory(strict, job):
     )
     assert "large.bin is already on the volume" in second.stderr
     assert (strict.run("second").path / "stages/1-rloo/export").is_dir()
+    Path("rlk.yaml").write_text("volume: {claim: runs}")
     strict.rlk("delete", "large")
     assert strict.status("large")["status"] == "succeeded"
     strict.rlk("delete", "large", "--data")

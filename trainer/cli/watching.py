@@ -189,6 +189,8 @@ def delete(
     """Remove a run from the cluster. Its results stay on the volume unless --data is given."""
     run = open_run(name, namespace, context)
     run.delete(with_data=data)
-    print(
-        f"deleted {name}" + (" and its results" if data else f"; its results stay on the claim {run.claim}")
-    )
+    if data:
+        print(f"deleted {name} and its results")
+    else:
+        how = ", where rlk finds them while volume.claim names it" if run.settings.volume.claim else ""
+        print(f"deleted {name}; its results stay on the claim {run.claim}{how}")

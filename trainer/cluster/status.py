@@ -116,6 +116,8 @@ def _in_progress(run: ClusterRun, workload: Manifest, by_node: dict[int, Manifes
             return Status(run.name, "pending", pods.obstacle(run.api, pod))
         if pods.ran_out_of_memory(pod):
             return Status(run.name, "pending", pods.ending(pod))
+        if pod["metadata"].get("deletionTimestamp") or pod["status"]["phase"] == "Failed":
+            return Status(run.name, "pending", f"{pod['metadata']['name']} is leaving")
     lines: list[str] = []
     if 0 in by_node:
         with suppress(ApiError):  # the pod has just gone
