@@ -175,6 +175,14 @@ def test_a_resume_refuses_changed_settings_and_inputs_but_not_harmless_ones_or_a
     assert weights(resumed) == weights(train(moved / "rloo.yaml", "unbroken"))
 
 
+def test_a_run_from_before_a_setting_existed_resumes(project):
+    run = train("rloo.yaml", "run", stop_after=2)
+    lock = json.loads(run.lock.read_text())
+    del lock["job"]["sampling"]["share_prefix"]
+    run.lock.write_text(json.dumps(lock))
+    assert weights(train("rloo.yaml", "run")) == weights(train("rloo.yaml", "unbroken"))
+
+
 def test_a_finished_run_stays_finished_or_is_extended_and_its_job_replays_the_extension(project):
     run = train("rloo.yaml", "run", "train.steps=3")
     before = said(run)

@@ -137,7 +137,7 @@ def _finished_run(
         raise InputError(
             f"the run in {run.path} has no export yet: it is {run.result().get('status', 'not started')}"
         )
-    lock = Lock.read(run.lock)
+    lock = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
     document = loading.from_dict(lock.asked_job(), str(run.lock), run.path.absolute())
     job = loading.resolve(document, overrides, methods.SCHEMAS, only=needs_files)
     return lock.pins_for(job).revisions().apply(job), run

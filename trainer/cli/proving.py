@@ -190,16 +190,17 @@ def _conclude(
 
 
 def _read_lock(source: str, namespace: str | None, context: str | None) -> tuple["Lock", Path]:
+    from trainer import methods
     from trainer.runs.directory import RunDirectory
     from trainer.runs.lock import Lock
     from trainer.spec.refs import RUNS_FOLDER
 
-    for path in (Path(source), RunDirectory(Path(source)).lock, RunDirectory(RUNS_FOLDER / source).lock):
-        if path.is_file():
-            return Lock.read(path), path
+    places = (Path(source), RunDirectory(Path(source)).lock, RunDirectory(RUNS_FOLDER / source).lock)
+    if path := next(filter(Path.is_file, places), None):
+        return Lock.read(path).with_defaults(methods.SCHEMAS, path), path
     if Path(source).exists() or "/" in source or "." in source:
         raise InputError(f"{source}: no such lock or run directory")
-    return _read_cluster_lock(source, namespace, context), Path(source)
+    return _read_cluster_lock(source, namespace, context).with_defaults(methods.SCHEMAS, source), Path(source)
 
 
 def _read_cluster_lock(name: str, namespace: str | None, context: str | None) -> "Lock":

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.records import Record
-from trainer.spec import inputs
+from trainer.spec import inputs, loading
 from trainer.spec.fields import replace
 from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
@@ -115,6 +115,11 @@ class Lock(_Part):
 
     def write(self, path: Path) -> None:
         files.write_text(path, _layout(self.model_dump(mode="json")) + "\n")
+
+    def with_defaults(self, schemas: loading.Schemas, where: object) -> Self:
+        """Fill in the settings that were added since the lock was written, so that they are no difference."""
+        document = loading.from_dict(self.job, str(where), Path())
+        return self.model_copy(update={"job": loading.resolve(document, (), schemas, only=()).to_dict()})
 
     def settle(self, name: str, value: Any) -> None:
         section, last = _holder(self.job, name)

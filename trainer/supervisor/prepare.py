@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer import methods
 from trainer.errors import InputError, require
 from trainer.runs import changes, checkpoints, files
 from trainer.runs.console import Console
@@ -43,7 +44,7 @@ def check(job: Job) -> None:
 def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
     """Returns whether there is anything left to do."""
     job, found = launch.job, inputs.Inputs(launch.job)
-    old = Lock.read(run.lock) if run.lock.exists() else None
+    old = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock) if run.lock.exists() else None
     if old:
         job = _with_history(job, old, run)
         differences = changes.between(
