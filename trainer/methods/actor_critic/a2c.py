@@ -1,0 +1,18 @@
+"""A2C (Mnih et al., 2016): one gradient step on the whole rollout."""
+
+from torch import Tensor
+
+from trainer.methods.actor_critic import maths
+from trainer.methods.actor_critic.experience import Experience
+from trainer.methods.actor_critic.joint_loss import JointLoss
+
+
+class A2c(JointLoss):
+    def terms(self, batch: Experience, log_probs: Tensor, values: Tensor) -> dict[str, Tensor]:
+        return {
+            "policy_loss": maths.a2c_loss(log_probs, batch.advantages),
+            "value_loss": maths.value_loss(values, batch.values, batch.returns),
+        }
+
+    def update(self, experience: Experience, step: int) -> dict[str, float]:
+        return self.accumulate(experience) | self.descend(step)

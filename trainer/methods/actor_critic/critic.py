@@ -1,0 +1,49 @@
+"""The value of a state: a linear head on a language model's last hidden state."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.text.layout import Group
+from trainer.text.model import LanguageModel
+from trainer.text.task import Task
+
+
+class Critic:
+    """`trunk` is the critic's own copy of the starting model, or None if it reads the policy's."""
+
+    def __init__(self, task: Task, policy: LanguageModel, dtype: torch.dtype, *, separate: bool) -> None:
+        self.trunk = None
+        if separate:
+            master = task.load_master()
+            unused = master.get_output_embeddings().weight
+            unused.requires_grad_(unused is master.get_input_embeddings().weight)
+            self.trunk = LanguageModel(master, dtype, shares_prefix=policy.shares_prefix)
+        # From zero: on GPT-2's hidden states, a random head starts with values far larger than the rewards.
+        self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.master.device))
+
+    def values(self, groups: Sequence[Group], policy_hidden: Tensor | None) -> Tensor:
+        """[N] the value of the state before each token. Only a shared critic reads `policy_hidden`."""
+        hidden = self.trunk.predict(groups, logits=False).hidden if self.trunk else policy_hidden
+        assert hidden is not None
+        return hidden.float() @ self.head[0]
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        yield "critic.head", self.head
+        if self.trunk:
+            yield from self.trunk.master.named_parameters("critic.trunk")
+
+    def refresh(self) -> None:
+        if self.trunk:
+            self.trunk.refresh()
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        trunk = self.trunk.state_dict() if self.trunk else {}
+        return {"head": self.head.detach()} | {f"trunk.{name}": value for name, value in trunk.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.head.detach().copy_(state["head"])
+        if self.trunk:
+            trunk = {name.removeprefix("trunk."): value for name, value in state.items() if name != "head"}
+            self.trunk.load_state_dict(trunk)

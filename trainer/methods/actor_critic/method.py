@@ -1,0 +1,180 @@
+"""The step that the four methods share: sample, score each token, estimate advantages, then update."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.methods.actor_critic import maths
+from trainer.methods.actor_critic.critic import Critic
+from trainer.methods.actor_critic.experience import Experience, groups_of
+from trainer.methods.actor_critic.settings import ActorCriticJob
+from trainer.text.distribution import Tokens
+from trainer.text.pretrained import Source
+from trainer.text.rewards import mean
+from trainer.text.task import Episode, ExportedPolicy, Task, summarise
+
+Metrics = dict[str, float | None]
+
+
+class KlCoefficient:
+    def __init__(self, value: float, target: float | None) -> None:
+        self.value, self._target = value, target
+
+    def adapt(self, kl_per_token: float) -> None:
+        if self._target is not None:
+            self.value = maths.adapted_kl_coef(self.value, kl_per_token, self._target)
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return {"value": torch.tensor(self.value, dtype=torch.float64)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if self._target is not None:  # a fixed one is the job's, also when it starts from another run's state
+            self.value = state["value"].item()
+
+
+class ActorCritic(Method):
+    headline = ("reward", "kl")
+    eager_attention: ClassVar[bool] = False
+
+    def __init__(self, job: ActorCriticJob, context: Context) -> None:
+        self.job, self.context, settings = job, context, job.algorithm
+        self.task = Task(job, context, Source.of(job.model), job.data.splits())
+        self.policy = self.task.load_policy(eager=self.eager_attention)
+        self.reference = self.task.load_reference(self.policy) if settings.kl_coef else None
+        self.critic = Critic(self.task, self.policy, context.dtype, separate=settings.critic == "separate")
+        self.kl_coef = KlCoefficient(settings.kl_coef, settings.kl_target)
+        self.optimizer = Optimizer(self.optimized_parameters(), job, context)
+        self.parts = {
+            "policy": self.policy,
+            "critic": self.critic,
+            "kl_coef": self.kl_coef,
+            "optimizer": self.optimizer,
+        }
+        self.train_rows = len(self.task.examples["train"])
+
+    @abstractmethod
+    def optimized_parameters(self) -> Iterable[tuple[str, nn.Parameter]]: ...
+
+    @abstractmethod
+    def update(self, experience: Experience, step: int) -> Mapping[str, float | None]:
+        """Train on the whole step's experience. Every rank gets the same figures."""
+
+    def auto_micro_batch_size(self) -> int:
+        # A separate critic keeps as many activations as the policy does.
+        return max(1, self.task.sequences_per_pass() // (2 if self.critic.trunk else 1))
+
+    def step(self, step: int) -> Report:
+        own = self.roll_out(step)
+        with self.context.phase("score"):
+            episodes, (log_probs, values, kl, entropy) = self.observe(own)
+        tokens = Tokens.of(groups_of(episodes), log_probs.device)
+        sampled = torch.tensor([value for episode in episodes for value in episode.completion.log_probs])
+        metrics = summarise(episodes) | {
+            "kl": kl.sum().item() / len(episodes) if self.reference else None,
+            "kl_per_token": kl.mean().item() if self.reference else None,
+            "kl_coef": self.kl_coef.value,
+            "entropy": entropy.mean().item(),
+            "value": values.mean().item(),
+            "sampler_gap": (log_probs.cpu() - sampled).abs().mean().item(),
+            "tokens": len(log_probs),
+        }
+        advantages = self._advantages(episodes, tokens, values, kl)
+        experience = Experience(episodes, log_probs, values, advantages, advantages + values)
+        # A completion that no reward would score has no return to learn from.
+        if scored := [n for n, episode in enumerate(episodes) if episode.scored.reward is not None]:
+            experience = experience.select(scored)
+            metrics["explained_variance"] = maths.explained_variance(experience.values, experience.returns)
+            with self.context.phase("train"):
+                metrics |= self.update(experience, step)
+        self.kl_coef.adapt(kl.mean().item())
+        self.task.warn_if_cut_off(episodes)
+        means = (tokens.padded(advantages).sum(1) / tokens.mask.sum(1)).tolist()
+        return Report(metrics, [e.record() | {"advantage": a} for e, a in zip(episodes, means, strict=True)])
+
+    def roll_out(self, step: int) -> list[Episode]:
+        return [episode for (episode,) in self.task.roll_out(self.policy, step, siblings=1)]
+
+    def restrict(self, logits: Tensor, episodes: Sequence[Episode]) -> Tensor:
+        """The logits of the distribution that these episodes were drawn from."""
+        return logits
+
+    def observe(self, own: Sequence[Episode]) -> tuple[list[Episode], Tensor]:
+        """All ranks' episodes, and [4, N] their tokens' log-probability, value, k_t and entropy."""
+        context, size = self.context, self.context.micro_batch_size
+        found = []
+        for start in range(0, len(own), size):
+            if not context.stop_requested():
+                found.append(self._observe(own[start : start + size]).cpu())
+                context.ranks.on_progress()
+        context.stop_point()
+        columns = torch.cat(context.ranks.concatenate(found), dim=1)
+        return context.ranks.concatenate(own), columns.to(context.device)
+
+    @torch.no_grad()
+    def _observe(self, episodes: Sequence[Episode]) -> Tensor:
+        groups, distribution = groups_of(episodes), self.task.distribution
+        tokens = Tokens.of(groups, self.context.device)
+        output = self.policy.predict(groups)
+        whole = distribution.log_probs(output.logits, tokens)
+        kl = torch.zeros_like(whole)
+        if self.reference:
+            kl = whole - distribution.log_probs(self.reference.predict(groups).logits, tokens)
+        logits = self.restrict(output.logits, episodes)
+        log_probs = whole if logits is output.logits else distribution.log_probs(logits, tokens)
+        values = self.critic.values(groups, output.hidden)
+        return torch.stack([log_probs, values, kl, self.entropy(logits, tokens)])
+
+    def _advantages(self, episodes: Sequence[Episode], tokens: Tokens, values: Tensor, kl: Tensor) -> Tensor:
+        settings, given = self.job.algorithm, [episode.scored.reward for episode in episodes]
+        scores = values.new_tensor([reward or 0.0 for reward in given])
+        counted = tokens.mask & tokens.mask.new_tensor([reward is not None for reward in given])[:, None]
+        rewards = maths.token_rewards(scores, tokens.padded(kl), tokens.mask, self.kl_coef.value)
+        if settings.normalize_rewards and counted.any():
+            rewards[counted] = maths.standardised(rewards[counted])
+        advantages = maths.gae(rewards, tokens.padded(values), settings.gamma, settings.gae_lambda)
+        return advantages.masked_fill(~counted, 0)[tokens.mask]
+
+    def normalized(self, batch: Experience) -> Experience:
+        if not self.job.algorithm.normalize_advantages:
+            return batch
+        return replace(batch, advantages=maths.standardised(batch.advantages))
+
+    def entropy(self, logits: Tensor, tokens: Tokens) -> Tensor:
+        scores = self.task.distribution.scores
+        return by_rows(lambda part, offsets: maths.entropy(scores(part, offsets)), logits, tokens.offsets)
+
+    def token_means(self, sums: Sequence[Mapping[str, float]], batch: Experience) -> dict[str, float]:
+        """From the sums over each of this rank's micro-batches, to means over all of `batch`."""
+        sums = self.context.ranks.concatenate(sums)
+        return {name: sum(part[name] for part in sums) / batch.token_count for name in sums[0]}
+
+    def evaluate(self, split: str) -> Report:
+        return self.task.evaluate(self.policy, split)
+
+    def export(self, folder: Path) -> None:
+        self.task.export(self.policy, folder)
+
+    @classmethod
+    def open_export(
+        cls, job: ActorCriticJob, context: Context, folder: Path, splits: Sequence[str]
+    ) -> Exported:
+        return ExportedPolicy(job, context, folder, splits)
+
+
+def by_rows(function: Callable[..., Tensor], logits: Tensor, *others: Tensor) -> Tensor:
+    """Apply a function to a few rows at a time, so that its [N, V] fp32 temporaries stay small."""
+    rows = max(1, (2**26 if logits.is_cuda else 2**19) // logits.shape[1])
+    pieces = zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)
+    return torch.cat([function(*piece) for piece in pieces])
+
+
+def averaged(updates: Sequence[Mapping[str, float]]) -> Metrics:
+    names = dict.fromkeys(name for update in updates for name in update)
+    return {name: mean(update.get(name) for update in updates) for name in names}

@@ -1,0 +1,88 @@
+"""Solve F x = g without forming the Fisher matrix F, which has a row for each of the policy's weights.
+
+At pi = pi_old the Hessian of KL(pi || pi_old) is J' M J. J is the Jacobian of the logits, and
+M = (diag(p) - p p') / temperature^2. So F v is a forward-mode derivative followed by an ordinary backward
+pass, which is less work than differentiating twice.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from trainer.methods.actor_critic.method import by_rows
+from trainer.text.distribution import Distribution, Tokens
+from trainer.text.layout import Group
+from trainer.text.model import LanguageModel
+
+
+def dot(first: Tensor, second: Tensor) -> float:
+    # In pieces, since one fp32 sum over millions of products loses digits.
+    pieces = zip(first.split(2**20), second.split(2**20), strict=True)
+    return torch.stack([a @ b for a, b in pieces]).double().sum().item()
+
+
+def conjugate_gradient(times: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
+    """Approach the x for which times(x) = target. After any number of steps, x . times(x) = x . target."""
+    solution, residual, direction = torch.zeros_like(target), target.clone(), target.clone()
+    error = first_error = dot(residual, residual)
+    for _ in range(steps):
+        if error <= 1e-10 * first_error:
+            break
+        product = times(direction)
+        length = error / dot(direction, product)
+        solution.add_(direction, alpha=length)
+        residual.sub_(product, alpha=length)
+        previous, error = error, dot(residual, residual)
+        torch.add(residual, direction, alpha=error / previous, out=direction)
+    return solution
+
+
+class FlatPolicy(nn.Module):
+    """A policy whose weights, and whose gradient, are each one [P] vector."""
+
+    def __init__(self, policy: LanguageModel, distribution: Distribution) -> None:
+        super().__init__()
+        self._policy, self._distribution = policy, distribution
+        self.module = policy.module
+        self._weights = [weight for weight in policy.master.parameters() if weight.requires_grad]
+        self.gradient = torch.zeros(sum(map(torch.numel, self._weights)), device=policy.master.device)
+        for weight, part in self._cut(self.gradient).items():
+            weight.grad = part
+
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self._policy.predict(groups).logits
+
+    def read(self) -> Tensor:
+        return torch.cat([weight.detach().flatten() for weight in self._weights])
+
+    def write(self, vector: Tensor) -> None:
+        for weight, part in self._cut(vector).items():
+            weight.detach().copy_(part)
+        self._policy.refresh()
+
+    def add_fisher_product(self, groups: Sequence[Group], vector: Tensor, divisor: int) -> None:
+        """Add J' M J v of these groups' tokens, over `divisor`, to the gradient."""
+        parts, master = self._cut(vector), self._policy.master
+        with forward_ad.dual_level():
+            duals = {
+                f"module.{name}": forward_ad.make_dual(weight, parts[master.get_parameter(name)].to(weight))
+                for name, weight in self.module.named_parameters()
+                if weight.requires_grad
+            }
+            logits, change = forward_ad.unpack_dual(torch.func.functional_call(self, duals, (groups,)))
+        assert change is not None
+
+        def curvature(logits: Tensor, change: Tensor, offsets: Tensor) -> Tensor:
+            p = self._distribution.scores(logits, offsets).softmax(-1)
+            weighted = p * change
+            product = weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1)
+            return product.div_(divisor * self._distribution.temperature**2).to(logits.dtype)
+
+        change, offsets = change.detach(), Tokens.of(groups, logits.device).offsets
+        logits.backward(by_rows(curvature, logits.detach(), change, offsets))
+
+    def _cut(self, vector: Tensor) -> dict[nn.Parameter, Tensor]:
+        parts = vector.split([weight.numel() for weight in self._weights])
+        return {weight: part.view_as(weight) for weight, part in zip(self._weights, parts, strict=True)}

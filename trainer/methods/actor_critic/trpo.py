@@ -1,0 +1,123 @@
+"""TRPO (Schulman et al., 2015): the longest natural-gradient step that stays within a trust region.
+
+    J = mean(rho * A)                 g = grad J
+    D = mean KL(pi || pi_old)         F = Hessian of D + damping * I
+    x = F^-1 g                        step j = factor^j * sqrt(2 * max_kl / x'Fx) * x
+
+The first step with D < max_kl and a higher J is taken. The optimiser then fits the critic alone.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.method import Context
+from trainer.errors import RlkError
+from trainer.methods.actor_critic import maths
+from trainer.methods.actor_critic.experience import Experience
+from trainer.methods.actor_critic.method import ActorCritic, Metrics, averaged, by_rows
+from trainer.methods.actor_critic.natural_gradient import FlatPolicy, conjugate_gradient, dot
+from trainer.methods.actor_critic.settings import TrpoJob
+
+
+class Trpo(ActorCritic):
+    job: TrpoJob
+    eager_attention = True  # the fused kernels have no forward-mode derivative
+
+    def __init__(self, job: TrpoJob, context: Context) -> None:
+        super().__init__(job, context)
+        self.flat = FlatPolicy(self.policy, self.task.distribution)
+
+    def optimized_parameters(self) -> Iterable[tuple[str, nn.Parameter]]:
+        return self.critic.named_parameters()
+
+    def auto_micro_batch_size(self) -> int:
+        # In a Fisher product each activation has a derivative beside it, with intermediates of its own.
+        return max(1, self.task.sequences_per_pass() // 3)
+
+    def update(self, experience: Experience, step: int) -> Metrics:
+        return self._improve_policy(self.normalized(experience), step) | self._fit_critic(experience, step)
+
+    def _improve_policy(self, batch: Experience, step: int) -> Metrics:
+        settings = self.job.algorithm
+        gradient, objective, old_logits = self._policy_gradient(batch)
+        norm = math.sqrt(dot(gradient, gradient))
+        if not math.isfinite(norm):
+            raise RlkError(
+                f"step {step}: the policy gradient's norm is {norm:g}, so the weights were left as they "
+                "are. Check the rewards, or set train.precision to fp32."
+            )
+        direction = conjugate_gradient(lambda v: self.fisher_product(batch, v), gradient, settings.cg_steps)
+        curvature = dot(direction, gradient)  # x'Fx
+        metrics: Metrics = {"policy_grad_norm": norm, "step_fraction": 0.0, "step_kl": 0.0, "gain": 0.0}
+        if not curvature > 0:
+            return metrics
+        start, full_length = self.flat.read(), math.sqrt(2 * settings.max_kl / curvature)
+        for attempt in range(settings.line_search_steps):
+            fraction = settings.line_search_factor**attempt
+            self.flat.write(start.add(direction, alpha=fraction * full_length))
+            kl, new_objective = self._try(batch, old_logits)
+            if kl < settings.max_kl and new_objective > objective:
+                return metrics | {"step_fraction": fraction, "step_kl": kl, "gain": new_objective - objective}
+        self.flat.write(start)
+        return metrics
+
+    def _policy_gradient(self, batch: Experience) -> tuple[Tensor, float, list[Tensor]]:
+        """g, J, and the logits of each of this rank's micro-batches."""
+        self.flat.gradient.zero_()
+        sums, old_logits = [], []
+        for part in batch.micro_batches(self.context):
+            logits = self.policy.predict(part.groups).logits
+            objective = self._objective(part, logits)
+            (objective / batch.token_count).backward()
+            sums.append({"objective": objective.item()})
+            old_logits.append(logits.detach().cpu())
+            self.context.ranks.on_progress()
+        gradient = self.context.ranks.sum_(self.flat.gradient).clone()
+        return gradient, self.token_means(sums, batch)["objective"], old_logits
+
+    def fisher_product(self, batch: Experience, vector: Tensor) -> Tensor:
+        """F v, in a buffer that the next call overwrites."""
+        self.context.stop_point()
+        self.flat.gradient.zero_()
+        for part in batch.micro_batches(self.context):
+            self.flat.add_fisher_product(part.groups, vector, batch.token_count)
+            self.context.ranks.on_progress()
+        return self.context.ranks.sum_(self.flat.gradient).add_(vector, alpha=self.job.algorithm.damping)
+
+    @torch.no_grad()
+    def _try(self, batch: Experience, old_logits: list[Tensor]) -> tuple[float, float]:
+        """D and J at the present weights."""
+        scores, sums = self.task.distribution.scores, []
+
+        def divergence(new: Tensor, old: Tensor, offsets: Tensor) -> Tensor:
+            return maths.exact_kl(scores(new, offsets), scores(old, offsets))
+
+        for part, old in zip(batch.micro_batches(self.context), old_logits, strict=True):
+            logits = self.policy.predict(part.groups).logits
+            kl = by_rows(divergence, logits, old.to(logits.device), part.tokens.offsets)
+            sums.append({"kl": kl.sum().item(), "objective": self._objective(part, logits).item()})
+        means = self.token_means(sums, batch)
+        return means["kl"], means["objective"]
+
+    def _objective(self, part: Experience, logits: Tensor) -> Tensor:
+        ratios = (self.task.distribution.log_probs(logits, part.tokens) - part.log_probs).exp()
+        return (ratios * part.advantages).sum()
+
+    def _fit_critic(self, experience: Experience, step: int) -> Metrics:
+        settings, key = self.job.algorithm, (self.job.seed, "minibatches", step)
+        found = []
+        for minibatch in experience.minibatches(settings.epochs, settings.minibatches, *key):
+            for part in minibatch.micro_batches(self.context):
+                # Only the head of a shared critic learns: moving the trunk would leave the trust region.
+                with torch.no_grad():
+                    shared = None if self.critic.trunk else self.policy.predict(part.groups, logits=False)
+                values = self.critic.values(part.groups, shared.hidden if shared else None)
+                loss = maths.value_loss(values, part.values, part.returns)
+                self.optimizer.backward(loss.sum() / minibatch.token_count)
+            found.append(self.optimizer.step(step))
+            self.critic.refresh()
+        metrics = averaged(found)
+        return metrics | {"value_loss": metrics["loss"]}
