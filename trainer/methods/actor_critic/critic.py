@@ -1,6 +1,7 @@
 """The value of a state: a linear head on a language model's last hidden state."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +14,8 @@ from trainer.text.task import Task
 class Critic:
     """`trunk` is the critic's own copy of the starting model, or None if it reads the policy's."""
 
-    def __init__(self, task: Task, policy: LanguageModel, dtype: torch.dtype, *, separate: bool) -> None:
-        self.trunk = None
-        if separate:
-            master = task.load_master()
-            unused = master.get_output_embeddings().weight
-            unused.requires_grad_(unused is master.get_input_embeddings().weight)
-            self.trunk = LanguageModel(master, dtype, shares_prefix=policy.shares_prefix)
+    def __init__(self, task: Task, policy: LanguageModel, *, separate: bool) -> None:
+        self.trunk = task.load_policy(prepare=_freeze_language_head) if separate else None
         # From zero: on GPT-2's hidden states, a random head starts with values far larger than the rewards.
         self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.master.device))
 
@@ -47,3 +43,9 @@ class Critic:
         if self.trunk:
             trunk = {name.removeprefix("trunk."): value for name, value in state.items() if name != "head"}
             self.trunk.load_state_dict(trunk)
+
+
+def _freeze_language_head(master: Any) -> None:
+    """It gets no gradient, so it needs no optimiser state, unless it is also the input embedding."""
+    head = master.get_output_embeddings().weight
+    head.requires_grad_(head is master.get_input_embeddings().weight)

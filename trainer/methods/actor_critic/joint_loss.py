@@ -1,6 +1,6 @@
 """A2C and PPO train the policy and the critic together, and differ in two of the loss's terms.
 
-    L = mean(policy loss) + c_v * mean(value loss) - c_e * mean(entropy)
+L = mean(policy loss) + c_v * mean(value loss) - c_e * mean(entropy)
 """
 
 from abc import abstractmethod
@@ -24,7 +24,7 @@ class JointLoss(ActorCritic):
         return [*self.policy.master.named_parameters("policy"), *self.critic.named_parameters()]
 
     def accumulate(self, minibatch: Experience) -> dict[str, float]:
-        """Add this rank's part of the minibatch's gradient to the optimiser's, and return the terms' means."""
+        """Add this rank's part of the gradient to the optimiser's, and return the terms' means."""
         parts = self.normalized(minibatch).micro_batches(self.context)
         return self.token_means([self._backward(part, minibatch.token_count) for part in parts], minibatch)
 

@@ -1,0 +1,36 @@
+# PPO: teach distilgpt2 to finish film reviews on a positive note
+method: ppo
+seed: 0
+
+model:
+  name: distilbert/distilgpt2   # a hub id, a folder, or run:RUN; T5 and BART work too
+
+data:                           # paths are relative to this file
+  train: reviews/train.txt      # one prompt a line; .jsonl, .json, .csv and .tsv have a `prompt` column
+  val: reviews/val.txt
+
+rewards:                        # summed by weight; a function of yours is {type: python, function: rewards.py:name}
+  - type: classifier
+    model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+
+sampling:
+  max_new_tokens: 24
+  min_new_tokens: 24            # a base model rarely stops by itself, so every completion gets the same length
+
+algorithm:
+  kl_coef: 0.05                 # the price of a nat of distance from the starting model
+  gamma: 1.0
+  critic: shared                # a value head on the policy; `separate` trains a second copy of the model
+  gae_lambda: 1.0
+  epochs: 2                     # passes over each step's completions
+  minibatches: 2                # updates in a pass
+
+optimizer:
+  lr: 5.0e-5
+  schedule: linear
+
+train:
+  steps: 30
+  batch_size: 32                # prompts in a step, over all processes; each gets one completion
+  eval_every: 10
