@@ -46,6 +46,10 @@ class FlatPolicy(nn.Module):
         super().__init__()
         self._policy, self._distribution = policy, distribution
         self.module = policy.module
+        # An embedding hides its padding row from backward passes only, which would make F asymmetric.
+        for layer in self.module.modules():
+            if isinstance(layer, type(self.module.get_input_embeddings())):
+                layer.padding_idx = None
         self._weights = [weight for weight in policy.master.parameters() if weight.requires_grad]
         self.gradient = torch.zeros(sum(map(torch.numel, self._weights)), device=policy.master.device)
         for weight, part in self._cut(self.gradient).items():
