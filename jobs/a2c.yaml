@@ -14,6 +14,10 @@ rewards:                        # summed by weight; a function of yours is {type
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 
+metrics:                        # at each evaluation: distance from the starting model, and fluency as it judges it
+  - kl
+  - {type: perplexity, of: completions}
+
 sampling:
   max_new_tokens: 24
   min_new_tokens: 24            # a base model rarely stops by itself, so every completion gets the same length
@@ -25,10 +29,12 @@ algorithm:
   normalize_advantages: true
 
 optimizer:
-  lr: 3.0e-5
+  lr: 2.0e-5
   schedule: linear
+  warmup_steps: 4               # RMSprop's first steps are ten times its rate
+  max_grad_norm: null           # clipped along with the value head's, the policy's gradient falls below eps
 
 train:
-  steps: 30
+  steps: 40
   batch_size: 32                # prompts in a step, over all processes; each gets one completion
   eval_every: 10

@@ -14,6 +14,10 @@ rewards:                        # summed by weight; a function of yours is {type
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 
+metrics:                        # at each evaluation: distance from the starting model, and fluency as it judges it
+  - kl
+  - {type: perplexity, of: completions}
+
 sampling:
   max_new_tokens: 24
   min_new_tokens: 24            # a base model rarely stops by itself, so every completion gets the same length

@@ -14,6 +14,10 @@ rewards:                        # summed by weight; a function of yours is {type
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 
+metrics:                        # at each evaluation: distance from the starting model, and fluency as it judges it
+  - kl
+  - {type: perplexity, of: completions}
+
 sampling:
   max_new_tokens: 24
   min_new_tokens: 24            # a base model rarely stops by itself, so every completion gets the same length
@@ -32,6 +36,6 @@ optimizer:
   lr: 1.0e-4                    # the critic's; the policy's step is set by max_kl
 
 train:
-  steps: 12
+  steps: 9
   batch_size: 32                # prompts in a step, over all processes; each gets one completion
-  eval_every: 4
+  eval_every: 3

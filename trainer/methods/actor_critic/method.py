@@ -45,6 +45,7 @@ class ActorCritic(Method):
 
     def __init__(self, job: ActorCriticJob, context: Context) -> None:
         self.job, self.context, settings = job, context, job.algorithm
+        self.libraries = job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.data.splits())
         self.policy = self.task.load_policy(eager=self.eager_attention)
         self.reference = self.task.load_reference(self.policy) if settings.kl_coef else None
