@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 from tests.support.running import build, curve, said, train
 from trainer.methods.actor_critic import masking
+from trainer.methods.actor_critic.experience import groups_of
 from trainer.text.distribution import Tokens
 from trainer.text.layout import Group
 
@@ -32,8 +33,7 @@ def test_top_p_of_1_is_ppo(project):
 
 
 @torch.no_grad()
-def masks_under(model, method, episodes):
-    groups = [Group(episode.example.ids, [episode.completion.ids]) for episode in episodes]
+def masks_under(model, method, groups):
     scores = method.task.distribution.scores(model.predict(groups).logits, Tokens.of(groups, "cpu").offsets)
     return masking.plausible(scores.softmax(-1), 0.7, 3, always=[0, 1, 2, 5])
 
@@ -45,12 +45,13 @@ def test_sampling_follows_the_new_weights_after_a_refresh_and_not_before(project
     start, at_refresh = method.reference, method.task.load_policy()
     for step in range(1, 6):
         episodes = method.roll_out(step)
+        groups = groups_of(episodes)
         used = masking.unpack(torch.cat([episode.masks for episode in episodes]), 16)
         drawn = torch.tensor([token for episode in episodes for token in episode.completion.ids])
         assert used.gather(1, drawn[:, None]).all()
-        assert torch.equal(used, masks_under(start if step <= 3 else at_refresh, method, episodes))
-        assert torch.equal(used, masks_under(method.policy, method, episodes)) == (step == 1)
-        assert torch.equal(used, masks_under(start, method, episodes)) == (step <= 3)
+        assert torch.equal(used, masks_under(start if step <= 3 else at_refresh, method, groups))
+        assert torch.equal(used, masks_under(method.policy, method, groups)) == (step == 1)
+        assert torch.equal(used, masks_under(start, method, groups)) == (step <= 3)
         if step == 3:
             at_refresh.load_state_dict(method.policy.state_dict())
         assert method.step(step).metrics["sampler_gap"] < 1e-5
@@ -72,3 +73,17 @@ def test_four_steps_equal_two_a_restart_and_two_more(project):
             load_file(run.checkpoints / f"step-000004/{part}.safetensors") for run in (resumed, unbroken)
         )
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("decoding", ["{beams: 3}", "{temperature: 0}", "{temperature: 2}"])
+def test_evaluation_decodes_under_the_mask(project, decoding):
+    method = build("nlpo.yaml", f"evaluation={decoding}")
+    method.policy.master.lm_head.weight = torch.nn.Parameter(-method.policy.master.lm_head.weight)
+    examples, samples = method.task.examples["val"], method.evaluate("val").samples
+    groups = [
+        Group(each.ids, [sample["completion_ids"]]) for each, sample in zip(examples, samples, strict=True)
+    ]
+    assert (
+        masks_under(method.mask_model, method, groups).gather(1, Tokens.of(groups, "cpu").ids[:, None]).all()
+    )
+    assert samples != method.task.evaluate(method.policy, "val").samples

@@ -1,0 +1,6 @@
+# Supervised training, then NLPO, on CommonGen with the settings of RL4LMs, for one GPU. Not yet run at this size.
+extends: commongen-ppo.yaml
+method: nlpo
+
+algorithm:
+  mask: {top_p: 0.9, refresh_every: 20}
