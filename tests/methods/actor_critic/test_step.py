@@ -97,10 +97,13 @@ def test_first_update_of_ppo_is_that_of_a2c(project, monkeypatch):
     assert (ppo - a2c).norm() < 1e-5 * a2c.norm()
 
 
-def test_normalised_rewards_have_mean_0_and_deviation_1(project, monkeypatch):
-    method = build("ppo.yaml", "algorithm.gamma=0", "algorithm.normalize_rewards=true")
-    rewards = experience_of(method, 1, monkeypatch)[0].returns
-    assert (rewards.mean().item(), rewards.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
+@pytest.mark.parametrize(
+    ("settings", "column"),
+    [("{normalize_rewards: true, gamma: 0}", "returns"), ("{normalize_rewards: false}", "advantages")],
+)
+def test_normalised_over_the_whole_rollout(project, monkeypatch, settings, column):
+    values = getattr(experience_of(build("ppo.yaml", f"algorithm={settings}"), 1, monkeypatch)[0], column)
+    assert (values.mean().item(), values.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
 
 
 def test_each_epoch_covers_every_completion_once_in_a_new_order(project, monkeypatch):

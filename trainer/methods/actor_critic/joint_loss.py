@@ -25,7 +25,7 @@ class JointLoss(ActorCritic):
 
     def accumulate(self, minibatch: Experience) -> dict[str, float]:
         """Add this rank's part of the gradient to the optimiser's, and return the terms' means."""
-        parts = self.normalized(minibatch).micro_batches(self.context)
+        parts = minibatch.micro_batches(self.context)
         return self.token_means([self._backward(part, minibatch.token_count) for part in parts], minibatch)
 
     def descend(self, step: int) -> dict[str, float]:

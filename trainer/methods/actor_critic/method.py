@@ -93,7 +93,7 @@ class ActorCritic(Method):
             experience = experience.select(scored)
             metrics["explained_variance"] = maths.explained_variance(experience.values, experience.returns)
             with self.context.phase("train"):
-                metrics |= self.update(experience, step)
+                metrics |= self.update(self._normalized(experience), step)
         self.kl_coef.adapt(kl.mean().item())
         self.task.warn_if_cut_off(episodes)
         means = (tokens.padded(advantages).sum(1) / tokens.mask.sum(1)).tolist()
@@ -142,10 +142,11 @@ class ActorCritic(Method):
         advantages = maths.gae(rewards, tokens.padded(values), settings.gamma, settings.gae_lambda)
         return advantages.masked_fill(~counted, 0)[tokens.mask]
 
-    def normalized(self, batch: Experience) -> Experience:
+    def _normalized(self, whole: Experience) -> Experience:
+        """Over the whole rollout. In a minibatch of one completion, centring would take its reward away."""
         if not self.job.algorithm.normalize_advantages:
-            return batch
-        return replace(batch, advantages=maths.standardised(batch.advantages))
+            return whole
+        return replace(whole, advantages=maths.standardised(whole.advantages))
 
     def entropy(self, logits: Tensor, tokens: Tokens) -> Tensor:
         scores = self.task.distribution.scores

@@ -38,7 +38,7 @@ class Trpo(ActorCritic):
         return max(1, self.task.sequences_per_pass() // 3)
 
     def update(self, experience: Experience, step: int) -> Metrics:
-        return self._improve_policy(self.normalized(experience), step) | self._fit_critic(experience, step)
+        return self._improve_policy(experience, step) | self._fit_critic(experience, step)
 
     def _improve_policy(self, batch: Experience, step: int) -> Metrics:
         settings = self.job.algorithm
