@@ -23,7 +23,7 @@ sampling:
   min_new_tokens: 24            # a base model rarely stops by itself, so every completion gets the same length
 
 algorithm:
-  kl_coef: 0.05                 # the price of a nat of distance from the starting model
+  kl_coef: 0.03                 # the price of a nat of distance from the starting model
   gamma: 1.0
   critic: shared                # a value head on the policy; `separate` trains a second copy of the model
   gae_lambda: 1.0
@@ -31,10 +31,10 @@ algorithm:
   minibatches: 2                # updates in a pass
 
 optimizer:
-  lr: 5.0e-5
-  schedule: linear
+  lr: 6.0e-5
+  schedule: constant
 
 train:
-  steps: 30
+  steps: 20
   batch_size: 32                # prompts in a step, over all processes; each gets one completion
   eval_every: 10
