@@ -1,0 +1,81 @@
+"""NLPO (Ramamurthy et al., 2023): PPO over the tokens that a delayed copy of the policy allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.engine.method import Context, Exported, Report
+from trainer.methods.actor_critic import masking
+from trainer.methods.actor_critic.experience import Experience
+from trainer.methods.actor_critic.masked_policy import MaskedPolicy
+from trainer.methods.actor_critic.method import Metrics
+from trainer.methods.actor_critic.ppo import Ppo
+from trainer.methods.actor_critic.settings import ActorCriticJob, NlpoJob
+from trainer.text.model import LanguageModel
+from trainer.text.pretrained import Source
+from trainer.text.task import Episode, ExportedPolicy, Task
+
+MASK_FOLDER = "mask_model"  # inside the export
+
+
+@dataclass(frozen=True)
+class MaskedEpisode(Episode):
+    # Kept from sampling: a mask computed again could round differently, and rule out a token that was drawn.
+    masks: Tensor  # [T, V / 8]
+
+
+class Nlpo(Ppo):
+    job: NlpoJob
+
+    def __init__(self, job: NlpoJob, context: Context) -> None:
+        super().__init__(job, context)
+        self.mask_model = self.task.load_policy(prepare=lambda master: master.requires_grad_(False))
+        self.parts["mask_model"] = self.mask_model
+
+    def roll_out(self, step: int) -> list[Episode]:
+        masked = self._masked(record=True)
+        groups = self.task.roll_out(masked, step, siblings=1)
+        return [
+            MaskedEpisode(**vars(episode), masks=torch.stack(masks[: len(episode.completion.ids)]).cpu())
+            for (episode,), masks in zip(groups, masked.masks, strict=True)
+        ]
+
+    def restrict(self, logits: Tensor, episodes: Sequence[Episode]) -> Tensor:
+        allowed = masking.unpack(_masks_of(episodes).to(logits.device), logits.shape[1])
+        return logits.where(allowed, -torch.inf)
+
+    def update(self, experience: Experience, step: int) -> Metrics:
+        if step % self.job.algorithm.mask.refresh_every == 0:
+            self.mask_model.load_state_dict(self.policy.state_dict())
+        mask_size = masking.count(_masks_of(experience.episodes)) / experience.token_count
+        return super().update(experience, step) | {"mask_size": mask_size}
+
+    def evaluate(self, split: str) -> Report:
+        return self.task.evaluate(self._masked(), split)
+
+    def export(self, folder: Path) -> None:
+        super().export(folder)
+        self.mask_model.master.save_pretrained(folder / MASK_FOLDER)
+
+    @classmethod
+    def open_export(
+        cls, job: ActorCriticJob, context: Context, folder: Path, splits: Sequence[str]
+    ) -> Exported:
+        def steer(task: Task, policy: LanguageModel) -> MaskedPolicy:
+            assert isinstance(job, NlpoJob)
+            source = Source(str(folder / MASK_FOLDER), trust_remote_code=job.model.trust_remote_code)
+            master = source.language_model(context.device)
+            mask_model = LanguageModel.frozen(master, context.dtype, shares_prefix=policy.shares_prefix)
+            return MaskedPolicy(policy, mask_model, task, job.algorithm.mask)
+
+        return ExportedPolicy(job, context, folder, splits, steer)
+
+    def _masked(self, *, record: bool = False) -> MaskedPolicy:
+        return MaskedPolicy(self.policy, self.mask_model, self.task, self.job.algorithm.mask, record=record)
+
+
+def _masks_of(episodes: Sequence[Episode]) -> Tensor:
+    return torch.cat([episode.masks for episode in episodes if isinstance(episode, MaskedEpisode)])
