@@ -1,0 +1,121 @@
+"""Advantage-guided decoding, as a wrapper around any of the shared decoders."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.engine.method import Report
+from trainer.errors import InputError
+from trainer.methods.ilql import maths
+from trainer.methods.ilql.heads import Guide
+from trainer.methods.ilql.settings import IlqlJob, MaskRule
+from trainer.runs.records import Record
+from trainer.text.codec import Codec
+from trainer.text.decoding import Decoder, Output
+from trainer.text.layout import Group
+from trainer.text.model import LanguageModel
+from trainer.text.task import Task
+
+
+class LogitMask:
+    """Which tokens are forbidden after which. Tokens without a rule of their own share one row."""
+
+    def __init__(self, rules: Sequence[MaskRule], codec: Codec, vocabulary: int, device: torch.device) -> None:
+        self._codec, self._vocabulary = codec, vocabulary
+        previous = sorted({self._id(rule.after) for rule in rules if rule.after is not None})
+        row_of = torch.zeros(vocabulary, dtype=torch.long)
+        row_of[previous] = torch.arange(1, len(previous) + 1)
+        forbidden = torch.zeros(len(previous) + 1, vocabulary, dtype=torch.bool)
+        for rule in rules:
+            listed = torch.zeros(vocabulary, dtype=torch.bool)
+            listed[[self._id(token) for token in rule.forbid or rule.allow or ()]] = True
+            rows = slice(None) if rule.after is None else row_of[self._id(rule.after)]
+            forbidden[rows] |= listed if rule.forbid else ~listed
+        self._previous, self._row_of, self._forbidden = previous, row_of.to(device), forbidden.to(device)
+
+    def after(self, previous: Tensor) -> Tensor:
+        """[N] tokens to [N, V], True where a token may not follow."""
+        return self._forbidden[self._row_of[previous]]
+
+    def check_leaves_a_token(self, banned: Sequence[int]) -> None:
+        """`banned` are the stop tokens if a minimum length can hold them back."""
+        allowed = ~self._forbidden
+        allowed[:, banned] = False
+        for row in (~allowed.any(1)).nonzero()[:, 0].tolist():
+            where = f" after {self._codec.tokenizer.decode(self._previous[row - 1])!r}" if row else ""
+            but = " but a stop token, which min_new_tokens forbids" if banned else ""
+            raise InputError(f"evaluation.logit_mask leaves no token{where}{but}")
+
+    def _id(self, token: int | str) -> int:
+        ids = [token] if isinstance(token, int) else self._codec.tokenizer.encode(token, add_special_tokens=False)
+        unknown = self._codec.tokenizer.unk_token_id
+        is_unknown = ids == [unknown] and token not in (unknown, self._codec.tokenizer.unk_token)
+        if len(ids) != 1 or is_unknown or ids[0] >= self._vocabulary:
+            raise InputError(f"evaluation.logit_mask: {token!r} is not one token of this model")
+        return ids[0]
+
+
+@dataclass(frozen=True)
+class GuidedPolicy:
+    model: LanguageModel
+    guide: Guide
+    beta: float
+    mask: LogitMask | None = None
+
+    def predict(self, groups: Sequence[Group]) -> Output:
+        return self.model.predict(groups)
+
+    def decoder(self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int) -> Decoder:
+        last = [prompt[-1] for prompt in prompts for _ in range(siblings)]
+        return _GuidedDecoder(self, self.model.decoder(prompts, siblings, width, new_tokens), last)
+
+    def steer(self, output: Output, previous: Tensor) -> Output:
+        """The sampler takes the top k of these scores, and then applies the temperature."""
+        scores = output.logits.float()
+        if self.mask:
+            scores = scores.masked_fill(self.mask.after(previous.to(scores.device)), -torch.inf)
+        if self.beta:
+            scores = maths.guided(scores, *self.guide(output.hidden), self.beta)
+        return Output(scores, output.hidden)
+
+
+@dataclass(frozen=True)
+class _GuidedDecoder:
+    policy: GuidedPolicy
+    inner: Decoder
+    prompt_ends: list[int]
+
+    def start(self) -> Output:
+        return self.policy.steer(self.inner.start(), torch.tensor(self.prompt_ends))
+
+    def advance(self, tokens: Tensor) -> Output:
+        return self.policy.steer(self.inner.advance(tokens), tokens)
+
+    def keep(self, groups: Tensor) -> None:
+        self.inner.keep(groups)
+
+
+class Sweep:
+    """One guided policy for each of the job's betas. The largest is the one that stands for the model."""
+
+    def __init__(self, job: IlqlJob, task: Task, model: LanguageModel, guide: Guide) -> None:
+        self._task, mask = task, None
+        if rules := job.evaluation.logit_mask:
+            vocabulary, _ = model.master.get_output_embeddings().weight.shape
+            mask = LogitMask(rules, task.codec, vocabulary, model.master.device)
+            mask.check_leaves_a_token(task.codec.stop_ids if job.decoding().min_new_tokens else [])
+        self._policies = [GuidedPolicy(model, guide, beta, mask) for beta in job.evaluation.betas()]
+
+    def evaluate(self, split: str) -> Report:
+        """Every beta draws with the same noise, so their scores differ by the guidance alone."""
+        reports = {policy.beta: self._task.evaluate(policy, split) for policy in self._policies}
+        metrics = dict(reports[max(reports)].metrics)
+        for name in list(metrics) if len(reports) > 1 else ():
+            metrics |= {f"{name}@beta={beta:g}": report.metrics.get(name) for beta, report in reports.items()}
+        samples = [sample | {"beta": beta} for beta, report in reports.items() for sample in report.samples]
+        return Report(metrics, samples)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        return self._task.predict(self._policies[0], rows)

@@ -1,0 +1,137 @@
+"""One ILQL step: a batch of scored samples, one update, and now and then a move of the target heads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trainer.engine import randomness
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.methods.ilql import maths
+from trainer.methods.ilql.guidance import Sweep
+from trainer.methods.ilql.heads import Guide, Heads, scale_of
+from trainer.methods.ilql.settings import IlqlJob
+from trainer.methods.ilql.trajectories import TrainingSet
+from trainer.text.distribution import Distribution, Tokens
+from trainer.text.layout import Group
+from trainer.text.lora import TrainedWeights, Tuning
+from trainer.text.model import LanguageModel
+from trainer.text.pretrained import Source
+from trainer.text.task import ExportedPolicy, Task
+
+_SOFTMAX = Distribution(stop_ids=())  # decoding settings play no part in training
+_CALIBRATION_SAMPLES = 64
+
+
+class Ilql(Method):
+    headline = ("q_loss", "v_loss", "awac_loss")
+
+    def __init__(self, job: IlqlJob, context: Context) -> None:
+        self.job, self.context = job, context
+        self.task = Task(job, context, Source.of(job.model), job.eval_splits())
+        self.data = TrainingSet(job.read_samples(), self.task.codec, job.data)
+        self.train_rows = len(self.data.trajectories)
+        context.say(self.data.describe())
+        self.tuning = Tuning(job.model)
+        self.policy = self.task.load_policy(prepare=self.tuning.prepare)
+        self.heads = self._new_heads()
+        self.sweep = Sweep(job, self.task, self.policy, self.heads.guide)
+        weights = [*self.policy.master.named_parameters("policy"), *self.heads.named_parameters("heads")]
+        self.optimizer = Optimizer(weights, job, context)
+        self.parts = {"policy": TrainedWeights(self.policy), "heads": self.heads, "optimizer": self.optimizer}
+
+    def auto_micro_batch_size(self) -> int:
+        """Fewer tokens than other methods take, since each Q head has logits of its own."""
+        longest = max(len(trajectory.ids) for trajectory in self.data.trajectories)
+        return max(1, (2048 if self.context.device.type == "cuda" else 1280) // longest)
+
+    def step(self, step: int) -> Report:
+        job, context = self.job, self.context
+        if step == 1:
+            self._warn_if_targets_lag()
+        rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
+        actions = sum(self.data.trajectories[row].actions for row in rows)
+        with context.phase("train"):
+            sums = self.accumulate(context.ranks.share(rows), actions)
+        context.stop_point()
+        with context.phase("update"):
+            update = self.optimizer.step(step)
+            self.policy.refresh()
+            if step % job.algorithm.target_every == 0:
+                self.heads.sync(job.algorithm.target_rate)
+        parts = context.ranks.gather(sums)
+        means = {name: sum(part.get(name, 0) for part in parts) / actions for name in parts[0]}
+        return Report({**means, **update, "tokens": actions})
+
+    def accumulate(self, rows: Sequence[int], actions_in_step: int) -> dict[str, float]:
+        """Add these samples' gradient to the optimiser's, and return each metric's sum over their actions."""
+        by_length = sorted(rows, key=lambda row: len(self.data.trajectories[row].ids))  # for less padding
+        sums: dict[str, float] = {}
+        for start in range(0, len(rows), self.context.micro_batch_size):
+            if not self.context.stop_requested():
+                found = self._backward(by_length[start : start + self.context.micro_batch_size], actions_in_step)
+                sums = {name: sums.get(name, 0) + values.sum().item() for name, values in found.items()}
+        return sums
+
+    def _backward(self, rows: list[int], actions_in_step: int) -> dict[str, Tensor]:
+        settings, device = self.job.algorithm, self.context.device
+        trajectories = [self.data.trajectories[row] for row in rows]
+        estimates = self.estimate([trajectory.group() for trajectory in trajectories])
+        lengths = torch.tensor([trajectory.actions for trajectory in trajectories], device=device)
+        targets = maths.td_targets(estimates.v, self.data.returns[rows].to(device), lengths, settings.gamma)
+        terms = maths.losses(estimates, targets, settings)
+        self.optimizer.backward(maths.total(terms, settings, actions_in_step))
+        return terms | {"q": estimates.q.mean(0), "target_q": estimates.target_q.amin(0), "v": estimates.v}
+
+    def estimate(self, groups: Sequence[Group]) -> maths.Estimates:
+        """Every head runs at the actions only, and over the whole vocabulary only where a softmax needs it."""
+        guide, dtype = self.heads.guide, self.context.dtype
+        output, taken = self.policy.predict(groups), Tokens.of(groups, self.context.device)
+        states = guide.states(output.hidden)
+        return maths.Estimates(
+            q=torch.stack([head.at(states, taken.ids) for head in self.heads.q]),
+            target_q=torch.stack([head.at(states.detach(), taken.ids) for head in guide.targets]),
+            v=guide.v(states)[:, 0],
+            q_log_probs=torch.stack([_SOFTMAX.log_probs(head(states, dtype), taken) for head in self.heads.q]),
+            log_probs=_SOFTMAX.log_probs(output.logits, taken),
+        )
+
+    def evaluate(self, split: str) -> Report:
+        return self.sweep.evaluate(split)
+
+    def export(self, folder: Path) -> None:
+        self.task.export(self.tuning.export(self.policy, folder), folder)
+        self.heads.guide.save(folder)
+
+    @classmethod
+    def open_export(cls, job: IlqlJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
+        guide = Guide.load(folder).to(context.device)
+        bare = ExportedPolicy(job, context, folder, splits)
+        assert isinstance(bare.policy, LanguageModel)
+        return Sweep(job, bare.task, bare.policy, guide)
+
+    def _new_heads(self) -> Heads:
+        settings, context = self.job.algorithm, self.context
+        vocabulary, hidden = self.policy.master.get_output_embeddings().weight.shape
+        randomness.reseed(self.job.seed, "heads")
+        guide = Guide(hidden, settings.head_width or 2 * hidden, vocabulary, settings.q_heads)
+        guide.mean, guide.spread = context.ranks.from_first(lambda: scale_of(self._some_states()))
+        return Heads(guide.to(context.device))
+
+    @torch.no_grad()
+    def _some_states(self) -> Tensor:
+        count = min(_CALIBRATION_SAMPLES, self.train_rows)
+        rows = randomness.batch_rows(self.job.seed, 1, count, self.train_rows)
+        groups = (self.data.trajectories[row].group() for row in rows)
+        return torch.cat([self.policy.predict([group], logits=False).hidden.cpu() for group in groups])
+
+    def _warn_if_targets_lag(self) -> None:
+        settings = self.job.algorithm
+        left = (1 - settings.target_rate) ** (self.context.steps // settings.target_every)
+        if left > 0.5:
+            self.context.say(
+                f"warning: after {self.context.steps} steps the target heads, which guide decoding, will still be "
+                f"{left:.0%} their initial weights. Raise algorithm.target_rate, or train for longer."
+            )

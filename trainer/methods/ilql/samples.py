@@ -1,0 +1,120 @@
+"""Rows of scored text, in each of their shapes, read as dialogues. Nothing here needs a tokenizer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.data.rows import Row, read_rows
+from trainer.text.prompts import Message, Prompt, check_prompt, is_chat
+
+# Text that alternates between prompt and output, or chat messages. Either ends with an output.
+Dialogue = list[str] | list[Message]
+
+# The columns that can hold a row's outputs. With several, the first wins: pairs often come with `messages` too.
+_SHAPES = ("chosen", "completion", "messages", "dialogue", "text")
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Row
+    dialogue: Dialogue
+    score: float
+    first_output: int  # messages before this one were given as the prompt, the assistant's too
+
+
+def read_scored(path: Path, columns: Mapping[str, str]) -> list[Row]:
+    rows = read_rows(path, columns, text_column="text")
+    for row in rows:
+        samples_of(row)
+    return rows
+
+
+def samples_of(row: Row) -> list[Sample]:
+    shape = _shape(row)
+    if shape is None:
+        raise row.error(
+            f"none of the columns {', '.join(_SHAPES)} is among {', '.join(row) or 'none'}; "
+            "name yours in the job, as `data.columns: {text: NAME}`"
+        )
+    scores = {"chosen": 1.0, "rejected": -1.0} if shape == "chosen" else {shape: _reward(row)}
+    given = len(row["prompt"]) if isinstance(row.get("prompt"), list) else 1
+    dialogues = {column: _dialogue(row, column) for column in scores}
+    return [
+        Sample(row, dialogue, scores[column], min(max(given, 1), len(dialogue) - 1))
+        for column, dialogue in dialogues.items()
+    ]
+
+
+def read_held_out(path: Path, columns: Mapping[str, str]) -> list[Row]:
+    """Prompts to evaluate on. A row shaped like a training row gives all that precedes its last output."""
+    scoring = ("reward", "rejected", *_SHAPES)
+    rows = read_rows(path, {ours: columns[ours] for ours in columns if ours not in scoring}, "prompt")
+    for row in rows:
+        # A file of prompts need not have the columns that only training reads.
+        row.update({ours: row[theirs] for ours, theirs in columns.items() if theirs in row})
+        if "prompt" not in row and (shape := _shape(row)):
+            before: list[Any] = _dialogue(row, shape)[:-1]
+            row["prompt"] = "".join(before) if isinstance(before[0], str) else before
+        if row.need("prompt") != "":
+            check_prompt(row)
+        if is_chat(row) != is_chat(rows[0]):
+            raise row.error(
+                f"plain and chat prompts are mixed; the first row ({rows[0].where}) is of the other kind"
+            )
+    return rows
+
+
+def _shape(row: Row) -> str | None:
+    return next((column for column in _SHAPES if row.get(column) is not None), None)
+
+
+def _dialogue(row: Row, column: str) -> Dialogue:
+    value = row.need(column)
+    if column in ("messages", "dialogue"):
+        return _checked(row, column, value)
+    prompt: Prompt = row.get("prompt") or ""
+    if prompt:
+        check_prompt(row)
+    if isinstance(value, str):
+        if isinstance(prompt, str):
+            return [prompt, value]
+        value = [{"role": "assistant", "content": value}]
+    if not isinstance(value, list):
+        raise row.error(f"'{column}' is {value!r:.40}; it must be text or a list of messages")
+    # Preference sets often hold the whole chat in `chosen`, and repeat its opening as `prompt`.
+    answers_only = value and isinstance(value[0], dict) and value[0].get("role") == "assistant"
+    if prompt and answers_only:
+        value = [*(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]), *value]
+    elif isinstance(prompt, list) and value[: len(prompt)] != prompt:
+        value = [*prompt, *value]
+    return _checked(row, column, value)
+
+
+def _checked(row: Row, column: str, turns: Any) -> Dialogue:
+    if not isinstance(turns, list) or not turns:
+        raise row.error(f"'{column}' is {turns!r:.40}; it must be a list of texts or of messages")
+    if all(isinstance(turn, str) for turn in turns):
+        if len(turns) % 2:
+            raise row.error(
+                f"'{column}' has {len(turns)} parts; it must alternate prompt, output, and end with an output"
+            )
+        return turns
+    for number, turn in enumerate(turns, 1):
+        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))):
+            raise row.error(f"message {number} of '{column}' needs a 'role' and a 'content', both text")
+    if turns[0]["role"] == "assistant" or turns[-1]["role"] != "assistant":
+        raise row.error(f"the chat in '{column}' must end with the assistant's message, and not begin with one")
+    return turns
+
+
+def _reward(row: Row) -> float:
+    given = row.need("reward")
+    try:
+        reward = float(given)  # a CSV cell is text, and a label may be true or false
+    except (TypeError, ValueError, OverflowError):
+        reward = math.nan
+    if not math.isfinite(reward):
+        raise row.error(f"the reward is {given!r:.40}; it must be a finite number")
+    return reward

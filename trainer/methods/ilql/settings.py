@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trainer.data.rows import Row
+from trainer.methods.ilql.samples import Sample, read_held_out, read_scored, samples_of
+from trainer.spec.fields import Count, Fraction, Natural, NonNegative, Section
+from trainer.spec.job import OptimizerSettings
+from trainer.text.lora_settings import TunedModelSettings
+from trainer.text.settings import DataSettings, TextJob
+
+Token = Natural | str  # an id, or text that is one token
+
+
+class IlqlSettings(Section):
+    expectile: Annotated[float, Field(gt=0, lt=1, strict=True)] = 0.7
+    gamma: Fraction = 0.99
+    cql_coef: NonNegative = 0.1
+    awac_coef: NonNegative = 1.0
+    awac_beta: NonNegative = 0.0
+    q_heads: Annotated[int, Field(ge=1, le=2, strict=True)] = 2
+    head_width: Count | None = None  # None is twice the model's hidden size
+    target_rate: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.1
+    target_every: Count = 5
+
+
+class IlqlDataSettings(DataSettings):
+    max_length: Annotated[int, Field(ge=2, strict=True)] | None = None  # None is the model's own limit
+    truncate: Literal["left", "right"] = "right"
+
+
+class MaskRule(Section):
+    after: Token | None = None  # None is after any token
+    forbid: Annotated[list[Token], Field(min_length=1)] | None = None
+    allow: Annotated[list[Token], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_list(self) -> Self:
+        if (self.forbid is None) == (self.allow is None):
+            raise ValueError("give either forbid or allow")
+        return self
+
+
+class GuidedSettings(Section):
+    beta: NonNegative | Annotated[list[NonNegative], Field(min_length=1)] = 1.0
+    logit_mask: list[MaskRule] = Field(default_factory=list)
+
+    def betas(self) -> list[float]:
+        """From the largest down."""
+        return sorted(set(self.beta), reverse=True) if isinstance(self.beta, list) else [self.beta]
+
+
+class IlqlJob(TextJob):
+    empty_prompts: ClassVar[bool] = True
+
+    model: TunedModelSettings
+    data: IlqlDataSettings
+    algorithm: IlqlSettings = IlqlSettings()
+    evaluation: GuidedSettings = GuidedSettings()
+    optimizer: OptimizerSettings = OptimizerSettings(lr=5e-5, betas=(0.9, 0.95), max_grad_norm=None)
+
+    def read_split(self, split: str) -> list[Row]:
+        read = read_scored if split == "train" else read_held_out
+        return read(Path(self.data.splits()[split]), self.data.columns)
+
+    def read_samples(self) -> list[Sample]:
+        return [sample for row in self.read_split("train") for sample in samples_of(row)]

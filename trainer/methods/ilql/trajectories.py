@@ -1,0 +1,130 @@
+"""From scored dialogues to tokens: which of them are actions, what is cut, and each sample's return."""
+
+import io
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from trainer.data.rows import Row
+from trainer.errors import InputError
+from trainer.methods.ilql import maths
+from trainer.methods.ilql.samples import Sample
+from trainer.methods.ilql.settings import IlqlDataSettings
+from trainer.text.codec import Codec
+from trainer.text.layout import Group
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A dialogue's tokens. The first is never an action, since nothing predicts it; the last always is."""
+
+    ids: list[int]
+    is_action: list[bool]
+
+    @property
+    def actions(self) -> int:
+        return sum(self.is_action)
+
+    def group(self) -> Group:
+        first = self.is_action.index(True)
+        return Group(self.ids[:first], [self.ids[first:]], [self.is_action[first:]])
+
+
+def trajectory_of(
+    parts: Sequence[Sequence[int]], limit: int | None, side: Literal["left", "right"], bos: int
+) -> Trajectory | None:
+    """Join (prompt, output, prompt, output...) and cut it from `side`. None if no output is left."""
+    tokens = [(token, number % 2 == 1) for number, part in enumerate(parts) for token in part]
+    if tokens[0][1]:
+        tokens.insert(0, (bos, False))
+    if limit is not None and len(tokens) > limit:
+        tokens = tokens[:limit] if side == "right" else tokens[-limit:]
+        if tokens[0][1]:
+            tokens[0] = (bos, False)
+    while tokens and not tokens[-1][1]:
+        tokens.pop()
+    return Trajectory([token for token, _ in tokens], [acts for _, acts in tokens]) if tokens else None
+
+
+class TrainingSet:
+    def __init__(self, samples: Sequence[Sample], codec: Codec, settings: IlqlDataSettings) -> None:
+        self._codec, self._side = codec, settings.truncate
+        self._limit = _limit(settings, codec)
+        self._empty_prompt = codec.encode_prompts([Row({"prompt": ""}, "an empty prompt")], 0)[0]
+        self.trajectories: list[Trajectory] = []
+        self.scores: list[float] = []
+        self.cut = self.dropped = 0
+        for sample in samples:
+            parts = self._encode(sample)
+            if trajectory := trajectory_of(parts, self._limit, self._side, self._empty_prompt[0]):
+                self.trajectories.append(trajectory)
+                self.scores.append(sample.score)
+                self.cut += len(trajectory.ids) < sum(map(len, parts))
+            else:
+                self.dropped += 1
+        if not self.trajectories:
+            raise InputError(
+                f"{settings.train}: every prompt fills all {self._limit} tokens, so no output is left; "
+                "raise data.max_length, or set data.truncate to left"
+            )
+        self.returns = maths.standardised(torch.tensor(self.scores, dtype=torch.float64)).float()
+
+    def describe(self) -> str:
+        """The first sample as the model meets it, the lengths of all, and what was lost."""
+        text = io.StringIO()
+        console = Console(file=text, width=100, markup=False, emoji=False, highlight=False, color_system=None)
+        console.print(self._first_sample(), self._lengths())
+        lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
+        lines.append(f"{len(self.scores)} samples, of which {self.cut} were cut; {self.dropped} more were dropped")
+        if self.cut or self.dropped:
+            effect = "a cut sample keeps its whole reward" if self._side == "right" else "each keeps its end"
+            lines[-1] += f" (to {self._limit} tokens, from the {self._side}: {effect})"
+        if min(self.scores) == max(self.scores):
+            lines.append("warning: all rewards are equal, so the heads have nothing to prefer")
+        return "\n".join(lines)
+
+    def _encode(self, sample: Sample) -> list[list[int]]:
+        codec, row = self._codec, sample.row
+        turns: list[Any] = sample.dialogue
+        if isinstance(turns[0], str):
+            # The opening gets the special tokens that a prompt gets in decoding, such as T5's EOS.
+            opening = codec.tokenizer(turns[0], verbose=False)["input_ids"] or self._empty_prompt
+            between = [codec.tokenizer.encode(turn, add_special_tokens=False) for turn in turns[1:-1]]
+            parts = [opening, *between, codec.encode_answer(Row({"prompt": turns[-2]}, row.where), turns[-1])]
+        else:
+            parts = codec.encode_dialogue(row, turns, sample.first_output)
+        if len(parts) > 2 and codec.config.is_encoder_decoder:
+            raise row.error(f"an encoder-decoder model takes one prompt and one output, not {len(parts) // 2}")
+        return parts
+
+    def _first_sample(self) -> Table:
+        table, first = Table("first sample", "", box=box.SIMPLE), self.trajectories[0]
+        for acts, run in groupby(zip(first.ids, first.is_action, strict=True), key=lambda pair: pair[1]):
+            text = self._codec.tokenizer.decode([token for token, _ in run])
+            table.add_row("output" if acts else "prompt", repr(text if len(text) < 400 else text[:400] + "..."))
+        table.add_row("reward", f"{self.scores[0]:g}, standardised to {self.returns[0]:.4g}")
+        return table
+
+    def _lengths(self) -> Table:
+        table = Table("tokens", "mean", "min", "max", box=box.SIMPLE)
+        for name, lengths in {
+            "prompt": [len(each.ids) - each.actions for each in self.trajectories],
+            "output": [each.actions for each in self.trajectories],
+            "total": [len(each.ids) for each in self.trajectories],
+        }.items():
+            table.add_row(name, f"{statistics.fmean(lengths):.1f}", str(min(lengths)), str(max(lengths)))
+        return table
+
+
+def _limit(settings: IlqlDataSettings, codec: Codec) -> int | None:
+    positions = getattr(codec.config.get_text_config(), "max_position_embeddings", None)
+    if settings.max_length and positions and settings.max_length > positions:
+        raise InputError(f"data.max_length is {settings.max_length}, but the model has {positions} positions")
+    return settings.max_length or positions
