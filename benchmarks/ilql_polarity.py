@@ -21,7 +21,7 @@ JOB = {
     "sampling": {"max_new_tokens": 24},
     "evaluation": {"beta": [0, 4, 16]},
     "optimizer": {"betas": [0.9, 0.999]},
-    "train": {"steps": 460, "batch_size": 16, "micro_batch_size": 8},  # about one pass over 7,464 lines
+    "train": {"steps": 460, "batch_size": 16},  # about one pass over 7,464 lines
 }
 
 

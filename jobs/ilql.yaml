@@ -10,7 +10,7 @@ data:                           # paths are relative to this file
   train: walks/train.jsonl      # prompt, completion and reward; dialogues and chosen/rejected pairs also do
   val: walks/val.txt            # prompts to decode from
 
-rewards:
+metrics:                        # for evaluation only; training reads its rewards from the data
   - {type: python, function: walks/walks.py:optimality}
 
 sampling:
@@ -18,6 +18,7 @@ sampling:
 
 evaluation:
   beta: [0, 1, 100]             # how far the advantage steers decoding; 0 only imitates the data
+  top_k: 10
 
 algorithm:
   expectile: 0.8                # towards 1, a state is worth its best action in the data and not its average one
@@ -25,10 +26,10 @@ algorithm:
   target_every: 5               # ...once in so many steps
 
 optimizer:
-  lr: 2.0e-4
-  schedule: constant
+  lr: 4.0e-4
+  schedule: linear
 
 train:
-  steps: 200
+  steps: 300
   batch_size: 100               # samples in a step, over all processes
-  eval_every: 50
+  eval_every: 100

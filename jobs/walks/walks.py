@@ -22,7 +22,9 @@ def draw_graph(random):
         np.fill_diagonal(edges, False)
         if edges.any(1).all():
             break
-    graph = {node: [NODES[column] for column in row.nonzero()[0]] for node, row in zip(NODES, edges, strict=True)}
+    graph = {
+        node: [NODES[column] for column in row.nonzero()[0]] for node, row in zip(NODES, edges, strict=True)
+    }
     return graph | {GOAL: [GOAL]}
 
 
@@ -49,7 +51,9 @@ def optimality_of(walk):
 
 
 def optimality(prompts, completions, **_):
-    return [optimality_of(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    return [
+        optimality_of(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)
+    ]
 
 
 def draw_walks(count=1000):
@@ -65,7 +69,9 @@ def draw_walks(count=1000):
 
 
 def write(folder):
-    rows = ({"prompt": walk[0], "completion": walk[1:], "reward": optimality_of(walk)} for walk in draw_walks())
+    rows = (
+        {"prompt": walk[0], "completion": walk[1:], "reward": optimality_of(walk)} for walk in draw_walks()
+    )
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "val.txt").write_text("".join(f"{node}\n" for node in NODES if node != GOAL) * 10)
 

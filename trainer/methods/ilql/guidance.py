@@ -18,11 +18,15 @@ from trainer.text.layout import Group
 from trainer.text.model import LanguageModel
 from trainer.text.task import Task
 
+_NOT_COMPARED = ("reward_std", "unscored", "prompts_truncated")
+
 
 class LogitMask:
     """Which tokens are forbidden after which. Tokens without a rule of their own share one row."""
 
-    def __init__(self, rules: Sequence[MaskRule], codec: Codec, vocabulary: int, device: torch.device) -> None:
+    def __init__(
+        self, rules: Sequence[MaskRule], codec: Codec, vocabulary: int, device: torch.device
+    ) -> None:
         self._codec, self._vocabulary = codec, vocabulary
         previous = sorted({self._id(rule.after) for rule in rules if rule.after is not None})
         row_of = torch.zeros(vocabulary, dtype=torch.long)
@@ -49,7 +53,11 @@ class LogitMask:
             raise InputError(f"evaluation.logit_mask leaves no token{where}{but}")
 
     def _id(self, token: int | str) -> int:
-        ids = [token] if isinstance(token, int) else self._codec.tokenizer.encode(token, add_special_tokens=False)
+        ids = (
+            [token]
+            if isinstance(token, int)
+            else self._codec.tokenizer.encode(token, add_special_tokens=False)
+        )
         unknown = self._codec.tokenizer.unk_token_id
         is_unknown = ids == [unknown] and token not in (unknown, self._codec.tokenizer.unk_token)
         if len(ids) != 1 or is_unknown or ids[0] >= self._vocabulary:
@@ -65,16 +73,19 @@ class GuidedPolicy:
     mask: LogitMask | None = None
 
     def predict(self, groups: Sequence[Group]) -> Output:
-        return self.model.predict(groups)
+        """For metrics of likelihood. It has no mask, under which a reference could be impossible."""
+        return self.steer(self.model.predict(groups), None)
 
-    def decoder(self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int) -> Decoder:
+    def decoder(
+        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
+    ) -> Decoder:
         last = [prompt[-1] for prompt in prompts for _ in range(siblings)]
         return _GuidedDecoder(self, self.model.decoder(prompts, siblings, width, new_tokens), last)
 
-    def steer(self, output: Output, previous: Tensor) -> Output:
+    def steer(self, output: Output, previous: Tensor | None) -> Output:
         """The sampler takes the top k of these scores, and then applies the temperature."""
         scores = output.logits.float()
-        if self.mask:
+        if self.mask and previous is not None:
             scores = scores.masked_fill(self.mask.after(previous.to(scores.device)), -torch.inf)
         if self.beta:
             scores = maths.guided(scores, *self.guide(output.hidden), self.beta)
@@ -105,14 +116,16 @@ class Sweep:
         if rules := job.evaluation.logit_mask:
             vocabulary, _ = model.master.get_output_embeddings().weight.shape
             mask = LogitMask(rules, task.codec, vocabulary, model.master.device)
-            mask.check_leaves_a_token(task.codec.stop_ids if job.decoding().min_new_tokens else [])
+            least, _ = job.evaluation.lengths(job.sampling)
+            mask.check_leaves_a_token(task.codec.stop_ids if least else [])
         self._policies = [GuidedPolicy(model, guide, beta, mask) for beta in job.evaluation.betas()]
 
     def evaluate(self, split: str) -> Report:
         """Every beta draws with the same noise, so their scores differ by the guidance alone."""
         reports = {policy.beta: self._task.evaluate(policy, split) for policy in self._policies}
         metrics = dict(reports[max(reports)].metrics)
-        for name in list(metrics) if len(reports) > 1 else ():
+        compared = [name for name in metrics if name not in _NOT_COMPARED and len(reports) > 1]
+        for name in compared:
             metrics |= {f"{name}@beta={beta:g}": report.metrics.get(name) for beta, report in reports.items()}
         samples = [sample | {"beta": beta} for beta, report in reports.items() for sample in report.samples]
         return Report(metrics, samples)

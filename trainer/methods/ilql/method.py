@@ -14,14 +14,14 @@ from trainer.methods.ilql.guidance import Sweep
 from trainer.methods.ilql.heads import Guide, Heads, scale_of
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
-from trainer.text.distribution import Distribution, Tokens
+from trainer.text.distribution import Tokens
 from trainer.text.layout import Group
 from trainer.text.lora import TrainedWeights, Tuning
-from trainer.text.model import LanguageModel
+from trainer.text.metrics.likelihood import RAW, tokens_per_pass
+from trainer.text.order import Order
 from trainer.text.pretrained import Source
-from trainer.text.task import ExportedPolicy, Task
+from trainer.text.task import Task, task_of_export
 
-_SOFTMAX = Distribution(stop_ids=())  # decoding settings play no part in training
 _CALIBRATION_SAMPLES = 64
 
 
@@ -30,10 +30,14 @@ class Ilql(Method):
 
     def __init__(self, job: IlqlJob, context: Context) -> None:
         self.job, self.context = job, context
+        self.libraries = (*job.libraries(), *(["peft"] if job.model.lora else []))
         self.task = Task(job, context, Source.of(job.model), job.eval_splits())
-        self.data = TrainingSet(job.read_samples(), self.task.codec, job.data)
+        self.data = TrainingSet(self.task.read_rows("train"), self.task.codec, job.data)
         self.train_rows = len(self.data.trajectories)
         context.say(self.data.describe())
+        self._order = Order(job, self.train_rows, job.data.weights(self.data.rows))
+        self._longest = max(len(trajectory.ids) for trajectory in self.data.trajectories)
+        self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
         self.tuning = Tuning(job.model)
         self.policy = self.task.load_policy(prepare=self.tuning.prepare)
         self.heads = self._new_heads()
@@ -43,15 +47,14 @@ class Ilql(Method):
         self.parts = {"policy": TrainedWeights(self.policy), "heads": self.heads, "optimizer": self.optimizer}
 
     def auto_micro_batch_size(self) -> int:
-        """Fewer tokens than other methods take, since each Q head has logits of its own."""
-        longest = max(len(trajectory.ids) for trajectory in self.data.trajectories)
-        return max(1, (2048 if self.context.device.type == "cuda" else 1280) // longest)
+        """Half the usual number of tokens, since each Q head has logits of its own."""
+        return max(1, tokens_per_pass(self.context) // (2 * self._longest))
 
     def step(self, step: int) -> Report:
         job, context = self.job, self.context
         if step == 1:
             self._warn_if_targets_lag()
-        rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
+        rows = self._order.rows(step)
         actions = sum(self.data.trajectories[row].actions for row in rows)
         with context.phase("train"):
             sums = self.accumulate(context.ranks.share(rows), actions)
@@ -71,7 +74,9 @@ class Ilql(Method):
         sums: dict[str, float] = {}
         for start in range(0, len(rows), self.context.micro_batch_size):
             if not self.context.stop_requested():
-                found = self._backward(by_length[start : start + self.context.micro_batch_size], actions_in_step)
+                found = self._backward(
+                    by_length[start : start + self.context.micro_batch_size], actions_in_step
+                )
                 sums = {name: sums.get(name, 0) + values.sum().item() for name, values in found.items()}
         return sums
 
@@ -86,16 +91,16 @@ class Ilql(Method):
         return terms | {"q": estimates.q.mean(0), "target_q": estimates.target_q.amin(0), "v": estimates.v}
 
     def estimate(self, groups: Sequence[Group]) -> maths.Estimates:
-        """Every head runs at the actions only, and over the whole vocabulary only where a softmax needs it."""
+        """Every head runs at the actions only, and over the whole vocabulary only for a softmax."""
         guide, dtype = self.heads.guide, self.context.dtype
-        output, taken = self.policy.predict(groups), Tokens.of(groups, self.context.device)
+        output, taken = self.policy.predict(groups, packed=True), Tokens.of(groups, self.context.device)
         states = guide.states(output.hidden)
         return maths.Estimates(
             q=torch.stack([head.at(states, taken.ids) for head in self.heads.q]),
             target_q=torch.stack([head.at(states.detach(), taken.ids) for head in guide.targets]),
             v=guide.v(states)[:, 0],
-            q_log_probs=torch.stack([_SOFTMAX.log_probs(head(states, dtype), taken) for head in self.heads.q]),
-            log_probs=_SOFTMAX.log_probs(output.logits, taken),
+            q_log_probs=torch.stack([RAW.log_probs(head(states, dtype), taken) for head in self.heads.q]),
+            log_probs=RAW.log_probs(output.logits, taken),
         )
 
     def evaluate(self, split: str) -> Report:
@@ -108,9 +113,8 @@ class Ilql(Method):
     @classmethod
     def open_export(cls, job: IlqlJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
         guide = Guide.load(folder).to(context.device)
-        bare = ExportedPolicy(job, context, folder, splits)
-        assert isinstance(bare.policy, LanguageModel)
-        return Sweep(job, bare.task, bare.policy, guide)
+        task = task_of_export(job, context, folder, splits)
+        return Sweep(job, task, task.load_policy(), guide)
 
     def _new_heads(self) -> Heads:
         settings, context = self.job.algorithm, self.context
@@ -132,6 +136,6 @@ class Ilql(Method):
         left = (1 - settings.target_rate) ** (self.context.steps // settings.target_every)
         if left > 0.5:
             self.context.say(
-                f"warning: after {self.context.steps} steps the target heads, which guide decoding, will still be "
-                f"{left:.0%} their initial weights. Raise algorithm.target_rate, or train for longer."
+                f"warning: after {self.context.steps} steps the target heads, which guide decoding, "
+                f"will still be {left:.0%} their initial weights. Raise algorithm.target_rate."
             )

@@ -1,18 +1,17 @@
 """Rows of scored text, in each of their shapes, read as dialogues. Nothing here needs a tokenizer."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from trainer.data.rows import Row, read_rows
-from trainer.text.prompts import Message, Prompt, check_prompt, is_chat
+from trainer.data.rows import Row
+from trainer.text.prompts import Message, Prompt, check_messages, check_prompt, check_prompts
+from trainer.text.settings import DataSettings
 
 # Text that alternates between prompt and output, or chat messages. Either ends with an output.
 Dialogue = list[str] | list[Message]
 
-# The columns that can hold a row's outputs. With several, the first wins: pairs often come with `messages` too.
+# The columns that can hold outputs. The first present wins: pairs often come with `messages` too.
 _SHAPES = ("chosen", "completion", "messages", "dialogue", "text")
 
 
@@ -23,12 +22,9 @@ class Sample:
     score: float
     first_output: int  # messages before this one were given as the prompt, the assistant's too
 
-
-def read_scored(path: Path, columns: Mapping[str, str]) -> list[Row]:
-    rows = read_rows(path, columns, text_column="text")
-    for row in rows:
-        samples_of(row)
-    return rows
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.dialogue[0], str)
 
 
 def samples_of(row: Row) -> list[Sample]:
@@ -47,22 +43,20 @@ def samples_of(row: Row) -> list[Sample]:
     ]
 
 
-def read_held_out(path: Path, columns: Mapping[str, str]) -> list[Row]:
+def read_held_out(data: DataSettings, split: str) -> list[Row]:
     """Prompts to evaluate on. A row shaped like a training row gives all that precedes its last output."""
-    scoring = ("reward", "rejected", *_SHAPES)
-    rows = read_rows(path, {ours: columns[ours] for ours in columns if ours not in scoring}, "prompt")
+    # A file of prompts need not have the columns that only training reads.
+    needed = {
+        ours: theirs for ours, theirs in data.columns.items() if ours not in (*_SHAPES, "rejected", "reward")
+    }
+    rows = data.model_copy(update={"columns": needed}).read(split, "prompt")
     for row in rows:
-        # A file of prompts need not have the columns that only training reads.
-        row.update({ours: row[theirs] for ours, theirs in columns.items() if theirs in row})
-        if "prompt" not in row and (shape := _shape(row)):
+        row.update({ours: row[theirs] for ours, theirs in data.columns.items() if theirs in row})
+        shape = _shape(row)
+        if shape and ("prompt" not in row or shape in ("messages", "dialogue")):
             before: list[Any] = _dialogue(row, shape)[:-1]
             row["prompt"] = "".join(before) if isinstance(before[0], str) else before
-        if row.need("prompt") != "":
-            check_prompt(row)
-        if is_chat(row) != is_chat(rows[0]):
-            raise row.error(
-                f"plain and chat prompts are mixed; the first row ({rows[0].where}) is of the other kind"
-            )
+    check_prompts([row for row in rows if row.get("prompt") != ""])
     return rows
 
 
@@ -74,8 +68,8 @@ def _dialogue(row: Row, column: str) -> Dialogue:
     value = row.need(column)
     if column in ("messages", "dialogue"):
         return _checked(row, column, value)
-    prompt: Prompt = row.get("prompt") or ""
-    if prompt:
+    prompt: Prompt = "" if row.get("prompt") is None else row["prompt"]
+    if prompt != "":
         check_prompt(row)
     if isinstance(value, str):
         if isinstance(prompt, str):
@@ -101,11 +95,11 @@ def _checked(row: Row, column: str, turns: Any) -> Dialogue:
                 f"'{column}' has {len(turns)} parts; it must alternate prompt, output, and end with an output"
             )
         return turns
-    for number, turn in enumerate(turns, 1):
-        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))):
-            raise row.error(f"message {number} of '{column}' needs a 'role' and a 'content', both text")
+    check_messages(row, turns, f"'{column}'")
     if turns[0]["role"] == "assistant" or turns[-1]["role"] != "assistant":
-        raise row.error(f"the chat in '{column}' must end with the assistant's message, and not begin with one")
+        raise row.error(
+            f"the chat in '{column}' must end with the assistant's message, and not begin with one"
+        )
     return turns
 
 

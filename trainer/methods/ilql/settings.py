@@ -1,14 +1,13 @@
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from trainer.data.rows import Row
-from trainer.methods.ilql.samples import Sample, read_held_out, read_scored, samples_of
+from trainer.methods.ilql.samples import read_held_out, samples_of
 from trainer.spec.fields import Count, Fraction, Natural, NonNegative, Section
 from trainer.spec.job import OptimizerSettings
 from trainer.text.lora_settings import TunedModelSettings
-from trainer.text.settings import DataSettings, TextJob
+from trainer.text.settings import DataSettings, EvaluationSettings, TextJob
 
 Token = Natural | str  # an id, or text that is one token
 
@@ -27,7 +26,11 @@ class IlqlSettings(Section):
 
 class IlqlDataSettings(DataSettings):
     max_length: Annotated[int, Field(ge=2, strict=True)] | None = None  # None is the model's own limit
-    truncate: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] = "right"
+
+    @model_validator(mode="after")
+    def _has_a_limit_to_truncate_to(self) -> Self:
+        return self  # here there always is one
 
 
 class MaskRule(Section):
@@ -42,7 +45,7 @@ class MaskRule(Section):
         return self
 
 
-class GuidedSettings(Section):
+class GuidedSettings(EvaluationSettings):
     beta: NonNegative | Annotated[list[NonNegative], Field(min_length=1)] = 1.0
     logit_mask: list[MaskRule] = Field(default_factory=list)
 
@@ -61,8 +64,10 @@ class IlqlJob(TextJob):
     optimizer: OptimizerSettings = OptimizerSettings(lr=5e-5, betas=(0.9, 0.95), max_grad_norm=None)
 
     def read_split(self, split: str) -> list[Row]:
-        read = read_scored if split == "train" else read_held_out
-        return read(Path(self.data.splits()[split]), self.data.columns)
-
-    def read_samples(self) -> list[Sample]:
-        return [sample for row in self.read_split("train") for sample in samples_of(row)]
+        if split != "train":
+            return self.check_scorable(split, read_held_out(self.data, split))
+        rows = self.data.read(split, "text")
+        for row in rows:
+            samples_of(row)
+        self.data.weights(rows)
+        return rows

@@ -15,7 +15,7 @@ from rich.table import Table
 from trainer.data.rows import Row
 from trainer.errors import InputError
 from trainer.methods.ilql import maths
-from trainer.methods.ilql.samples import Sample
+from trainer.methods.ilql.samples import Sample, samples_of
 from trainer.methods.ilql.settings import IlqlDataSettings
 from trainer.text.codec import Codec
 from trainer.text.layout import Group
@@ -54,25 +54,31 @@ def trajectory_of(
 
 
 class TrainingSet:
-    def __init__(self, samples: Sequence[Sample], codec: Codec, settings: IlqlDataSettings) -> None:
-        self._codec, self._side = codec, settings.truncate
+    def __init__(self, rows: Sequence[Row], codec: Codec, settings: IlqlDataSettings) -> None:
+        self._codec, self._side = codec, settings.truncation_side
         self._limit = _limit(settings, codec)
-        self._empty_prompt = codec.encode_prompts([Row({"prompt": ""}, "an empty prompt")], 0)[0]
+        bos = codec.tokenize_prompts([Row({"prompt": ""}, "the empty prompt")])[0][0]
         self.trajectories: list[Trajectory] = []
         self.scores: list[float] = []
+        self.rows: list[Row] = []
         self.cut = self.dropped = 0
-        for sample in samples:
+        for sample in (sample for row in rows for sample in samples_of(row)):
             parts = self._encode(sample)
-            if trajectory := trajectory_of(parts, self._limit, self._side, self._empty_prompt[0]):
+            whole = sum(map(len, parts))
+            if settings.max_prompt_tokens and len(parts[0]) > settings.max_prompt_tokens:
+                opening = Row({"prompt": sample.dialogue[0] if sample.is_plain else []}, sample.row.where)
+                parts[0] = codec.truncated(opening, parts[0], settings.max_prompt_tokens, self._side)
+            if trajectory := trajectory_of(parts, self._limit, self._side, bos):
                 self.trajectories.append(trajectory)
                 self.scores.append(sample.score)
-                self.cut += len(trajectory.ids) < sum(map(len, parts))
+                self.rows.append(sample.row)
+                self.cut += len(trajectory.ids) < whole
             else:
                 self.dropped += 1
         if not self.trajectories:
             raise InputError(
                 f"{settings.train}: every prompt fills all {self._limit} tokens, so no output is left; "
-                "raise data.max_length, or set data.truncate to left"
+                "raise data.max_length, or set data.truncation_side to left"
             )
         self.returns = maths.standardised(torch.tensor(self.scores, dtype=torch.float64)).float()
 
@@ -82,10 +88,11 @@ class TrainingSet:
         console = Console(file=text, width=100, markup=False, emoji=False, highlight=False, color_system=None)
         console.print(self._first_sample(), self._lengths())
         lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip()]
-        lines.append(f"{len(self.scores)} samples, of which {self.cut} were cut; {self.dropped} more were dropped")
-        if self.cut or self.dropped:
-            effect = "a cut sample keeps its whole reward" if self._side == "right" else "each keeps its end"
-            lines[-1] += f" (to {self._limit} tokens, from the {self._side}: {effect})"
+        lines.append(
+            f"{len(self.scores)} samples, of which {self.cut} were cut; {self.dropped} more were dropped"
+        )
+        if self.cut and self._side == "right":
+            lines.append("a sample that lost its end keeps its whole reward; data.max_length sets the limit")
         if min(self.scores) == max(self.scores):
             lines.append("warning: all rewards are equal, so the heads have nothing to prefer")
         return "\n".join(lines)
@@ -93,22 +100,26 @@ class TrainingSet:
     def _encode(self, sample: Sample) -> list[list[int]]:
         codec, row = self._codec, sample.row
         turns: list[Any] = sample.dialogue
-        if isinstance(turns[0], str):
+        if sample.is_plain:
             # The opening gets the special tokens that a prompt gets in decoding, such as T5's EOS.
-            opening = codec.tokenizer(turns[0], verbose=False)["input_ids"] or self._empty_prompt
+            opening = codec.tokenize_prompts([Row({"prompt": turns[0]}, row.where)])[0]
             between = [codec.tokenizer.encode(turn, add_special_tokens=False) for turn in turns[1:-1]]
             parts = [opening, *between, codec.encode_answer(Row({"prompt": turns[-2]}, row.where), turns[-1])]
         else:
             parts = codec.encode_dialogue(row, turns, sample.first_output)
         if len(parts) > 2 and codec.config.is_encoder_decoder:
-            raise row.error(f"an encoder-decoder model takes one prompt and one output, not {len(parts) // 2}")
+            raise row.error(
+                f"an encoder-decoder model takes one prompt and one output, not {len(parts) // 2}"
+            )
         return parts
 
     def _first_sample(self) -> Table:
         table, first = Table("first sample", "", box=box.SIMPLE), self.trajectories[0]
         for acts, run in groupby(zip(first.ids, first.is_action, strict=True), key=lambda pair: pair[1]):
             text = self._codec.tokenizer.decode([token for token, _ in run])
-            table.add_row("output" if acts else "prompt", repr(text if len(text) < 400 else text[:400] + "..."))
+            table.add_row(
+                "output" if acts else "prompt", repr(text if len(text) < 400 else text[:400] + "...")
+            )
         table.add_row("reward", f"{self.scores[0]:g}, standardised to {self.returns[0]:.4g}")
         return table
 

@@ -1,0 +1,183 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tests.support.running import load
+from trainer.errors import InputError
+from trainer.methods.ilql import maths
+from trainer.methods.ilql.trajectories import TrainingSet, trajectory_of
+from trainer.text.codec import Codec
+from trainer.text.layout import lay_out
+from trainer.text.pretrained import Source
+
+BOS = 99
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def job_with(rows, *overrides, split="train"):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return load("ilql.yaml", f"data.{split}=rows.jsonl", "data.max_length=null", *overrides)
+
+
+def training_set(job):
+    return TrainingSet(job.read_split("train"), Codec(Source.of(job.model), empty_prompts=True), job.data)
+
+
+def spelt(trajectory):
+    """The tokens, with the actions in capitals."""
+    words = (tiny.WORDS[token] for token in trajectory.ids)
+    return " ".join(w.upper() if acts else w for w, acts in zip(words, trajectory.is_action, strict=True))
+
+
+def test_actions_are_read_where_they_are_predicted_and_successors_skip_prompts():
+    group = trajectory_of([[10, 11], [12, 13], [14], [15, 16]], None, "right", BOS).group()
+    layout = lay_out([group], False, torch.device("cpu"), torch.float32)
+    positions = layout.predicting[torch.tensor(group.scored[0])]
+    assert positions.tolist() == [1, 2, 4, 5]
+    # With each state valued at its position, a target shows the successor: 2, 4, 5, and then none.
+    targets = maths.td_targets(positions.float(), torch.tensor([0.0]), torch.tensor([4]), gamma=1)
+    assert targets.tolist() == [2, 4, 5, 0]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"), [([0, 1], [-0.7071, 0.7071]), ([3], [0]), ([0.1] * 3, [0] * 3)]
+)
+def test_scores_are_standardised(scores, expected):
+    assert maths.standardised(torch.tensor(scores).double()).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 4)), min_size=1, max_size=3),
+    limit=st.integers(2, 26),
+    side=st.sampled_from(["left", "right"]),
+)
+def test_a_cut_dialogue_fits_and_only_its_outputs_are_actions(sizes, limit, side):
+    numbers = iter(range(BOS))
+    parts = [[next(numbers) for _ in range(size)] for pair in sizes for size in pair]
+    outputs = {token for part in parts[1::2] for token in part}
+    trajectory = trajectory_of(parts, limit, side, BOS)
+    if side == "right" and len(parts[0]) >= limit:
+        assert trajectory is None
+        return
+    assert len(trajectory.ids) <= limit
+    assert not trajectory.is_action[0] and trajectory.is_action[-1]
+    assert trajectory.is_action == [token in outputs for token in trajectory.ids]
+    kept = [token for token in trajectory.ids if token != BOS]
+    assert kept == list(range(kept[0], kept[-1] + 1))
+    assert kept[0] == 0 if side == "right" else kept[-1] == max(outputs)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "a b"}, "<bos> A B <EOS>"),
+        ({"prompt": "a", "completion": " b"}, "<bos> a B <EOS>"),
+        ({"prompt": "a", "completion": " b <eos>"}, "<bos> a B <EOS>"),
+        ({"dialogue": ["a", "b", "c", "d"]}, "<bos> a B c D <EOS>"),
+        ({"prompt": [user("a")], "completion": "b"}, "<bos> <user> a <end> <assistant> B <END>"),
+        (
+            {"messages": [user("a"), assistant("b"), user("c"), assistant("d")]},
+            "<bos> <user> a <end> <assistant> B <END> <user> c <end> <assistant> D <END>",
+        ),
+        (
+            {"prompt": [user("a"), assistant("b"), user("c")], "completion": [assistant("d")]},
+            "<bos> <user> a <end> <assistant> b <end> <user> c <end> <assistant> D <END>",
+        ),
+    ],
+)
+def test_each_shape_of_row_becomes_tokens(project, row, expected):
+    assert [spelt(each) for each in training_set(job_with([row | {"reward": 1}])).trajectories] == [expected]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("a")], "chosen": "b", "rejected": "c"},
+        {"prompt": "a", "chosen": [assistant("b")], "rejected": [assistant("c")]},
+        {"chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("c")]},
+        {"prompt": "a", "chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("c")]},
+    ],
+)
+def test_a_pair_is_two_samples(project, row):
+    data = training_set(job_with([row]))
+    asked = "<bos> <user> a <end> <assistant>"
+    assert [spelt(each) for each in data.trajectories] == [f"{asked} B <END>", f"{asked} C <END>"]
+    assert data.scores == [1, -1]
+
+
+def test_a_table_with_its_own_column_names_trains_beside_plain_prompts(project):
+    Path("rows.csv").write_text("review,stars\na b,5\nc,1.5\n")
+    job = load("ilql.yaml", "data.train=rows.csv", "data.columns={text: review, reward: stars}")
+    assert training_set(job).scores == [5, 1.5]
+    assert job.read_data()["val"][0]["prompt"] == "b"
+
+
+def test_what_is_cut_or_dropped_is_counted_and_shown(project):
+    pairs = [("a", " b", 1), ("a", " b c d e", 0), ("a b c d", " e", 7)]
+    rows = [{"prompt": prompt, "completion": text, "reward": reward} for prompt, text, reward in pairs]
+    right = training_set(job_with(rows, "data.max_length=4"))
+    assert [spelt(each) for each in right.trajectories] == ["<bos> a B <EOS>", "<bos> a B C"]
+    assert right.returns.tolist() == pytest.approx([0.7071, -0.7071], abs=1e-4)
+    shown = [" ".join(line.split()) for line in right.describe().splitlines()]
+    assert {"prompt '<bos> a'", "output 'b <eos>'", "prompt 2.0 2 2", "total 4.0 4 4"} <= set(shown)
+    assert "2 samples, of which 1 were cut; 1 more were dropped" in shown
+    left = training_set(job_with(rows, "data.max_length=4", "data.truncation_side=left"))
+    assert [spelt(each) for each in left.trajectories[1:]] == ["<bos> D E <EOS>", "c d E <EOS>"]
+    assert (left.cut, left.dropped) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text": "a"}, "no column 'reward'"),
+        ({"text": "a", "reward": "good"}, "the reward is 'good'"),
+        ({"text": "a", "reward": float("nan")}, "the reward is nan"),
+        ({"answer": "a", "reward": 1}, "none of the columns"),
+        ({"prompt": "a", "chosen": "b"}, "no column 'rejected'"),
+        ({"prompt": "a", "completion": 3, "reward": 1}, "'completion' is 3"),
+        ({"dialogue": ["a", "b", "c"], "reward": 1}, "has 3 parts"),
+        ({"messages": [user("a")], "reward": 1}, "must end with the assistant's message"),
+        ({"messages": [user("a"), {"role": "assistant"}], "reward": 1}, "message 2 of 'messages'"),
+    ],
+)
+def test_a_bad_row_is_named_without_a_model(project, row, cause):
+    with pytest.raises(InputError, match=rf"rows\.jsonl:2: .*{cause}"):
+        job_with([{"text": "a", "reward": 1}, row]).read_data()
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("model.name=models/t5", r"rows\.jsonl:1: an encoder-decoder model takes one prompt and one output"),
+        ("data.max_length=2", "no output is left"),
+        ("data.max_length=65", "the model has 64 positions"),
+    ],
+)
+def test_data_that_does_not_suit_the_model_is_refused(project, override, cause):
+    with pytest.raises(InputError, match=cause):
+        training_set(job_with([{"dialogue": ["a", "b", "c", "d"], "reward": 1}], override))
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"text": "a b", "reward": 1}, ""),
+        ({"prompt": "a", "completion": "b"}, "a"),
+        ({"dialogue": ["a", " b", " c", " d"]}, "a b c"),
+        ({"messages": [user("a"), assistant("b")]}, [user("a")]),
+    ],
+)
+def test_a_scored_row_can_be_evaluated_on(project, row, prompt):
+    assert job_with([row], split="val").read_split("val")[0]["prompt"] == prompt
