@@ -19,7 +19,7 @@ JOB = {
     "extends": "ilql-sentiment",
     "data": {"train": "train.jsonl", "val": "val.jsonl"},
     "sampling": {"max_new_tokens": 24},
-    "evaluation": {"beta": [0, 4, 16]},
+    "evaluation": {"beta": [0, 8, 32]},
     "optimizer": {"betas": [0.9, 0.999]},
     "train": {"steps": 460, "batch_size": 16},  # about one pass over 7,464 lines
 }

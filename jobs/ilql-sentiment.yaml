@@ -20,7 +20,7 @@ sampling:
   max_new_tokens: 16
 
 evaluation:
-  beta: [0, 4]                  # how far the advantage steers decoding; 0 only imitates the data
+  beta: [0, 4, 16]              # how far the advantage steers decoding; 0 only imitates the data
   top_k: 20
 
 algorithm:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from tests.support.running import load
+from tests.support.running import build, load
 from trainer.errors import InputError
 from trainer.methods.ilql import maths
 from trainer.methods.ilql.trajectories import TrainingSet, trajectory_of
@@ -136,6 +136,14 @@ def test_what_is_cut_or_dropped_is_counted_and_shown(project):
     left = training_set(job_with(rows, "data.max_length=4", "data.truncation_side=left"))
     assert [spelt(each) for each in left.trajectories[1:]] == ["<bos> D E <EOS>", "c d E <EOS>"]
     assert (left.cut, left.dropped) == (2, 0)
+    openings = training_set(job_with(rows, "data.max_prompt_tokens=3"))
+    assert (spelt(openings.trajectories[2]), openings.cut) == ("<bos> a b E <EOS>", 1)
+
+
+def test_a_row_with_no_weight_is_never_drawn(project):
+    job_with([{"text": "a b c", "reward": 1, "w": 0}, {"text": "a", "reward": 0, "w": 1}])
+    method = build("ilql.yaml", "data.train=rows.jsonl", "data.weighted_by=w", "train.batch_size=8")
+    assert method.step(1).metrics["tokens"] == 8 * 2
 
 
 @pytest.mark.parametrize(
@@ -147,6 +155,7 @@ def test_what_is_cut_or_dropped_is_counted_and_shown(project):
         ({"answer": "a", "reward": 1}, "none of the columns"),
         ({"prompt": "a", "chosen": "b"}, "no column 'rejected'"),
         ({"prompt": "a", "completion": 3, "reward": 1}, "'completion' is 3"),
+        ({"prompt": "a", "completion": ["b", "c"], "reward": 1}, "must be text or a list of messages"),
         ({"dialogue": ["a", "b", "c"], "reward": 1}, "has 3 parts"),
         ({"messages": [user("a")], "reward": 1}, "must end with the assistant's message"),
         ({"messages": [user("a"), {"role": "assistant"}], "reward": 1}, "message 2 of 'messages'"),

@@ -75,7 +75,7 @@ def _dialogue(row: Row, column: str) -> Dialogue:
         if isinstance(prompt, str):
             return [prompt, value]
         value = [{"role": "assistant", "content": value}]
-    if not isinstance(value, list):
+    if not isinstance(value, list) or (prompt and any(isinstance(turn, str) for turn in value)):
         raise row.error(f"'{column}' is {value!r:.40}; it must be text or a list of messages")
     # Preference sets often hold the whole chat in `chosen`, and repeat its opening as `prompt`.
     answers_only = value and isinstance(value[0], dict) and value[0].get("role") == "assistant"

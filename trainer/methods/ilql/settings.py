@@ -47,6 +47,7 @@ class MaskRule(Section):
 
 class GuidedSettings(EvaluationSettings):
     beta: NonNegative | Annotated[list[NonNegative], Field(min_length=1)] = 1.0
+    top_k: Count | None = 20  # keeps a large beta from reaching for tokens that the model finds absurd
     logit_mask: list[MaskRule] = Field(default_factory=list)
 
     def betas(self) -> list[float]:
