@@ -88,7 +88,8 @@ class GuidedPolicy:
         if self.mask and previous is not None:
             scores = scores.masked_fill(self.mask.after(previous.to(scores.device)), -torch.inf)
         if self.beta:
-            scores = maths.guided(scores, *self.guide(output.hidden), self.beta)
+            target_q, v = self.guide(output.hidden)
+            scores = maths.guided(scores, target_q, v, self.beta)
         return Output(scores, output.hidden)
 
 

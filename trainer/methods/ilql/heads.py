@@ -1,7 +1,9 @@
 """The Q and V heads, which read the hidden state that the language model's own head reads."""
 
 import copy
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -43,6 +45,11 @@ class Head(nn.Module):
         """[N] one output for each state, in fp32 and without computing the rest."""
         weights, biases = (part.index_select(0, tokens) for part in (self.outer.weight, self.outer.bias))
         return (self.inner(states).relu() * weights).sum(1) + biases
+
+
+def values_at(heads: Iterable[Any], states: Tensor, tokens: Tensor) -> Tensor:
+    """[I, N] each head's value of the tokens taken."""
+    return torch.stack([head.at(states, tokens) for head in heads])
 
 
 class Guide(nn.Module):

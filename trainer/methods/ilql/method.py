@@ -11,7 +11,7 @@ from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
 from trainer.methods.ilql import maths
 from trainer.methods.ilql.guidance import Sweep
-from trainer.methods.ilql.heads import Guide, Heads, scale_of
+from trainer.methods.ilql.heads import Guide, Heads, scale_of, values_at
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
 from trainer.text.distribution import Tokens
@@ -96,8 +96,8 @@ class Ilql(Method):
         output, taken = self.policy.predict(groups, packed=True), Tokens.of(groups, self.context.device)
         states = guide.states(output.hidden)
         return maths.Estimates(
-            q=torch.stack([head.at(states, taken.ids) for head in self.heads.q]),
-            target_q=torch.stack([head.at(states.detach(), taken.ids) for head in guide.targets]),
+            q=values_at(self.heads.q, states, taken.ids),
+            target_q=values_at(guide.targets, states.detach(), taken.ids),
             v=guide.v(states)[:, 0],
             q_log_probs=torch.stack([RAW.log_probs(head(states, dtype), taken) for head in self.heads.q]),
             log_probs=RAW.log_probs(output.logits, taken),
