@@ -65,11 +65,15 @@ def evaluate(
 
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
     job, run = _finished_run(
-        folder, [*(overrides or ()), *given], needs_files=(f"data.{split}", "rewards", "metrics")
+        folder,
+        [*(overrides or ()), *given],
+        needs_files=(f"data.{split}", "data.loader", "rewards", "metrics"),
     )
     if split not in job.eval_splits():
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
-    hub.fetch(job, quiet=as_json, skip=("model.", "first."))
+    hub.fetch(
+        job, quiet=as_json, skip=("first.",) if job.evaluates_against_its_start() else ("model.", "first.")
+    )
 
     from trainer.inference import open_export
 
@@ -133,7 +137,7 @@ def _finished_run(
         raise InputError(
             f"the run in {run.path} has no export yet: it is {run.result().get('status', 'not started')}"
         )
-    lock = Lock.read(run.lock)
+    lock = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
     document = loading.from_dict(lock.asked_job(), str(run.lock), run.path.absolute())
     job = loading.resolve(document, overrides, methods.SCHEMAS, only=needs_files)
     return lock.pins_for(job).revisions().apply(job), run
