@@ -111,7 +111,9 @@ def test_gradient_and_evaluation_are_the_same_on_three_ranks(job, unbroken, on_t
     assert Lock.read(run.lock).ranks == 3
     assert_same_gradient(run, unbroken)
     found, expected = (each.result()["metrics"]["val"]["before"] for each in (run, unbroken))
-    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert found[name] == (None if value is None else pytest.approx(value, rel=1e-4, abs=1e-6)), name
 
 
 def test_export_reloads_and_scores_as_the_trained_model_did(job, unbroken):

@@ -32,7 +32,7 @@ def receive(path: Path, count: str) -> None:
         with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as archive:
             for _ in range(int(count)):
                 member = archive.next()
-                source = member and archive.extractfile(member)
+                source = archive.extractfile(member) if member else None
                 if member is None or source is None:
                     raise EOFError("the upload ended early")
                 (partial / member.name).parent.mkdir(parents=True, exist_ok=True)
