@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 
 from tests.conformance import first_gradients
-from tests.support import tiny
+from tests.support import tiny, tiny_images
 from tests.support.running import curve, load, prepared, train
 from trainer import inference, methods
 from trainer.runs.compare import compare
@@ -27,7 +27,8 @@ CASES = sorted(path.stem for path in tiny.JOBS.glob("*.yaml"))
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory, tiny_models):
-    return tiny.write_project(tmp_path_factory.mktemp("conformance") / "project", tiny_models)
+    project = tiny.write_project(tmp_path_factory.mktemp("conformance") / "project", tiny_models)
+    return tiny_images.write_inputs(project)
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 from tests.support import tiny
 from tests.support.running import build, curve, said, train
 from trainer.methods.rloo import maths
+from trainer.rewards.advantages import leave_one_out
 
 
 def advantages(*groups):
-    return maths.leave_one_out(torch.tensor(groups, dtype=torch.float64)).tolist()
+    return leave_one_out(torch.tensor(groups, dtype=torch.float64)).tolist()
 
 
 def test_advantages_worked_by_hand():
@@ -42,7 +43,7 @@ def test_the_expected_gradient_is_the_exact_one_with_kl(k):
         drawn = torch.tensor([actions])
         chance = log_pi[drawn].sum().exp().item()
         returns = maths.penalised(rewards[drawn], log_pi[drawn], log_ref[drawn], 0.3)
-        ours += chance * maths.loss(log_pi[drawn], maths.leave_one_out(returns), k)
+        ours += chance * maths.loss(log_pi[drawn], leave_one_out(returns), k)
         with_mean_baseline += chance * maths.loss(log_pi[drawn], returns - returns.mean(), k)
     exact, found, biased = (
         torch.autograd.grad(value, logits, retain_graph=True)[0]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -71,9 +72,8 @@ def evaluate(
     )
     if split not in job.eval_splits():
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
-    hub.fetch(
-        job, quiet=as_json, skip=("first.",) if job.evaluates_against_its_start() else ("model.", "first.")
-    )
+    needs_start = job.evaluates_against_its_start() or job.export_needs_its_start()
+    hub.fetch(job, quiet=as_json, skip=("first.",) if needs_start else ("model.", "first."))
 
     from trainer.inference import open_export
 
@@ -90,12 +90,16 @@ def predict(
         list[str] | None, typer.Argument(help="Inputs. [default: the lines of standard input]")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="A data file of inputs.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for images, if the model makes them.")] = Path(
+        "images"
+    ),
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
     """Use a run's exported model."""
     from trainer.data.rows import Row, read_rows
     from trainer.runs.console import printable
+    from trainer.supervisor import hub
 
     job, run = _finished_run(folder, overrides or [], needs_files=())
     if data:
@@ -112,10 +116,28 @@ def predict(
             "nothing to predict from; give inputs as arguments, on standard input, or with --data"
         )
 
+    if job.export_needs_its_start():
+        hub.fetch(job, quiet=as_json, skip=("first.", "rewards."))
+
     from trainer.inference import open_export
 
     for record in open_export(job, run, []).predict(rows):
+        if "png" in record:
+            file = _save_image(record.pop("png"), out)
+            record |= {"image": str(file), "text": f"{file}  {record['text']}"}
         print(json.dumps(record) if as_json else printable(record["text"]), flush=True)
+
+
+def _save_image(png: bytes, folder: Path) -> Path:
+    """Under the first free number, so that no earlier image is lost."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = {entry.name for entry in folder.iterdir()}
+        file = folder / next(name for number in count(1) if (name := f"{number:04d}.png") not in taken)
+        file.write_bytes(png)
+    except OSError as error:
+        raise InputError(f"--out: cannot write into {folder}: {error.strerror}") from None
+    return file
 
 
 def _finished_run(

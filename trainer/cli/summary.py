@@ -21,6 +21,8 @@ def show_summary(run: RunDirectory) -> None:
             terminal.print(_samples(run, split, result["exported_step"]))
     else:
         print(*scores_lines(result), sep="\n", end="\n" if result["metrics"] else "")
+    for picture in sorted(run.samples.glob(f"*-{result['exported_step']:06d}.png")):
+        print(f"picture: {picture}")
     print(f"finished {result['step']} steps; the model is in {run.export}")
 
 

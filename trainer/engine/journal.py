@@ -39,7 +39,7 @@ class Journal:
         run = self._run
         run.metrics.rewind(step)
         run.train_samples.rewind(step)
-        for file in run.samples.glob("*-[0-9]*.jsonl"):
+        for file in (*run.samples.glob("*-[0-9]*.jsonl"), *run.samples.glob("*-[0-9]*.png")):
             if int(file.stem.rpartition("-")[2]) > step:
                 file.unlink()
         run.update_result(status="running", step=step, steps=steps, weights_sha256=None, metrics=None)
@@ -55,19 +55,22 @@ class Journal:
         self._run.train_samples.append({"step": record["step"]} | sample for sample in samples)
         self._run.metrics.append([record])
         self._run.update_result(step=record["step"])
-        self._trackers.log(record)
+        self._trackers.log(record, {})
         self._display.show(record)
 
     def log_evaluation(self, record: Record, report: Report) -> None:
         self._fence()
-        self.keep_predictions(record["split"], record["step"], report)
+        split, step = record["split"], record["step"]
+        self.keep_predictions(split, step, report)
         self._run.metrics.append([record])
-        self._trackers.log(record)
-        self._console.say(f"{record['split']} at {record['step']}:  {numbers(report.metrics)}")
+        self._trackers.log(record, {name: self._run.picture(split, name, step) for name in report.pictures})
+        self._console.say(f"{split} at {step}:  {numbers(report.metrics)}")
 
     def keep_predictions(self, split: str, step: int, report: Report) -> None:
         if report.samples:
             files.write_text(self._run.predictions(split, step).path, records.to_lines(report.samples))
+        for name, png in report.pictures.items():
+            files.write_bytes(self._run.picture(split, name, step), png)
 
     def save(self, step: int, evaluations: Sequence[Record]) -> None:
         def fill(folder: Path) -> None:

@@ -57,6 +57,7 @@ class Report:
 
     metrics: dict[str, float | None]
     samples: list[Record] = field(default_factory=list)
+    pictures: dict[str, bytes] = field(default_factory=dict)  # an evaluation's PNGs; rank 0's are kept
 
 
 class Stateful(Protocol):
@@ -73,7 +74,7 @@ class Exported(Protocol):
     def evaluate(self, split: str) -> Report: ...
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
-        """A record for each row. Its "text" is what `rlk predict` prints without `--json`."""
+        """A record for each row. `rlk predict` prints its "text", and saves its "png" if it has one."""
 
 
 class Method(ABC):

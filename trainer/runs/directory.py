@@ -58,6 +58,9 @@ class RunDirectory:
     def predictions(self, split: str, step: int) -> Records:
         return Records(self.samples / f"{split}-{step:06d}.jsonl")
 
+    def picture(self, split: str, name: str, step: int) -> Path:
+        return self.samples / f"{split}-{name}-{step:06d}.png"
+
     def stages(self, job: Job) -> list["RunDirectory"]:
         """A directory for each of `job.stages()`; the last is this one."""
         earlier = enumerate(job.stages()[:-1], 1)

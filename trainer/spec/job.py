@@ -1,7 +1,7 @@
 """The sections that every method's job has."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
@@ -13,6 +13,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Section):
+    # Whether the name may be that of a diffusers pipeline, whose parts lie in subfolders.
+    may_be_pipeline: ClassVar[bool] = False
+
     name: ModelRef
     revision: str = "main"
     trust_remote_code: bool = False
@@ -122,6 +125,10 @@ class Job(Section):
 
     def evaluates_against_its_start(self) -> bool:
         """Whether scoring the export also loads the model that training started from."""
+        return False
+
+    def export_needs_its_start(self) -> bool:
+        """Whether the export is of no use without the model that training started from."""
         return False
 
     def stages(self) -> list["Job"]:

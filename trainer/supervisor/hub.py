@@ -1,6 +1,8 @@
 """Pin hub models to commits and download them, once, before any rank starts."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -17,6 +19,10 @@ from trainer.spec.job import Job
 from trainer.spec.yaml_io import dotted
 
 _WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.safetensors"]
+# These hold the same weights again, for other runtimes or in other precisions.
+_COPIES = ["*/*", "consolidated*"]
+_VARIANTS = ["*.fp16*", "*.bf16*", "*.non_ema*"]
+_PIPELINE_INDEX = "model_index.json"
 
 
 def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
@@ -34,22 +40,27 @@ def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str
     if quiet:
         disable_progress_bars()
     return {
-        setting: _download(name, section.revision, section.trust_remote_code)  # type: ignore[attr-defined]
+        setting: _download(name, section)
         for setting, (name, section) in hub_models(job).items()
         if not setting.startswith(skip)
     }
 
 
-def _download(name: str, revision: str, with_code: bool) -> str:
-    def download(patterns: list[str]) -> Path:
-        # Subfolders and `consolidated` files hold the same weights for other runtimes.
-        skipped = ["*/*", "consolidated*"]
+def _download(name: str, section: Any) -> str:
+    revision = section.revision
+
+    def download(patterns: list[str], skipped: list[str] = _COPIES) -> Path:
         return Path(
             snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=skipped)
         )
 
     try:
-        folder = download([*_WANTED, "*.py"] if with_code else _WANTED)
+        if getattr(section, "may_be_pipeline", False):
+            index = download([_PIPELINE_INDEX]) / _PIPELINE_INDEX
+            if index.is_file():
+                parts = [part for part in json.loads(index.read_bytes()) if not part.startswith("_")]
+                return download([f"{part}/{kind}" for part in parts for kind in _WANTED], _VARIANTS).name
+        folder = download([*_WANTED, "*.py"] if section.trust_remote_code else _WANTED)
         if not any(folder.glob("*.safetensors")):
             download(["pytorch_model*.bin"])  # transformers reads these with `weights_only`
     except GatedRepoError:

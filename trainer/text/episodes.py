@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.data.rows import Row
+from trainer.rewards.weighted import Scored, mean
 from trainer.runs.records import Record
 from trainer.text import rewards
 from trainer.text.layout import Group
-from trainer.text.rewards.batch import Scored
 from trainer.text.sampling import Completion
 
 
@@ -42,6 +42,6 @@ def group_of(siblings: Sequence[Episode]) -> Group:
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, float | None]:
     return rewards.summarise([episode.scored for episode in episodes]) | {
-        "completion_length": rewards.mean(len(episode.completion.ids) for episode in episodes),
-        "truncated": rewards.mean(not episode.completion.stopped for episode in episodes),
+        "completion_length": mean(len(episode.completion.ids) for episode in episodes),
+        "truncated": mean(not episode.completion.stopped for episode in episodes),
     }

@@ -13,7 +13,7 @@ from transformers import (
     GenerationConfig,
 )
 
-from trainer.errors import InputError
+from trainer.errors import InputError, suggest
 from trainer.spec.job import ModelSettings
 from trainer.text.settings import TextModelSettings
 
@@ -37,6 +37,12 @@ class Source:
 
     def tokenizer(self) -> Any:
         return self._load(AutoTokenizer, "tokenizer")
+
+    def image_processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
+        # The pixels must not depend on whether torchvision happens to be installed.
+        return self._load(AutoImageProcessor, "image processor", backend="pil")
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -82,3 +88,16 @@ class Source:
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"cannot load the {what} of {self.name}: {cause}") from error
+
+
+def label_index(model: str, label: int | str | None, config: Any) -> int:
+    """Which output of a classifier a reward's `label` stands for."""
+    labels = {name: int(index) for index, name in config.id2label.items()}
+    if label is None and len(labels) == 1:
+        return 0
+    if isinstance(label, int) and label in labels.values():
+        return label
+    if label in labels:
+        return labels[label]
+    cause = "needs a `label`" if label is None else f"has no label '{label}'"
+    raise InputError(f"the reward model {model} {cause}; {suggest(str(label).upper(), labels)}")

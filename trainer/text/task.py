@@ -10,6 +10,7 @@ import torch
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context, Report
+from trainer.rewards.weighted import mean
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.text import rewards
@@ -134,7 +135,7 @@ class Task:
         )
         metrics = summarise(episodes) | figures.overall
         if self._job.data.max_prompt_tokens:
-            metrics["prompts_truncated"] = rewards.mean(example.is_truncated for example in examples)
+            metrics["prompts_truncated"] = mean(example.is_truncated for example in examples)
         records = [
             episode.record()
             | {name: episode.example.row[name] for name in ("references",) if name in episode.example.row}

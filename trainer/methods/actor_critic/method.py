@@ -15,9 +15,9 @@ from trainer.methods.actor_critic import maths
 from trainer.methods.actor_critic.critic import Critic
 from trainer.methods.actor_critic.experience import Experience, groups_of
 from trainer.methods.actor_critic.settings import ActorCriticJob
+from trainer.rewards.weighted import mean
 from trainer.text.distribution import Tokens
 from trainer.text.pretrained import Source
-from trainer.text.rewards import mean
 from trainer.text.task import Episode, ExportedPolicy, Task, summarise
 
 Metrics = dict[str, float | None]

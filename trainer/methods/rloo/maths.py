@@ -2,29 +2,17 @@
 
     l_i  = sum_t log pi(y_it | x, y_i<t)
     R_i  = r(x, y_i) - beta * (l_i - lref_i)
-    A_i  = R_i - mean_{j != i} R_j
+    A_i  = R_i - mean_{j != i} R_j        (`rewards.advantages.leave_one_out`)
     loss = -mean_i(A_i * l_i)
 
 The baseline of y_i does not depend on y_i, so the loss has an unbiased gradient of E[r] - beta * KL.
 """
 
-import torch
 from torch import Tensor
 
 
 def penalised(rewards: Tensor, log_probs: Tensor, reference_log_probs: Tensor, kl_coef: float) -> Tensor:
     return rewards - kl_coef * (log_probs - reference_log_probs).detach()
-
-
-def leave_one_out(returns: Tensor) -> Tensor:
-    """NaN marks a completion with no reward: it stays out of the baselines, and its advantage is 0."""
-    scored = ~returns.isnan()
-    count = scored.sum(1, keepdim=True)
-    # Measured from the group's largest, so that equal returns give exactly 0 and not a rounding residue.
-    largest = torch.where(scored, returns, -torch.inf).amax(1, keepdim=True)
-    relative = torch.where(scored, returns - largest, 0)
-    others = (relative.sum(1, keepdim=True) - relative) / (count - 1)
-    return torch.where(scored & (count > 1), relative - others, 0)
 
 
 def loss(log_probs: Tensor, advantages: Tensor, completions_in_step: int) -> Tensor:

@@ -12,10 +12,11 @@ from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
 from trainer.methods.rloo import maths
 from trainer.methods.rloo.settings import RlooJob
+from trainer.rewards.advantages import leave_one_out
+from trainer.rewards.weighted import mean
 from trainer.text.layout import Group
 from trainer.text.model import LanguageModel
 from trainer.text.pretrained import Source
-from trainer.text.rewards import mean
 from trainer.text.task import Episode, ExportedPolicy, Task, group_of, summarise
 
 
@@ -77,9 +78,7 @@ class Rloo(Method):
         reference = log_probs.detach() if reference is None else reference
         given = [math.nan if episode.scored.reward is None else episode.scored.reward for episode in episodes]
         rewards = torch.tensor(given, dtype=torch.float64, device=log_probs.device).view(-1, k)
-        advantages = maths.leave_one_out(
-            maths.penalised(rewards, log_probs, reference, self.job.algorithm.kl_coef)
-        )
+        advantages = leave_one_out(maths.penalised(rewards, log_probs, reference, self.job.algorithm.kl_coef))
         for piece, part in zip(pieces, advantages.split(size, dim=1), strict=True):
             differentiable = log_probs if len(pieces) == 1 else self._log_probs(self.policy, [piece])
             self.optimizer.backward(maths.loss(differentiable, part, self.job.train.batch_size * k))

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
+from trainer.rewards.weighted import mean
 from trainer.text import rewards
 from trainer.text.metrics import likelihood
 from trainer.text.metrics.diversity import diversity
@@ -76,7 +77,7 @@ class Metrics:
             scores += scorer(batch.part(mine[start : start + _BETWEEN_HEARTBEATS]))
             ranks.on_progress()
         scores = ranks.concatenate(scores)
-        return scorer.corpus(batch) if isinstance(scorer, Sacrebleu) else rewards.mean(scores), scores
+        return scorer.corpus(batch) if isinstance(scorer, Sacrebleu) else mean(scores), scores
 
     def _users(self, function: PythonFunction, evaluation: Evaluation) -> Measured:
         """One call with the whole split, so that the function can compute a figure of the corpus."""
@@ -87,8 +88,8 @@ class Metrics:
                 return {str(part): _number(function, value) for part, value in result.items()}, None
             if result is None or isinstance(result, Real) or getattr(result, "ndim", None) == 0:
                 return _number(function, result), None
-            scores = [_finite(score) for score in function.scores(result, evaluation.batch)]
-            return rewards.mean(scores), scores
+            scores = [_finite(score) for score in function.scores(result, len(evaluation.batch.rows))]
+            return mean(scores), scores
 
         # What the function logs must reach the other ranks too, since `train.best` may name it.
         scored = evaluation.batch.scored

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from trainer.text.rewards import mean
+from trainer.rewards.weighted import mean
 
 _SEGMENT = 100
 

@@ -1,13 +1,12 @@
-"""Rewards: several sources, weighted and summed, any of which may abstain."""
+"""The rewards of completions."""
 
-import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from trainer.engine.method import Context
-from trainer.errors import RlkError
+from trainer.rewards.weighted import Scored, WeightedSum, mean, mean_of_each_source
 from trainer.text.rewards import overlap, rules
-from trainer.text.rewards.batch import Batch, Scored
+from trainer.text.rewards.batch import Batch
 from trainer.text.rewards.classifier import Classifier
 from trainer.text.rewards.python import PythonFunction
 from trainer.text.score_settings import AnyReward
@@ -43,33 +42,13 @@ def _complement(scorer: Scorer) -> Scorer:
     return lambda batch: [None if score is None else 1 - score for score in scorer(batch)]
 
 
-class Rewards:
+class Rewards(WeightedSum[Batch]):
     def __init__(self, settings: Sequence[AnyReward], context: Context) -> None:
-        self._sources: dict[str, tuple[float, Scorer]] = {}
-        for number, entry in enumerate(settings, 1):
-            name = entry.name or entry.default_name()
+        def maximised(entry: AnyReward) -> Scorer:
             scorer = scorer_for(entry, context)
-            if entry.type == "ter":  # an error rate, and rewards are maximised
-                scorer = _complement(scorer)
-            self._sources[f"{name}_{number}" if name in self._sources else name] = (entry.weight, scorer)
+            return _complement(scorer) if entry.type == "ter" else scorer  # TER is an error rate
 
-    def score(self, batch: Batch) -> list[Scored]:
-        if not batch.rows:
-            return []
-        for name, (weight, scorer) in self._sources.items():
-            for row, scored, score in zip(batch.rows, batch.scored, scorer(batch), strict=True):
-                if score is not None and math.isinf(score):
-                    raise RlkError(f"the reward '{name}' gave {score} for a completion of {row.where}")
-                scored.parts[name] = None if score is None or math.isnan(score) else score
-                if score is not None and not math.isnan(score):
-                    scored.reward = (scored.reward or 0.0) + weight * score
-        return batch.scored
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are there."""
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None
+        super().__init__(settings, maximised)
 
 
 def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
@@ -80,7 +59,7 @@ def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         "unscored": 1 - len(rewards) / len(scored),
     }
-    parts = {f"rewards/{name}": mean(entry.parts[name] for entry in scored) for name in scored[0].parts}
+    parts = mean_of_each_source(scored)
     custom = {
         f"custom/{name}": mean(value for key, value in logged if key == name)
         for name, _ in dict(logged).items()

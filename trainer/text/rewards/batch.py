@@ -1,18 +1,10 @@
-"""What a reward is given, and what it leaves behind."""
+"""What a reward is given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from trainer.data.rows import Row
-
-
-@dataclass
-class Scored:
-    reward: float | None = None  # None if every source abstained
-    parts: dict[str, float | None] = field(default_factory=dict)
-    extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
-    logged: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+from trainer.rewards.weighted import Scored
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """A sequence classifier as a reward: the probability of one label, or a one-label model's output."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context
-from trainer.errors import InputError, suggest
-from trainer.text.pretrained import Source
+from trainer.text.pretrained import Source, label_index
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
 from trainer.text.score_settings import ClassifierSettings
@@ -22,7 +20,7 @@ class Classifier:
         self._settings = settings
         source = Source(settings.model, settings.revision, settings.trust_remote_code)
         config = source.config()
-        self._label = _label_index(settings, config)
+        self._label = label_index(settings.model, settings.label, config)
         self._tokenizer = source.tokenizer()
         self._tokenizer.truncation_side = "left"  # the completion is what is being judged
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
@@ -85,17 +83,3 @@ def _by_length(encoded: Sequence[list[int]], size: int) -> list[list[int]]:
             batches.append([])
         batches[-1].append(row)
     return batches
-
-
-def _label_index(settings: ClassifierSettings, config: Any) -> int:
-    labels = {name: int(index) for index, name in config.id2label.items()}
-    if settings.label is None and len(labels) == 1:
-        return 0
-    if isinstance(settings.label, int) and settings.label in labels.values():
-        return settings.label
-    if settings.label in labels:
-        return labels[settings.label]
-    cause = "needs a `label`" if settings.label is None else f"has no label '{settings.label}'"
-    raise InputError(
-        f"the reward model {settings.model} {cause}; {suggest(str(settings.label).upper(), labels)}"
-    )

@@ -1,0 +1,140 @@
+"""Euler steps from noise to an image, each image at its own noise levels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trainer.engine import randomness
+from trainer.engine.method import Context
+from trainer.methods.diffusion.backbone import Backbone, Condition, Prediction
+
+_PATCHES_IN_A_PASS = 16384
+
+
+class Schedule(Protocol):
+    def __call__(
+        self, images: list[int], taken: int, sigma: Tensor, seen: Prediction
+    ) -> tuple[Tensor, Sequence[bool]]:
+        """For these images, `taken` steps in: the next noise levels, and whether each is the last."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    levels: Sequence[Sequence[float]]  # for each image, the noise level after each step
+
+    @classmethod
+    def even(cls, steps: Sequence[int]) -> "Fixed":
+        return cls([[1 - n / count for n in range(1, count + 1)] for count in steps])
+
+    def __call__(
+        self, images: list[int], taken: int, sigma: Tensor, seen: Prediction
+    ) -> tuple[Tensor, Sequence[bool]]:
+        own = [self.levels[image] for image in images]
+        return sigma.new_tensor([levels[taken] for levels in own]), [
+            len(levels) == taken + 1 for levels in own
+        ]
+
+
+@dataclass
+class Denoised:
+    latents: Tensor
+    frames: dict[int, list[Tensor]] = field(default_factory=dict)  # of watched images, after each step
+
+
+class _GaveUpError(Exception):
+    pass
+
+
+class Denoiser:
+    def __init__(self, backbone: Backbone, guidance: float, context: Context, sharded: bool = False) -> None:
+        self.backbone, self._guidance, self._context, self._sharded = backbone, guidance, context, sharded
+        with torch.no_grad():
+            self._no_prompt = backbone.no_prompt()
+
+    def images_per_pass(self) -> int:
+        return max(1, _PATCHES_IN_A_PASS // (self.backbone.grid[0] * self.backbone.grid[1]))
+
+    def noise(self, keys: Sequence[tuple[int | str, ...]]) -> Tensor:
+        shape = self.backbone.latent_shape
+        drawn = [randomness.generator(*key).standard_normal(shape, np.float32) for key in keys]
+        return torch.from_numpy(np.array(drawn, np.float32).reshape(-1, *shape)).to(self._context.device)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Every rank denoises inside this block, as much or as little as it needs, with no collective call.
+
+        A pass through a sharded network needs all ranks, so one that is done makes idle passes until all are.
+        """
+        with suppress(_GaveUpError):
+            yield
+        while self._sharded and self._context.ranks.any(False):
+            blank = torch.zeros((1, *self.backbone.latent_shape), device=self._context.device)
+            with torch.no_grad():
+                self.backbone.predict(blank, blank.new_ones(1), self._no_prompt)
+        self._context.stop_point()
+
+    @torch.no_grad()
+    def denoise(
+        self, prompts: Sequence[str], noise: Tensor, schedule: Schedule, watched: int = 0
+    ) -> Denoised:
+        """The first `watched` images also keep their frames. A finished image leaves the batch."""
+        result = Denoised(noise.clone(), {image: [] for image in range(min(watched, len(prompts)))})
+        latents, size = result.latents, self._context.micro_batch_size
+        condition, row_of = self._encode(prompts)
+        sigma = noise.new_ones(len(prompts), dtype=torch.float64)
+        active, taken = list(range(len(prompts))), 0
+        while active:
+            going_on = []
+            for start in range(0, len(active), size):
+                images = active[start : start + size]
+                at = torch.tensor(images, device=noise.device)
+                seen = self._guided(
+                    latents[at], sigma[at].float(), tuple(part[row_of[at]] for part in condition)
+                )
+                lower, is_last = schedule(images, taken, sigma[at], seen)
+                latents[at] += (lower - sigma[at]).float().view(-1, 1, 1, 1) * seen.velocity.float()
+                sigma[at] = lower
+                going_on += [image for image, last in zip(images, is_last, strict=True) if not last]
+            for image in result.frames.keys() & set(active):
+                result.frames[image].append(latents[image].clone())
+            active, taken = going_on, taken + 1
+        return result
+
+    @torch.no_grad()
+    def images(self, latents: Tensor) -> list[Image.Image]:
+        """In RGB."""
+        images = []
+        for part in latents.split(self._context.micro_batch_size) if len(latents) else ():
+            pixels = ((self.backbone.decode(part).float().nan_to_num() + 1) * 127.5).round().clamp(0, 255)
+            arrays = pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).to("cpu", torch.uint8).numpy()
+            images += [Image.fromarray(array) for array in arrays]
+            self._context.ranks.on_progress()
+        return images
+
+    def _encode(self, prompts: Sequence[str]) -> tuple[Condition, Tensor]:
+        """Each different prompt once, and for each of `prompts` its row there."""
+        rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        different, size = list(rows), self._context.micro_batch_size
+        parts = [self.backbone.encode(different[n : n + size]) for n in range(0, len(different), size)]
+        row_of = torch.tensor([rows[prompt] for prompt in prompts], device=self._context.device)
+        return tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True)), row_of
+
+    def _guided(self, latents: Tensor, sigma: Tensor, condition: Condition) -> Prediction:
+        if self._context.stop_requested():
+            raise _GaveUpError
+        if self._sharded:
+            self._context.ranks.any(True)
+        self._context.ranks.on_progress()
+        if self._guidance == 1:
+            return self.backbone.predict(latents, sigma, condition)
+        pairs = zip(self._no_prompt, condition, strict=True)
+        both = tuple(torch.cat([none.expand_as(given), given]) for none, given in pairs)
+        seen = self.backbone.predict(torch.cat([latents, latents]), torch.cat([sigma, sigma]), both)
+        halves = (part.chunk(2) for part in seen)
+        return Prediction(*(none + self._guidance * (given - none) for none, given in halves))

@@ -1,0 +1,136 @@
+"""Flow matching (Lipman et al., 2023; Liu et al., 2023) for the small class-conditional transformer.
+
+x = (1 - sigma) * image + sigma * noise,  sigma ~ U(0, 1)
+loss = mean((network(x, sigma, class) - (noise - image))^2)
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from trainer.engine import randomness
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.methods.diffusion import inputs, pictures
+from trainer.methods.diffusion.denoiser import Denoiser, Fixed
+from trainer.methods.diffusion.flow_model import FlowBackbone, FlowConfig, FlowTransformer
+from trainer.methods.diffusion.pixels import load_pixels
+from trainer.methods.diffusion.settings import FlowJob
+from trainer.runs.records import Record
+
+_EVALUATED_TOGETHER = 1024  # images that take their noise from one key
+
+
+class FlowTask:
+    def __init__(
+        self, job: FlowJob, context: Context, network: FlowTransformer, splits: Sequence[str]
+    ) -> None:
+        self._job, self._context, self.network = job, context, network.to(context.device)
+        backbone = FlowBackbone(network)
+        self.denoiser = Denoiser(backbone, job.sampling.guidance, context)
+        self.pixels, self._labels = {}, {}
+        for split in splits:
+            rows = job.read_split(split)
+            backbone.check(rows)
+            self.pixels[split] = load_pixels(rows, network.config, context.ranks.on_progress)
+            (self._labels[split],) = backbone.encode([row["prompt"] for row in rows])
+
+    def losses(
+        self, split: str, rows: Sequence[int], key: tuple[int | str, ...], label_dropout: float = 0.0
+    ) -> Iterator[Tensor]:
+        """For this rank's share of the rows, a micro-batch at a time. Each rank draws for all the rows."""
+        context, generator = self._context, randomness.generator(self._job.seed, *key)
+        shape = (len(rows), *self.denoiser.backbone.latent_shape)
+        drawn = generator.standard_normal(shape, np.float32), *generator.random((2, len(rows)), np.float32)
+        mine = context.ranks.share(range(len(rows)))
+        for start in range(0, len(mine), context.micro_batch_size):
+            places = list(mine[start : start + context.micro_batch_size])
+            noise, sigma, luck = (torch.from_numpy(each[places]).to(context.device) for each in drawn)
+            numbers = [rows[place] for place in places]
+            images = self.pixels[split][numbers].to(context.device) / 127.5 - 1
+            labels = self._labels[split][numbers].masked_fill(
+                luck < label_dropout, len(self.network.config.classes)
+            )
+            with torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32):
+                velocity = self.network(images.lerp(noise, sigma.view(-1, 1, 1, 1)), sigma, labels).velocity
+            yield (velocity.float() - (noise - images)).square().mean((1, 2, 3))
+
+    @torch.no_grad()
+    def evaluate(self, split: str) -> Report:
+        rows, total = range(len(self.pixels[split])), 0.0
+        for start in rows[::_EVALUATED_TOGETHER]:
+            together = rows[start : start + _EVALUATED_TOGETHER]
+            total += sum(
+                part.double().sum().item() for part in self.losses(split, together, ("evaluate", start))
+            )
+            self._context.stop_point()
+        classes = self.network.config.classes[:10]
+        prompts = (
+            classes * min(10, pictures.GRID_IMAGES // len(classes)) if self._context.ranks.is_first else []
+        )
+        with self.denoiser.together():
+            images = [pictures.thumbnail(image) for image in self._draw(prompts, "evaluate")]
+        lines = [images[start : start + len(classes)] for start in range(0, len(images), len(classes))]
+        made = {"grid": pictures.rows_of(lines)} if lines else {}
+        return Report({"loss": self._context.ranks.total(total) / len(rows)}, pictures=made)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        checked = inputs.as_prompts(rows)
+        self.denoiser.backbone.check(checked)
+        prompts = [row["prompt"] for row in checked]
+        for prompt, image in zip(prompts, self._draw(prompts, "predict"), strict=True):
+            yield {"prompt": prompt, "text": prompt, "png": pictures.png(image)}
+
+    def _draw(self, prompts: Sequence[str], purpose: str) -> list[Image]:
+        noise = self.denoiser.noise([(self._job.seed, purpose, "image", n) for n in range(len(prompts))])
+        even = Fixed.even([self._job.sampling.steps] * len(prompts))
+        return self.denoiser.images(self.denoiser.denoise(prompts, noise, even).latents)
+
+
+class Flow(Method):
+    headline = ("loss",)
+    libraries = ("pillow",)
+
+    def __init__(self, job: FlowJob, context: Context) -> None:
+        self.job, self.context = job, context
+        self.task = FlowTask(job, context, _starting_network(job), ["train", *job.eval_splits()])
+        self.optimizer = Optimizer(self.task.network.named_parameters(), job, context)
+        self.parts = {"model": self.task.network, "optimizer": self.optimizer}
+        self.train_rows = len(self.task.pixels["train"])
+
+    def auto_micro_batch_size(self) -> int:
+        return self.task.denoiser.images_per_pass()
+
+    def step(self, step: int) -> Report:
+        job = self.job
+        rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
+        for losses in self.task.losses("train", rows, ("noise", step), job.algorithm.label_dropout):
+            self.optimizer.backward(losses.sum() / len(rows))
+        return Report(dict(self.optimizer.step(step)))
+
+    def evaluate(self, split: str) -> Report:
+        return self.task.evaluate(split)
+
+    def export(self, folder: Path) -> None:
+        self.task.network.save(folder)
+
+    @classmethod
+    def open_export(cls, job: FlowJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
+        task, size = FlowTask(job, context, FlowTransformer.load(folder), splits), job.train.micro_batch_size
+        context.micro_batch_size = task.denoiser.images_per_pass() if size == "auto" else size
+        return task
+
+
+def _starting_network(job: FlowJob) -> FlowTransformer:
+    guidable = job.algorithm.label_dropout > 0
+    if job.model.name:
+        network = FlowTransformer.load(Path(job.model.name))
+        network.config = replace(network.config, guidable=guidable)
+        return network
+    sizes = job.model.model_dump(include={"size", "channels", "patch", "width", "layers", "heads"})
+    return FlowTransformer(FlowConfig(inputs.classes_of(job.read_split("train")), guidable=guidable, **sizes))

@@ -1,0 +1,60 @@
+"""Load a job's frozen backbone, whole on each rank or sharded over them."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from trainer.engine.method import Context
+from trainer.errors import InputError
+from trainer.methods.diffusion import inputs
+from trainer.methods.diffusion.backbone import Backbone
+from trainer.methods.diffusion.denoiser import Denoiser
+from trainer.methods.diffusion.flow_model import FlowBackbone, FlowTransformer
+from trainer.methods.diffusion.settings import DiffusionJob
+
+
+def folder_of(name: str, revision: str) -> Path:
+    """The supervisor has downloaded every hub model, so this does not go online."""
+    if Path(name).is_absolute():
+        return Path(name)
+    found = snapshot_download(
+        name, revision=revision, allow_patterns="model_index.json", local_files_only=True
+    )
+    return Path(found)
+
+
+def open_denoiser(folder: Path, job: DiffusionJob, context: Context) -> Denoiser:
+    backbone = _load(folder, job, context)
+    backbone.network.requires_grad_(False)
+    sharded = job.train.sharding == "fsdp" and context.ranks.size > 1
+    if sharded:
+        _shard(backbone, context)
+    else:
+        backbone.network.to(context.device)
+    guidance = backbone.usual_guidance if job.sampling.guidance is None else job.sampling.guidance
+    return Denoiser(backbone, guidance, context, sharded)
+
+
+def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
+    sampling = job.sampling
+    if not inputs.is_flow_export(folder):
+        from trainer.methods.diffusion.sd3 import StableDiffusion3  # diffusers takes seconds to import
+
+        return StableDiffusion3(folder, sampling, context)
+    network = FlowTransformer.load(folder).to(context.device, context.dtype)
+    if {sampling.height, sampling.width} - {None, network.config.size}:
+        raise InputError(
+            f"sampling.height and sampling.width: this backbone only draws {network.config.size}"
+        )
+    if sampling.guidance not in (None, 1) and not network.config.guidable:
+        raise InputError("sampling.guidance needs a backbone trained with algorithm.label_dropout above 0")
+    return FlowBackbone(network)
+
+
+def _shard(backbone: Backbone, context: Context) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(context.device.type, (context.ranks.size,))
+    for module in (*backbone.blocks(), backbone.network):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)

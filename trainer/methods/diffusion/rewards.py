@@ -1,0 +1,81 @@
+"""The quality of images."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from trainer.data.rows import Row
+from trainer.engine.method import Context
+from trainer.methods.diffusion.denoiser import Denoiser, Fixed
+from trainer.methods.diffusion.settings import ClosenessSettings, ImageReward
+from trainer.rewards.function import UserFunction, columns_of
+from trainer.rewards.weighted import Scored, WeightedSum
+
+
+class Starts:
+    """Prompts with their starting noise."""
+
+    def __init__(self, rows: list[Row], noise: Tensor, denoiser: Denoiser) -> None:
+        self.rows, self.prompts = rows, [row["prompt"] for row in rows]
+        self.noise, self.denoiser = noise, denoiser
+        self._solutions: dict[int, Tensor] = {}
+
+    def solution(self, steps: int) -> Tensor:
+        if steps not in self._solutions:
+            even = Fixed.even([steps] * len(self.rows))
+            self._solutions[steps] = self.denoiser.denoise(self.prompts, self.noise, even).latents
+        return self._solutions[steps]
+
+
+class Batch:
+    """Finished latents, `siblings` in a row from each start."""
+
+    def __init__(self, starts: Starts, siblings: int, latents: Tensor) -> None:
+        self.starts, self.siblings, self.latents = starts, siblings, latents
+        self.rows = [row for row in starts.rows for _ in range(siblings)]
+        self.scored = [Scored() for _ in self.rows]
+
+    @functools.cached_property
+    def images(self) -> list[Image]:
+        return self.starts.denoiser.images(self.latents)
+
+
+Scorer = Callable[[Batch], Sequence[float | None]]
+
+
+def closeness(settings: ClosenessSettings, batch: Batch) -> list[float]:
+    solution = batch.starts.solution(settings.steps).repeat_interleave(batch.siblings, 0)
+    error = (batch.latents - solution).double().square().mean((1, 2, 3))
+    return torch.exp(-error / settings.tolerance).tolist()
+
+
+def _call_users(function: UserFunction, batch: Batch) -> list[float | None]:
+    columns: dict[str, Any] = columns_of(batch.rows)
+    columns |= {"prompts": columns.pop("prompt"), "images": [image.copy() for image in batch.images]}
+    return function.scores(function.call_with(columns), len(batch.rows))
+
+
+def quality_from(
+    settings: Sequence[ImageReward], rows: Sequence[Row], context: Context
+) -> WeightedSum[Batch]:
+    """`rows` are all that will be scored, so that one that cannot be is refused now."""
+
+    def scorer_for(entry: ImageReward) -> Scorer:
+        if entry.type == "closeness":
+            return functools.partial(closeness, entry)
+        if entry.type == "python":
+            return functools.partial(
+                _call_users, UserFunction(entry.function, entry.kwargs, "reward", "image")
+            )
+        from trainer.methods.diffusion import judges  # transformers takes seconds to import
+
+        judge = (
+            judges.Clip(entry, context) if entry.type == "clip" else judges.Classifier(entry, rows, context)
+        )
+        return lambda batch: judge.score([row["prompt"] for row in batch.rows], batch.images)
+
+    return WeightedSum(settings, scorer_for)

@@ -1,0 +1,166 @@
+"""Make images with the learned schedule and score them: for training, evaluation and prediction."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from trainer.data.rows import Row
+from trainer.engine import randomness
+from trainer.engine.method import Context, Report
+from trainer.methods.diffusion import inputs, maths, pictures
+from trainer.methods.diffusion.denoiser import Denoiser, Fixed
+from trainer.methods.diffusion.policy import Choice, Learned, TimePredictor
+from trainer.methods.diffusion.rewards import Batch, Starts, quality_from
+from trainer.methods.diffusion.settings import DiffusionJob
+from trainer.rewards.weighted import Scored, mean, mean_of_each_source
+from trainer.runs.records import Record
+
+
+@dataclass
+class Episode:
+    prompt: str
+    choices: list[Choice]
+    scored: Scored
+    reward: float | None  # the shifted quality, discounted for the steps
+    kl: float
+    # Only in an evaluation: the same start under an even schedule of the same length, and thumbnails.
+    even_quality: float | None = None
+    image: Image | None = None
+    strip: list[Image] = field(default_factory=list)
+
+    def record(self) -> Record:
+        sigmas = [choice.sigma for choice in self.choices]
+        scores = {"quality": self.scored.reward, "reward": self.reward}
+        return {"prompt": self.prompt, "steps": len(sigmas)} | scores | {"sigmas": sigmas}
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, float | None]:
+    return {
+        "reward": mean(episode.reward for episode in episodes),
+        "quality": mean(episode.scored.reward for episode in episodes),
+        "steps": mean(len(episode.choices) for episode in episodes),
+        "kl": mean(episode.kl for episode in episodes),
+        "entropy": mean(choice.entropy for episode in episodes for choice in episode.choices),
+        "unscored": mean(episode.reward is None for episode in episodes),
+    } | mean_of_each_source([episode.scored for episode in episodes])
+
+
+class Task:
+    def __init__(
+        self, job: DiffusionJob, context: Context, denoiser: Denoiser, splits: Sequence[str]
+    ) -> None:
+        self._job, self._context, self.denoiser = job, context, denoiser
+        self.rows = {split: job.read_split(split) for split in splits}
+        every_row = [row for rows in self.rows.values() for row in rows]
+        denoiser.backbone.check(every_row)
+        self._quality = quality_from(job.rewards if splits else [], every_row, context)
+        # Keyed here, so that the start does not depend on what loading the other models drew.
+        randomness.reseed(job.seed, "policy")
+        self.predictor = TimePredictor(denoiser.backbone, job.algorithm).to(context.device)
+
+    def roll_out(self, step: int) -> tuple[list[Episode], Learned]:
+        """This rank's episodes: k in a row for each prompt, which share its starting noise."""
+        job, context, rows = self._job, self._context, self.rows["train"]
+        k, most = job.algorithm.k, job.algorithm.max_inference_steps
+        numbers = randomness.batch_rows(job.seed, step, job.train.batch_size, len(rows))
+        places = context.ranks.share(range(len(numbers)))
+        noise = self.denoiser.noise([(job.seed, "noise", step, place) for place in places])
+        starts = Starts([rows[numbers[place]] for place in places], noise, self.denoiser)
+        drawn = [
+            randomness.generator(job.seed, "schedule", step, place).random((k, most)) for place in places
+        ]
+        schedule = Learned(self.predictor, k * len(places), np.array(drawn).reshape(-1, most))
+        prompts = [prompt for prompt in starts.prompts for _ in range(k)]
+        with self.denoiser.together():
+            with context.phase("sample"):
+                latents = self.denoiser.denoise(prompts, noise.repeat_interleave(k, 0), schedule).latents
+            with context.phase("reward"):
+                episodes = self._score(Batch(starts, k, latents), schedule)
+        return episodes, schedule
+
+    def evaluate(self, split: str) -> Report:
+        ranks, size = self._context.ranks, self._context.micro_batch_size
+        mine = ranks.share(range(len(self.rows[split]) * self._job.evaluation.images_per_prompt))
+        episodes = []
+        with self.denoiser.together():
+            for start in range(0, len(mine), size):
+                episodes += self._evaluate(self.rows[split], mine[start : start + size])
+        episodes = ranks.concatenate(episodes)
+        even = {
+            "even_quality": mean(each.even_quality for each in episodes),
+            "even_reward": mean(self._discounted(each.even_quality, len(each.choices)) for each in episodes),
+        }
+        records = [episode.record() | {"even_quality": episode.even_quality} for episode in episodes]
+        return Report(summarise(episodes) | even, records, _pictures(episodes) if ranks.is_first else {})
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        checked = inputs.as_prompts(rows)
+        self.denoiser.backbone.check(checked)
+        size = self._context.micro_batch_size
+        for start in range(0, len(checked), size):
+            prompts = [row["prompt"] for row in checked[start : start + size]]
+            noise = self.denoiser.noise([(self._job.seed, "predict", start + n) for n in range(len(prompts))])
+            schedule = Learned(self.predictor, len(prompts))
+            images = self.denoiser.images(self.denoiser.denoise(prompts, noise, schedule).latents)
+            for prompt, choices, image in zip(prompts, schedule.choices, images, strict=True):
+                found = {"steps": len(choices), "sigmas": [choice.sigma for choice in choices]}
+                text = f"{len(choices)} steps  {prompt}"
+                yield {"prompt": prompt} | found | {"text": text, "png": pictures.png(image)}
+
+    def _evaluate(self, rows: list[Row], numbers: Sequence[int]) -> list[Episode]:
+        """Image number n of an evaluation has the same prompt and noise at every step of training."""
+        denoiser = self.denoiser
+        noise = denoiser.noise([(self._job.seed, "evaluate", number) for number in numbers])
+        starts = Starts([rows[number % len(rows)] for number in numbers], noise, denoiser)
+        schedule = Learned(self.predictor, len(numbers))
+        watched = sum(number < self._job.evaluation.strips for number in numbers)
+        denoised = denoiser.denoise(starts.prompts, noise, schedule, watched)
+        batch = Batch(starts, 1, denoised.latents)
+        episodes = self._score(batch, schedule)
+        even = denoiser.denoise(starts.prompts, noise, Fixed.even([len(each) for each in schedule.choices]))
+        for episode, scored in zip(
+            episodes, self._quality.score(Batch(starts, 1, even.latents)), strict=True
+        ):
+            episode.even_quality = scored.reward
+        for place, episode in enumerate(episodes):
+            if numbers[place] < pictures.GRID_IMAGES:
+                episode.image = pictures.thumbnail(batch.images[place])
+            if frames := denoised.frames.get(place):
+                episode.strip = list(map(pictures.thumbnail, denoiser.images(torch.stack(frames))))
+        return episodes
+
+    def _score(self, batch: Batch, schedule: Learned) -> list[Episode]:
+        episodes = []
+        for row, choices, scored in zip(
+            batch.rows, schedule.choices, self._quality.score(batch), strict=True
+        ):
+            kl = sum(choice.kl for choice in choices) / (len(choices) if self._job.algorithm.mean_kl else 1)
+            episodes.append(
+                Episode(row["prompt"], choices, scored, self._discounted(scored.reward, len(choices)), kl)
+            )
+        return episodes
+
+    def _discounted(self, quality: float | None, steps: int) -> float | None:
+        settings = self._job.algorithm
+        return (
+            None
+            if quality is None
+            else maths.discounted(quality + settings.quality_shift, steps, settings.gamma)
+        )
+
+
+def _pictures(episodes: Sequence[Episode]) -> dict[str, bytes]:
+    made = {"grid": pictures.grid([episode.image for episode in episodes if episode.image])}
+    if watched := [episode for episode in episodes if episode.strip]:
+        made["strips"] = pictures.rows_of([episode.strip for episode in watched])
+        titles = {"sigma": "noise level after the step", "action": "mode", "alpha": "alpha", "beta": "beta"}
+        made["schedule"] = pictures.curves(
+            {
+                title: [[getattr(choice, name) for choice in episode.choices] for episode in watched]
+                for name, title in titles.items()
+            }
+        )
+    return made

@@ -1,0 +1,60 @@
+"""Several sources of reward, weighted and summed, any of which may abstain."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from trainer.data.rows import Row
+from trainer.errors import RlkError
+
+
+@dataclass
+class Scored:
+    reward: float | None = None  # None if every source abstained
+    parts: dict[str, float | None] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
+    logged: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+
+
+class Scorable(Protocol):
+    rows: list[Row]
+    scored: list[Scored]
+
+
+B = TypeVar("B", bound=Scorable)
+
+
+class WeightedSum(Generic[B]):
+    def __init__(
+        self, settings: Sequence[Any], scorer_for: Callable[[Any], Callable[[B], Sequence[float | None]]]
+    ) -> None:
+        """`settings` are the entries of a job's `rewards`."""
+        self._sources: dict[str, tuple[float, Callable[[B], Sequence[float | None]]]] = {}
+        for number, entry in enumerate(settings, 1):
+            name = entry.name or entry.default_name()
+            unique = f"{name}_{number}" if name in self._sources else name
+            self._sources[unique] = (entry.weight, scorer_for(entry))
+
+    def score(self, batch: B) -> list[Scored]:
+        if not batch.rows:
+            return []
+        for name, (weight, scorer) in self._sources.items():
+            for row, scored, score in zip(batch.rows, batch.scored, scorer(batch), strict=True):
+                if score is not None and math.isinf(score):
+                    raise RlkError(f"the reward '{name}' gave {score} for a sample of {row.where}")
+                scored.parts[name] = None if score is None or math.isnan(score) else score
+                if score is not None and not math.isnan(score):
+                    scored.reward = (scored.reward or 0.0) + weight * score
+        return batch.scored
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that are there."""
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def mean_of_each_source(scored: Sequence[Scored]) -> dict[str, float | None]:
+    return {f"rewards/{name}": mean(entry.parts[name] for entry in scored) for name in scored[0].parts}
