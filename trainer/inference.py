@@ -1,14 +1,16 @@
 """Use a run's export: what `rlk eval` and `rlk predict` do once they have read their arguments."""
 
 import sys
+from pathlib import Path
 
 import torch
 
 from trainer import methods
 from trainer.engine import hardware, randomness
-from trainer.engine.method import Context, Exported
+from trainer.engine.method import Context, Exported, Filmable
 from trainer.engine.ranks import Ranks
 from trainer.engine.session import DTYPES
+from trainer.errors import InputError
 from trainer.runs.directory import RunDirectory
 from trainer.spec.job import Job
 
@@ -22,3 +24,9 @@ def open_export(job: Job, run: RunDirectory, splits: list[str]) -> Exported:
     context.steps = context.steps_done = run.result().get("step", 0)
     randomness.reseed(job.seed, "build")
     return methods.method_named(job.method).open_export(job, context, run.export.resolve(), splits)
+
+
+def film(exported: Exported, file: Path) -> None:
+    if not isinstance(exported, Filmable):
+        raise InputError("--gif is for a model that acts in an environment, which this run's does not")
+    exported.film(file)

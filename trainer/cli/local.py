@@ -55,6 +55,7 @@ def evaluate(
     folder: RunFolder,
     data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
     split: Annotated[str, typer.Option(help="The split of the job's data to score.")] = "val",
+    gif: Annotated[Path | None, typer.Option(help="Also film an episode, for a model that acts.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -75,10 +76,13 @@ def evaluate(
     needs_start = job.evaluates_against_its_start() or job.export_needs_its_start()
     hub.fetch(job, quiet=as_json, skip=("first.",) if needs_start else ("model.", "first."))
 
-    from trainer.inference import open_export
+    from trainer.inference import film, open_export
 
     with redirect_stdout(sys.stderr):  # a reward may print
-        metrics = open_export(job, run, [split]).evaluate(split).metrics
+        exported = open_export(job, run, [split])
+        if gif:
+            film(exported, gif)
+        metrics = exported.evaluate(split).metrics
     lines = (f"{name:{max(map(len, metrics))}}  {number(value)}" for name, value in metrics.items())
     print(json.dumps(metrics, indent=2) if as_json else "\n".join(lines))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 
@@ -34,6 +34,10 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.ranks.device
+
+    def fit_micro_batch(self, asked: int | str, automatic: int) -> None:
+        """For an export, which has no engine to settle `auto`."""
+        self.micro_batch_size = automatic if isinstance(asked, str) else asked
 
     def stop_point(self) -> None:
         """Leave here if any rank was asked to stop. Within a step, call it only before any state changes."""
@@ -77,6 +81,12 @@ class Exported(Protocol):
         """A record for each row. `rlk predict` prints its "text", and saves its "png" if it has one."""
 
 
+@runtime_checkable
+class Filmable(Protocol):
+    def film(self, file: Path) -> None:
+        """Save a GIF of the model at work."""
+
+
 class Method(ABC):
     """A training method. Each rank builds one, and calls its methods in step with the others."""
 
@@ -93,6 +103,10 @@ class Method(ABC):
 
     @abstractmethod
     def auto_micro_batch_size(self) -> int: ...
+
+    def epochs(self, asked: float) -> float:
+        """The passes over the training rows that `train.epochs` stands for."""
+        return asked
 
     @abstractmethod
     def step(self, step: int) -> Report:

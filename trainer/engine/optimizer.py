@@ -1,7 +1,7 @@
 """One optimiser step over all ranks: sum the gradients, stop if they are not finite, clip, update."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,12 @@ class Optimizer:
         job: Job,
         context: Context,
         settings: OptimizerSettings | None = None,
+        undecayed: Collection[str] = (),
     ) -> None:
         self.parameters = {name: weight for name, weight in named_parameters if weight.requires_grad}
         self._settings = settings or job.optimizer
         self._job, self._context = job, context
-        self._inner = _build(list(self.parameters.values()), self._settings)
+        self._inner = _build(self.parameters, self._settings, undecayed)
         # The gradients are views of one buffer, so summing, clipping and clearing are one call each.
         sizes = [weight.numel() for weight in self.parameters.values()]
         self.gradient = torch.zeros(sum(sizes), device=context.device)
@@ -51,7 +52,7 @@ class Optimizer:
         self._loss += loss.detach()
         self._context.ranks.on_progress()
 
-    def step(self, step: int) -> dict[str, float]:
+    def step(self, step: int, rate_scale: float = 1.0) -> dict[str, float]:
         """Update at the rate of training step `step`. Every rank gets the same figures, or the same error."""
         ranks = self._context.ranks
         loss = ranks.sum_(self._loss).item()
@@ -64,7 +65,9 @@ class Optimizer:
         limit = self._settings.max_grad_norm
         if limit is not None and norm > limit:
             self.gradient.mul_(limit / norm)
-        rate = learning_rate(self._settings, step, self._context.steps, self._job.train.extended_from)
+        rate = rate_scale * learning_rate(
+            self._settings, step, self._context.steps, self._job.train.extended_from
+        )
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()
@@ -99,13 +102,16 @@ def _norm(vector: Tensor) -> float:
     return math.sqrt(torch.stack([piece @ piece for piece in vector.split(2**20)]).double().sum().item())
 
 
-def _build(weights: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+def _build(
+    weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, undecayed: Collection[str]
+) -> torch.optim.Optimizer:
+    matrices = {name for name, weight in weights.items() if weight.ndim >= 2} - set(undecayed)
     groups = [
-        {"params": [weight for weight in weights if weight.ndim >= 2], "weight_decay": settings.weight_decay},
         {
-            "params": [weight for weight in weights if weight.ndim < 2],
-            "weight_decay": 0.0,
-        },  # biases and norms
+            "params": [weights[name] for name in weights if name in matrices],
+            "weight_decay": settings.weight_decay,
+        },
+        {"params": [weights[name] for name in weights if name not in matrices], "weight_decay": 0.0},
     ]
     if settings.name == "adamw":
         return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)

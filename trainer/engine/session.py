@@ -98,7 +98,9 @@ class Session:
         randomness.reseed(job.seed, "build")
         method = self._method_named(job.method)(job, context)
         train = job.train
-        context.steps = train.steps or math.ceil((train.epochs or 0) * method.train_rows / train.batch_size)
+        context.steps = train.steps or math.ceil(
+            method.epochs(train.epochs or 0) * method.train_rows / train.batch_size
+        )
         context.micro_batch_size = settle("micro_batch_size", method.auto_micro_batch_size)
         self._say(
             f"{job.method}: {context.steps} steps on {ranks.size} x {device.type} in {settled['precision']}, "

@@ -1,6 +1,7 @@
 """What settings are made of: the section base class, common value types, and references to inputs."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -43,6 +44,10 @@ class Ref(str):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema(min_length=1))
+
+    def elsewhere(self) -> Path | None:
+        """Where the input is, if it is not at the path that this spells."""
+        return None
 
 
 class FileRef(Ref):

@@ -52,6 +52,8 @@ def locate(ref: Ref, folder: Path) -> str:
         if _HUB_ID.match(source):
             return ref
         raise InputError(f"'{source}' is neither a hub id nor a folder (looked for {path})")
+    if not path.exists() and (found := ref.elsewhere()):
+        return str(found)
     if not path.exists():
         nearby = [entry.name for entry in path.parent.glob(f"*{path.suffix}")][:20]
         raise InputError(f"no such file: {path}" + (f"; {suggest(path.name, nearby)}" if nearby else ""))

@@ -121,8 +121,8 @@ class Flow(Method):
 
     @classmethod
     def open_export(cls, job: FlowJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
-        task, size = FlowTask(job, context, FlowTransformer.load(folder), splits), job.train.micro_batch_size
-        context.micro_batch_size = task.denoiser.images_per_pass() if size == "auto" else size
+        task = FlowTask(job, context, FlowTransformer.load(folder), splits)
+        context.fit_micro_batch(job.train.micro_batch_size, task.denoiser.images_per_pass())
         return task
 
 

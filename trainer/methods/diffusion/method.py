@@ -122,8 +122,7 @@ class Diffusion(Method):
         denoiser = open_denoiser(
             next(here, None) or folder_of(str(job.model.name), job.model.revision), job, context
         )
-        size = job.train.micro_batch_size
-        context.micro_batch_size = denoiser.images_per_pass() if size == "auto" else size
+        context.fit_micro_batch(job.train.micro_batch_size, denoiser.images_per_pass())
         task = Task(job, context, denoiser, splits)
         task.predictor.load_state_dict(load_file(folder / _WEIGHTS))
         return task

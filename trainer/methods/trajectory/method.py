@@ -1,0 +1,107 @@
+"""One step of training: predict every token of some windows from those before it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainer.engine import randomness
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.methods.trajectory import bins, maths
+from trainer.methods.trajectory.collecting import collect
+from trainer.methods.trajectory.environment import Environment
+from trainer.methods.trajectory.gpt import Gpt, Shape
+from trainer.methods.trajectory.logs import Log
+from trainer.methods.trajectory.model import Model
+from trainer.methods.trajectory.settings import TrajectoryJob
+from trainer.methods.trajectory.task import Task
+from trainer.methods.trajectory.windows import UNKNOWN, columns_of
+
+
+class Trajectory(Method):
+    headline = ("loss",)
+    libraries = ("gymnasium", "mujoco")
+
+    def __init__(self, job: TrajectoryJob, context: Context) -> None:
+        self.job, self.context = job, context
+        log = _training_log(job, context)
+        self.task = Task(job, context, _starting_model(job, log), evaluates=True)
+        self.gpt, self.windows = self.task.model.gpt, self.task.windows(log)
+        self.optimizer = Optimizer(self.gpt.named_parameters(), job, context, undecayed=Gpt.UNDECAYED)
+        self.tokens_seen = torch.zeros((), dtype=torch.int64)
+        progress = nn.Module()
+        progress.register_buffer("tokens", self.tokens_seen)
+        self.parts = {"model": self.gpt, "optimizer": self.optimizer, "progress": progress}
+        self.train_rows = len(self.windows)
+
+    def auto_micro_batch_size(self) -> int:
+        return self.task.windows_per_pass()
+
+    def epochs(self, asked: float) -> float:
+        return maths.scaled_epochs(asked, self.train_rows) if self.job.algorithm.scale_epochs else asked
+
+    def step(self, step: int) -> Report:
+        job, shape = self.job, self.gpt.shape
+        windows = self.windows[randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)]
+        is_known = windows[:, 1:] != UNKNOWN
+        self.gpt.train()
+        for loss in self.task.losses(windows):
+            self.optimizer.backward(loss / int(is_known.sum()))
+        tokens = int((is_known & (windows[:, 1:] != shape.bins)).sum())
+        self.tokens_seen += tokens
+        scale, schedule = 1.0, job.algorithm.token_schedule
+        if schedule:
+            scale = maths.rate_multiplier(int(self.tokens_seen) / (self.train_rows * shape.block), schedule)
+        return Report({**self.optimizer.step(step, scale), "tokens": tokens})
+
+    def evaluate(self, split: str) -> Report:
+        return self.task.evaluate(split)
+
+    def export(self, folder: Path) -> None:
+        self.task.model.save(folder)
+
+    @classmethod
+    def open_export(
+        cls, job: TrajectoryJob, context: Context, folder: Path, splits: Sequence[str]
+    ) -> Exported:
+        task = Task(job, context, Model.load(folder), evaluates=bool(splits))
+        context.fit_micro_batch(job.train.micro_batch_size, task.windows_per_pass())
+        return task
+
+
+def _training_log(job: TrajectoryJob, context: Context) -> Log:
+    if job.data.train:
+        log = job.read_split("train")
+    else:
+        assert job.data.collect and job.environment
+        environment = Environment.of(job.environment, {}, job.data.keep_observations)
+        log = collect(job.data.collect, environment, job.seed, context.ranks.on_progress)
+    returns = log.returns()
+    context.say(
+        f"{'read' if job.data.train else 'collected'} {len(returns)} episodes with {len(log.rewards)} steps, "
+        f"{log.terminated.sum()} ending in a terminal; their mean return is {returns.mean():.5g}"
+    )
+    return log
+
+
+def _starting_model(job: TrajectoryJob, log: Log) -> Model:
+    if job.model.name:
+        return replace(Model.load(Path(job.model.name), job.model.dropout), planning=job.planning)
+    settings, sizes = job.algorithm, job.model
+    gamma, penalty = settings.gamma, settings.termination_penalty
+    columns = columns_of(log, gamma, penalty)
+    outliers = [None] * sum(log.sizes) + [penalty, None]
+    fitted = [
+        bins.fit(column, settings.bins, settings.binning, outlier)
+        for column, outlier in zip(columns, outliers, strict=True)
+    ]
+    gpt = Gpt(
+        Shape(*log.sizes, settings.bins, settings.window, sizes.layers, sizes.heads, sizes.width),
+        sizes.dropout,
+    )
+    return Model(
+        gpt, fitted, gamma, penalty, settings.stride, job.data.keep_observations, log.source, job.planning
+    )

@@ -1,0 +1,127 @@
+"""Score a model on logged windows and in its environment."""
+
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.engine.method import Context, Report
+from trainer.errors import InputError
+from trainer.methods.trajectory import bins, maths, playing
+from trainer.methods.trajectory.environment import Environment
+from trainer.methods.trajectory.logs import Log
+from trainer.methods.trajectory.model import Model
+from trainer.methods.trajectory.policy import Memory, Policy
+from trainer.methods.trajectory.settings import TrajectoryJob
+from trainer.methods.trajectory.windows import UNKNOWN, Windows, columns_of
+from trainer.runs.records import Record
+
+_TOKENS_IN_A_PASS = 65536
+
+
+class Task:
+    def __init__(self, job: TrajectoryJob, context: Context, model: Model, *, evaluates: bool) -> None:
+        self._job, self._context, self.model = job, context, model
+        model.gpt.to(context.device).eval()
+        shape, settings = model.gpt.shape, job.algorithm
+        weights = [1.0] * shape.observations + [settings.action_weight] * shape.actions
+        self._weights = torch.tensor([*weights, settings.reward_weight, settings.value_weight]).to(
+            context.device
+        )
+        self._policy = Policy(model, job.planning)
+        self._held_out = self.windows(job.read_split("val")) if evaluates and job.data.val else None
+        self._environment = None
+        if evaluates and job.environment:
+            self._environment = Environment.of(job.environment, model.source, model.keep_observations)
+            if (sizes := self._environment.sizes()) != (shape.observations, shape.actions):
+                raise InputError(
+                    f"{self._environment.id} has {sizes[0]} observation and {sizes[1]} action values a step, "
+                    f"but the data has {shape.observations} and {shape.actions}"
+                )
+
+    def windows_per_pass(self) -> int:
+        return max(1, _TOKENS_IN_A_PASS // self.model.gpt.shape.block)
+
+    def windows(self, log: Log) -> Windows:
+        model, shape = self.model, self.model.gpt.shape
+        log.check_sizes(shape.observations, shape.actions, "the model")
+        tokens = bins.encode(model.bins, columns_of(log, model.gamma, model.termination_penalty))
+        return Windows(log, tokens, shape.window, model.stride, shape.bins)
+
+    def losses(self, windows: np.ndarray) -> Iterator[Tensor]:
+        """The summed loss of this rank's share, a micro-batch at a time."""
+        context = self._context
+        mine = context.ranks.share(range(len(windows)))
+        for start in range(0, len(mine), context.micro_batch_size):
+            tokens = torch.from_numpy(windows[mine[start : start + context.micro_batch_size]]).to(
+                context.device
+            )
+            with torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32):
+                logits = self.model.gpt(tokens[:, :-1].clamp(min=0))
+            yield maths.weighted_losses(logits, tokens[:, 1:], self._weights).sum()
+
+    def evaluate(self, split: str) -> Report:
+        self.model.gpt.eval()
+        report = self._play(self._environment) if self._environment else Report({})
+        if self._held_out:
+            report.metrics["loss"] = self._held_out_loss(self._held_out)
+        return report
+
+    def film(self, file: Path) -> None:
+        if not self._environment:
+            raise InputError("--gif needs an environment; add `--set environment.id=NAME`")
+        playing.film(self._policy, self._environment, self._job.seed, file)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        """Each row is the first observation of an episode of its own."""
+        for number, observation in enumerate([self._observation(row) for row in rows]):
+            (action,) = self._policy.act_together([Memory((self._job.seed, number))], [observation], [None])
+            text = " ".join(f"{value:.6g}" for value in action)
+            yield {"observation": observation.tolist(), "action": action.tolist(), "text": text}
+
+    def _observation(self, row: Record) -> np.ndarray:
+        given = row.get("observation", row.get("prompt", ""))
+        try:
+            return self._policy.checked(
+                re.findall(r"[^\s,\[\]]+", given) if isinstance(given, str) else given
+            )
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{getattr(row, 'where', 'the input')}: {error}") from None
+
+    def _play(self, environment: Environment) -> Report:
+        job, context, size = self._job, self._context, self._job.planning.batch_size
+        assert job.environment
+
+        def goes_on(made: Any) -> bool:
+            context.ranks.on_progress()
+            return not context.stop_requested()
+
+        mine, records = context.ranks.share(range(job.environment.episodes)), []
+        for start in range(0, len(mine), size):
+            records += playing.play(self._policy, environment, job.seed, mine[start : start + size], goes_on)
+        context.stop_point()
+        records = context.ranks.concatenate(records)
+        metrics = {
+            name: statistics.fmean(each[name] for each in records)
+            for name in ("return", "steps", "terminated")
+        }
+        metrics["return_std"] = statistics.pstdev(each["return"] for each in records)
+        if environment.reference_scores:
+            metrics["normalised_score"] = environment.normalised(metrics["return"])
+        return Report(dict(metrics), records)
+
+    @torch.no_grad()
+    def _held_out_loss(self, windows: Windows) -> float:
+        context, total, count = self._context, 0.0, 0
+        at_once = context.micro_batch_size * context.ranks.size
+        for start in range(0, len(windows), at_once):
+            part = windows[range(start, min(start + at_once, len(windows)))]
+            total += sum(loss.item() for loss in self.losses(part))
+            count += int((part[:, 1:] != UNKNOWN).sum())
+            context.stop_point()
+        return context.ranks.total(total) / count
