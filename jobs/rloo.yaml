@@ -1,4 +1,4 @@
-# RLOO: teach distilgpt2 to finish film reviews on a positive note (two minutes on 2 cores)
+# RLOO: teach distilgpt2 to finish film reviews on a positive note (2 to 3 minutes on 2 cores)
 method: rloo
 seed: 0
 
@@ -28,6 +28,5 @@ optimizer:
   schedule: linear
 
 train:
-  steps: 48
+  steps: 40
   batch_size: 8                 # prompts in a step, over all processes
-  eval_every: 24

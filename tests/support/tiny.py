@@ -14,7 +14,7 @@ CHAT_TEMPLATE = (
 _BART_SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
 
 
-def tokenizer():
+def tokenizer(**more):
     """One token a letter, split at spaces. It adds BOS to plain text, and pads with EOS."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
@@ -24,7 +24,7 @@ def tokenizer():
     core.add_special_tokens(WORDS[:6])
     core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
     special = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<eos>", "unk_token": "<unk>"}
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special | more)
 
 
 def model(kind, auto_class="AutoModelForCausalLM", **changes):
@@ -73,6 +73,8 @@ def write_models(folder):
     save(model("llama"), folder / "llama")
     save(seq2seq("t5"), folder / "t5")
     save(seq2seq("bart"), folder / "bart")
+    model("bert", "AutoModel").save_pretrained(folder / "bert")
+    tokenizer(cls_token="<bos>").save_pretrained(folder / "bert")
     judge = model(
         "gpt2", "AutoModelForSequenceClassification", id2label={0: "BAD", 1: "GOOD"}, pad_token_id=EOS
     )

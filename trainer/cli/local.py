@@ -12,6 +12,7 @@ from trainer.cli.options import AsJson, JobName, Overrides, Procs, load_job
 from trainer.errors import Exit, InputError
 
 if TYPE_CHECKING:
+    from trainer.data.rows import Row
     from trainer.runs.directory import RunDirectory
     from trainer.spec.job import Job
     from trainer.supervisor.prepare import Launch
@@ -97,29 +98,18 @@ def predict(
     out: Annotated[Path, typer.Option(help="The folder for images, if the model makes them.")] = Path(
         "images"
     ),
+    edits: Annotated[bool, typer.Option("--edits", help="Mark what a correcting model changed.")] = False,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
     """Use a run's exported model."""
-    from trainer.data.rows import Row, read_rows
     from trainer.runs.console import printable
     from trainer.supervisor import hub
 
     job, run = _finished_run(folder, overrides or [], needs_files=())
-    if data:
-        rows = read_rows(data, {}, "prompt")
-    else:
-        if not prompts and sys.stdin.isatty():
-            print("Type one input a line, then Ctrl-D.", file=sys.stderr)
-        lines = enumerate(prompts or sys.stdin.read().split("\n"), 1)
-        rows = [
-            Row({"prompt": line.rstrip("\r")}, f"input {number}") for number, line in lines if line.strip()
-        ]
-    if not rows:
-        raise InputError(
-            "nothing to predict from; give inputs as arguments, on standard input, or with --data"
-        )
-
+    if edits and not job.edits_text():
+        raise InputError("--edits is for a model that corrects text, which this run's does not")
+    rows = _inputs(prompts, data, keep_blank_lines=job.edits_text())
     if job.export_needs_its_start():
         hub.fetch(job, quiet=as_json, skip=("first.", "rewards."))
 
@@ -129,7 +119,26 @@ def predict(
         if "png" in record:
             file = _save_image(record.pop("png"), out)
             record |= {"image": str(file), "text": f"{file}  {record['text']}"}
-        print(json.dumps(record) if as_json else printable(record["text"]), flush=True)
+        print(json.dumps(record) if as_json else printable(record["marked" if edits else "text"]), flush=True)
+
+
+def _inputs(prompts: list[str] | None, data: Path | None, *, keep_blank_lines: bool) -> list["Row"]:
+    from trainer.data.rows import Row, read_rows, read_text
+
+    if data and not (keep_blank_lines and data.suffix.lower() not in (".json", ".jsonl", ".csv", ".tsv")):
+        return read_rows(data, {}, "prompt")
+    if not (prompts or data) and sys.stdin.isatty():
+        print("Type one input a line, then Ctrl-D.", file=sys.stderr)
+    lines = prompts or (read_text(data) if data else sys.stdin.read()).removesuffix("\n").split("\n")
+    if not any(line.strip() for line in lines):
+        raise InputError(
+            "nothing to predict from; give inputs as arguments, on standard input, or with --data"
+        )
+    return [
+        Row({"prompt": line.rstrip("\r")}, f"input {number}")
+        for number, line in enumerate(lines, 1)
+        if line.strip() or keep_blank_lines
+    ]
 
 
 def _save_image(png: bytes, folder: Path) -> Path:

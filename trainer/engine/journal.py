@@ -50,12 +50,12 @@ class Journal:
         self._display.close()
         self._trackers.close()
 
-    def log_step(self, record: Record, samples: list[Record]) -> None:
+    def log_step(self, record: Record, report: Report) -> None:
         self._fence()
-        self._run.train_samples.append({"step": record["step"]} | sample for sample in samples)
+        self._run.train_samples.append({"step": record["step"]} | sample for sample in report.samples)
         self._run.metrics.append([record])
         self._run.update_result(step=record["step"])
-        self._trackers.log(record, {})
+        self._trackers.log(record, report)
         self._display.show(record)
 
     def log_evaluation(self, record: Record, report: Report) -> None:
@@ -63,7 +63,7 @@ class Journal:
         split, step = record["split"], record["step"]
         self.keep_predictions(split, step, report)
         self._run.metrics.append([record])
-        self._trackers.log(record, {name: self._run.picture(split, name, step) for name in report.pictures})
+        self._trackers.log(record, report)
         self._console.say(f"{split} at {step}:  {numbers(report.metrics)}")
 
     def keep_predictions(self, split: str, step: int, report: Report) -> None:

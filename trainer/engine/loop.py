@@ -94,7 +94,7 @@ class Loop:
         record: Record = {"step": step, "split": "train"} | report.metrics | context.phase_seconds
         if "tokens" in record:
             record["tokens_per_second"] = record["tokens"] / record["step_seconds"]
-        self._on_first(lambda: self._journal.log_step(record, report.samples))
+        self._on_first(lambda: self._journal.log_step(record, report))
 
     def _evaluate_if_due(self) -> None:
         earlier_ends = (old.at for old in self._train.extended_from if old.at == old.steps)

@@ -62,6 +62,9 @@ class Report:
     metrics: dict[str, float | None]
     samples: list[Record] = field(default_factory=list)
     pictures: dict[str, bytes] = field(default_factory=dict)  # an evaluation's PNGs; rank 0's are kept
+    # For the trackers alone.
+    histograms: dict[str, list[float]] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
 
 
 class Stateful(Protocol):

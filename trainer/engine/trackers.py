@@ -1,15 +1,26 @@
-"""Copy metrics and pictures to W&B and TensorBoard. A tracker that fails does not fail the run."""
+"""Copy metrics and media to W&B and TensorBoard. A tracker that fails does not fail the run."""
 
+import html
+import io
+import textwrap
 import uuid
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from trainer.engine.method import Report
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.spec.job import Job
+
+
+def _image(png: bytes) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(png)).convert("RGB")
 
 
 class _TensorBoard:
@@ -19,15 +30,16 @@ class _TensorBoard:
         # `purge_step` hides what an interrupted attempt logged after its last checkpoint.
         self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1)
 
-    def log(self, step: int, scalars: dict[str, float], pictures: dict[str, Path]) -> None:
+    def log(self, step: int, split: str, scalars: dict[str, float], report: Report) -> None:
+        writer = self._writer
         for name, value in scalars.items():
-            self._writer.add_scalar(name, value, step)
-        for name, file in pictures.items():
-            import numpy as np
-            from PIL import Image
-
-            with Image.open(file) as picture:
-                self._writer.add_image(name, np.array(picture.convert("RGB")), step, dataformats="HWC")
+            writer.add_scalar(f"{split}/{name}", value, step)
+        for name, png in report.pictures.items():
+            writer.add_image(f"{split}/{name}", np.array(_image(png)), step, dataformats="HWC")
+        for name, values in report.histograms.items():
+            writer.add_histogram(f"{split}/{name}", np.array(values), step)
+        for name, text in report.texts.items():  # indented, it is not read as Markdown
+            writer.add_text(f"{split}/{name}", textwrap.indent(text, "    "), step)
 
     def close(self) -> None:
         self._writer.close()
@@ -44,10 +56,14 @@ class _WandB:
             id=identity["id"], resume="allow", name=run.path.name, dir=run.path, config=job.to_dict()
         )
 
-    def log(self, step: int, scalars: dict[str, float], pictures: dict[str, Path]) -> None:
+    def log(self, step: int, split: str, scalars: dict[str, float], report: Report) -> None:
         import wandb
 
-        self._run.log(scalars | {name: wandb.Image(str(file)) for name, file in pictures.items()}, step=step)
+        logged: dict[str, Any] = dict(scalars)
+        logged |= {name: wandb.Image(_image(png)) for name, png in report.pictures.items()}
+        logged |= {name: wandb.Histogram(values) for name, values in report.histograms.items()}
+        logged |= {name: wandb.Html(f"<pre>{html.escape(text)}</pre>") for name, text in report.texts.items()}
+        self._run.log({f"{split}/{name}": value for name, value in logged.items()}, step=step)
 
     def close(self) -> None:
         self._run.finish()
@@ -62,12 +78,14 @@ class Trackers:
             if tracker := self._attempt(name, partial(kind, job, run, step)):
                 self._open[name] = tracker
 
-    def log(self, record: Record, pictures: dict[str, Path]) -> None:
-        metrics = {name: value for name, value in record.items() if name not in ("step", "split")}
-        scalars = {f"{record['split']}/{name}": value for name, value in metrics.items() if value is not None}
-        named = {f"{record['split']}/{name}": file for name, file in pictures.items()}
+    def log(self, record: Record, report: Report) -> None:
+        scalars = {
+            name: value
+            for name, value in record.items()
+            if name not in ("step", "split") and value is not None
+        }
         for name, tracker in list(self._open.items()):
-            self._attempt(name, partial(tracker.log, record["step"], scalars, named))
+            self._attempt(name, partial(tracker.log, record["step"], record["split"], scalars, report))
 
     def close(self) -> None:
         for name, tracker in list(self._open.items()):

@@ -45,6 +45,10 @@ class Ref(str):
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema(min_length=1))
 
+    def companions(self, path: Path) -> list[Path]:
+        """Files beside this one that are read with it, and so must go wherever it goes."""
+        return []
+
     def elsewhere(self) -> Path | None:
         """Where the input is, if it is not at the path that this spells."""
         return None

@@ -40,12 +40,12 @@ class Input:
     @classmethod
     def of(cls, ref: Ref, path: Path) -> "Input":
         is_code = isinstance(ref, CodeRef)
-        files = refs.code_files(path) if is_code else refs.files_under(path)
+        files = refs.code_files(path) if is_code else [*refs.files_under(path), *ref.companions(path)]
         root = refs.import_root(path) if is_code else path.parent
         if files == [path]:
             digest = hash_file(path)
         else:
-            base = root if is_code else path
+            base = path if path.is_dir() else root
             digest = hash_json({file.relative_to(base).as_posix(): hash_file(file) for file in files})
         return cls(path, root, tuple(files), sum(file.stat().st_size for file in files), digest)
 

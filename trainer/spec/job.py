@@ -91,6 +91,9 @@ def _check_requirement(text: str) -> str:
 class Job(Section):
     """A method's own job class adds its data, its algorithm and its defaults to this."""
 
+    # Settings that the user's choice gives to `first` too, where that has only a template's.
+    shares_with_first: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
     format: Literal[1] = 1
     method: str
     notes: str | None = None
@@ -129,6 +132,10 @@ class Job(Section):
 
     def export_needs_its_start(self) -> bool:
         """Whether the export is of no use without the model that training started from."""
+        return False
+
+    def edits_text(self) -> bool:
+        """Whether `rlk predict` rewrites its input line for line, blank ones included."""
         return False
 
     def stages(self) -> list["Job"]:

@@ -1,6 +1,8 @@
 """From a template's name or a file, plus overrides, to a validated job with absolute paths."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,19 +110,31 @@ def _validate(document: Document, schemas: Schemas, prefix: Key) -> Job:
     value = document.value
     if isinstance(value.get("first"), dict):
         _share_model_with_first(document)
+        for key in schemas[method].shares_with_first:
+            _share_with_first(document, key)
         value = document.value | {"first": _validate(document.section("first"), schemas, (*prefix, "first"))}
     return validate(schemas[method], Document(value, document.places), prefix)
+
+
+def _given(document: Document, key: Key) -> Any:
+    value = document.value
+    for part in key:
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _share_with_first(document: Document, key: Key) -> None:
+    section, inner = _given(document, key[:-1]), ("first", *key)
+    is_the_users = isinstance(section, dict) and key[-1] in section and document.place_of(key).folder != JOBS
+    if is_the_users and (_given(document, inner) is None or document.place_of(inner).folder == JOBS):
+        overlay(document, Document(copy.deepcopy(_given(document, key)), {(): document.place_of(key)}), inner)
 
 
 def _share_model_with_first(document: Document) -> None:
     """Stages train one model in turn, so they name the same one: the user's choice beats a template's."""
     own, inner = ("model", "name"), ("first", "model", "name")
 
-    def given(key: Key) -> Any:
-        value = document.value
-        for part in key:
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
+    given = partial(_given, document)
 
     def chosen(key: Key) -> bool:
         return given(key) is not None and document.place_of(key).folder != JOBS

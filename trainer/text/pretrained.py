@@ -35,8 +35,8 @@ class Source:
     def config(self) -> Any:
         return self._load(AutoConfig, "configuration")
 
-    def tokenizer(self) -> Any:
-        return self._load(AutoTokenizer, "tokenizer")
+    def tokenizer(self, **options: Any) -> Any:
+        return self._load(AutoTokenizer, "tokenizer", **options)
 
     def image_processor(self) -> Any:
         from transformers import AutoImageProcessor

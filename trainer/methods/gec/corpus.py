@@ -1,0 +1,141 @@
+"""Read tokenised sentences with their corrections: M2, records, and line-aligned files."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.data.rows import read_rows, read_text
+from trainer.errors import InputError
+from trainer.spec import refs
+
+Words = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sentence:
+    source: Words
+    references: tuple[Words, ...]
+
+    @classmethod
+    def of(cls, text: str, references: Sequence[str]) -> "Sentence":
+        return cls(tuple(text.split()), tuple(tuple(reference.split()) for reference in references))
+
+    def record(self) -> dict[str, Any]:
+        return {"text": " ".join(self.source), "references": [" ".join(each) for each in self.references]}
+
+
+@dataclass
+class Corpus:
+    sentences: list[Sentence] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # where, and why
+
+    def add(self, path: Path, columns: Mapping[str, str]) -> None:
+        files, before = refs.files_under(path), len(self.sentences)
+        if path.is_dir():
+            # One that borrows another's references, such as dev.spellchecked.src, would count them twice.
+            sources = [
+                file for file in files if file.suffix == ".src" and _references_of(file.with_suffix(""))
+            ]
+            files = sorted(
+                [*sources, *(file for file in files if file.suffix.lower() in (".m2", ".json", ".jsonl"))]
+            )
+        for file in files:
+            if file.suffix.lower() == ".m2":
+                self._add_m2(file)
+            elif file.suffix == ".src":
+                self.sentences += aligned(file, references_beside(file))
+            else:
+                self.sentences += _records(file, columns)
+        if len(self.sentences) == before:
+            raise InputError(
+                f"{path}: has no sentences in .m2, .json, .jsonl, or NAME.src with NAME.ref0 files"
+            )
+
+    def _add_m2(self, file: Path) -> None:
+        for where, text, by_annotator in _m2_blocks(file):
+            words = text.split()
+            edits = list(by_annotator.values()) or [[]]
+            if any(edits) and " ".join(words) != text.rstrip():
+                self.skipped.append(f"{where}: its offsets may count extra whitespace as a word")
+            elif None in (references := [_applied(words, each) for each in edits]):
+                self.skipped.append(f"{where}: its edits overlap, or lie outside the sentence")
+            elif words:
+                self.sentences.append(Sentence(tuple(words), tuple(each or () for each in references)))
+
+
+_Edit = tuple[int, int, list[str]]
+
+
+def _m2_blocks(file: Path) -> Iterator[tuple[str, str, dict[str, list[_Edit]]]]:
+    block: tuple[str, str, dict[str, list[_Edit]]] | None = None
+    for number, line in enumerate(read_text(file).split("\n"), 1):
+        if line == "S" or line.startswith("S "):
+            if block:
+                yield block
+            block = (f"{file}:{number}", line[2:], {})
+        elif line.strip():
+            match = re.fullmatch(
+                r"A (-?\d{1,9}) (-?\d{1,9})\|\|\|(.*?)\|\|\|(.*)\|\|\|[^|]*\|\|\|[^|]*\|\|\|([^|]*)", line
+            )
+            if not (match and block):
+                raise InputError(
+                    f"{file}:{number}: expected `S words`, and after it "
+                    "`A start end|||type|||correction|||flag|||comment|||annotator`"
+                )
+            start, end, kind, correction, annotator = match.groups()
+            edits = block[2].setdefault(annotator.strip(), [])
+            if kind not in ("noop", "UNK", "Um"):  # the last two mark an error without correcting it
+                first = correction.split("||")[0]  # of the alternatives
+                edits.append((int(start), int(end), [] if first == "-NONE-" else first.split()))
+    if block:
+        yield block
+
+
+def _applied(words: list[str], edits: list[_Edit]) -> Words | None:
+    result, done = [], 0
+    for start, end, correction in sorted(edits, key=lambda edit: edit[:2]):
+        if not done <= start <= end <= len(words):
+            return None
+        result += words[done:start] + correction
+        done = end
+    return (*result, *words[done:])
+
+
+def references_beside(source: Path) -> list[Path]:
+    """dev.ref0, dev.ref1 and so on, for dev.src and for dev.spellchecked.src."""
+    return _references_of(source.with_suffix("")) or _references_of(source.with_suffix("").with_suffix(""))
+
+
+def _references_of(stem: Path) -> list[Path]:
+    pattern = re.compile(rf"{re.escape(stem.name)}\.(ref\d*|tgt|trg)")
+    return sorted(file for file in stem.parent.iterdir() if pattern.fullmatch(file.name))
+
+
+def aligned(source: Path, references: Sequence[Path]) -> list[Sentence]:
+    if not references:
+        raise InputError(
+            f"{source}: no {source.stem}.ref0 lies beside it; name its files as {{source, references}}"
+        )
+    texts, *corrections = (read_text(file).rstrip().split("\n") for file in (source, *references))
+    for file, lines in zip(references, corrections, strict=True):
+        if len(lines) != len(texts):
+            raise InputError(f"{file}: has {len(lines)} lines, but {source} has {len(texts)}")
+    found = [Sentence.of(text, own) for text, *own in zip(texts, *corrections, strict=True) if text.strip()]
+    if not found:
+        raise InputError(f"{source}: has no sentences")
+    return found
+
+
+def _records(file: Path, columns: Mapping[str, str]) -> Iterator[Sentence]:
+    for row in read_rows(file, columns, "text"):
+        text, references = row.need("text"), row.need("references")
+        references = [references] if isinstance(references, str) else references
+        if not isinstance(text, str) or not text.strip():
+            raise row.error(f"the text is {text!r:.40}; it must be a sentence")
+        if not (
+            isinstance(references, list) and references and all(isinstance(each, str) for each in references)
+        ):
+            raise row.error(f"the references are {references!r:.40}; they must be one or more sentences")
+        yield Sentence.of(text, references)

@@ -1,0 +1,134 @@
+"""REINFORCE on whole episodes of correction.
+
+    G_t = r_t + gamma * G_(t+1)
+    loss = -mean over states of (G - b) * sum over words of log pi(label)
+
+With searched actions nearly every G is positive, so this imitates the search in proportion to its returns.
+Sampled actions give the true policy gradient.
+"""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from trainer.engine import randomness
+from trainer.engine.method import Context, Report
+from trainer.methods.gec import alignment, search
+from trainer.methods.gec.corpus import Words
+from trainer.methods.gec.environment import CorrectionEnv
+from trainer.methods.gec.settings import GecJob
+from trainer.methods.gec.training import Labelled, TaggerMethod
+
+
+@dataclass
+class Episode:
+    states: list[Words]  # one more than there are steps
+    actions: list[list[int]] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # of each whole action
+    entropies: list[float] = field(default_factory=list)  # of a state's average word
+    truncated: bool = False
+
+    def shown(self) -> str:
+        steps = zip(self.states, self.states[1:], self.rewards, strict=False)
+        return "\n".join(f"{reward:+g}  {alignment.marked(old[1:], new[1:])}" for old, new, reward in steps)
+
+
+def returns_of(rewards: Sequence[float], gamma: float) -> list[float]:
+    return list(accumulate(reversed(rewards), lambda later, reward: reward + gamma * later))[::-1]
+
+
+def baselines(returns: Sequence[Sequence[float]]) -> list[float]:
+    """For each episode, the mean return of the others' states. Its own would bias the gradient."""
+    total, count = sum(map(sum, returns)), sum(map(len, returns))
+    return [(total - sum(own)) / max(1, count - len(own)) for own in returns]
+
+
+class Gec(TaggerMethod):
+    headline = ("reward", "loss")
+
+    def __init__(self, job: GecJob, context: Context) -> None:
+        super().__init__(job, context)
+        self.job = job
+
+    def step(self, step: int) -> Report:
+        settings, ranks = self.job.algorithm, self.context.ranks
+        with self.context.phase("sample"):
+            episodes = ranks.concatenate(self.play(step))
+        self.context.stop_point()
+        returns = [returns_of(episode.rewards, settings.gamma) for episode in episodes]
+        subtracted = baselines(returns) if settings.baseline else [0.0] * len(episodes)
+        states = [
+            Labelled(state, action, value - baseline)
+            for episode, values, baseline in zip(episodes, returns, subtracted, strict=True)
+            for state, action, value in zip(episode.states, episode.actions, values, strict=False)
+        ]
+        with self.context.phase("train"):
+            self.accumulate(ranks.share(states), len(states))
+            update = self.update(step)
+        return self._report(step, episodes, [value for values in returns for value in values], update)
+
+    def play(self, step: int) -> list[Episode]:
+        """This rank's episodes, side by side: each round reads every state that is still open, once."""
+        settings, vocabulary = self.job.algorithm, self.tagger.vocabulary
+        environments, episodes, infos = [], [], []
+        for place, number in self.share_of(step):
+            environments.append(CorrectionEnv(self.sentences, vocabulary, settings))
+            seed = randomness.seed_for(self.job.seed, "episode", step, place)
+            state, info = environments[-1].reset(seed=seed, options={"sentence": number})
+            episodes.append(Episode([state]))
+            infos.append(info)
+        active = list(range(len(episodes)))
+        while active:
+            going_on = []
+            for place, read in self.tagger.read([episodes[n].states[-1] for n in active]):
+                n, log_probs = active[place], read.cpu().numpy()
+                episode, generator = episodes[n], environments[n].np_random
+                if settings.actions == "search":
+                    seen = (episode.states[-1], infos[n]["marks"], infos[n]["reference"], log_probs)
+                    action = search.search(*seen, vocabulary, generator, may_keep=settings.search_keep)
+                else:
+                    action = search.draw(log_probs, generator).tolist()
+                state, reward, terminated, episode.truncated, infos[n] = environments[n].step(action)
+                episode.states.append(state)
+                episode.actions.append(action)
+                episode.rewards.append(reward)
+                episode.log_probs.append(float(log_probs[range(len(action)), action].sum()))
+                episode.entropies.append(-(read.exp() * read).sum(1).mean().item())
+                if not (terminated or episode.truncated):
+                    going_on.append(n)
+            active = sorted(going_on)
+        return episodes
+
+    def _report(
+        self, step: int, episodes: list[Episode], returns: list[float], update: dict[str, float]
+    ) -> Report:
+        mean = statistics.fmean
+        spread = {
+            "rewards": [reward for episode in episodes for reward in episode.rewards],
+            "returns": returns,
+            "log_probs": [value for episode in episodes for value in episode.log_probs],
+            "entropies": [value for episode in episodes for value in episode.entropies],
+            "episode_lengths": [float(len(episode.rewards)) for episode in episodes],
+        }
+        metrics = {
+            "reward": mean(sum(episode.rewards) for episode in episodes),
+            "last_reward": mean(episode.rewards[-1] for episode in episodes),
+            "episode_length": mean(spread["episode_lengths"]),
+            "truncated": mean(episode.truncated for episode in episodes),
+            "length_change": mean(len(each.states[-1]) / len(each.states[0]) - 1 for each in episodes),
+            "entropy": mean(spread["entropies"]),
+        }
+        samples = [
+            {
+                "prompt": " ".join(each.states[0][1:]),
+                "completion": " ".join(each.states[-1][1:]),
+                "reward": sum(each.rewards),
+            }
+            for each in episodes
+        ]
+        report = Report({**metrics, **update}, samples)
+        if step % self.job.algorithm.log_every == 0:
+            report.histograms, report.texts = spread, {"episode": episodes[0].shown()}
+        return report

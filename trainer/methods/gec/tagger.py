@@ -1,0 +1,109 @@
+"""An encoder with one linear layer that labels each word. It is a transformers token classifier."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForTokenClassification
+
+from trainer.engine.method import Context
+from trainer.errors import InputError
+from trainer.methods.gec.labels import APPEND, KEEP, Vocabulary
+from trainer.methods.gec.settings import TaggerSettings
+from trainer.text.pretrained import Source
+
+
+class Tagger:
+    def __init__(
+        self,
+        source: Source,
+        settings: TaggerSettings,
+        context: Context,
+        new_vocabulary: Callable[[], Vocabulary],
+    ) -> None:
+        """`new_vocabulary` is called only for a bare encoder."""
+        self._context, config = context, source.config()
+        self._tokenizer = source.tokenizer(add_prefix_space=True)
+        if self._tokenizer.cls_token is None:
+            raise InputError(f"{source.name} is not an encoder such as BERT or RoBERTa")
+        is_trained = config.id2label.get(0) == KEEP
+        self.vocabulary = (
+            Vocabulary(config.id2label[n] for n in range(config.num_labels))
+            if is_trained
+            else new_vocabulary()
+        )
+        self.model = source.model(
+            AutoModelForTokenClassification,
+            context.device,
+            unused=() if is_trained else ("classifier.",),
+            id2label=dict(enumerate(self.vocabulary.labels)),
+            label2id=self.vocabulary.numbers,
+            ignore_mismatched_sizes=not is_trained,
+        )
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = settings.dropout
+        self.model.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
+        # RoBERTa keeps two of its positions for padding.
+        self._limit = min(
+            self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 514) - 2
+        )
+        fits = [label == KEEP or label.startswith(APPEND) for label in self.vocabulary.labels]
+        self._fits_start = torch.tensor(fits, device=context.device)
+
+    def passes(self, states: Sequence[Sequence[str]]) -> Iterator[list[int]]:
+        """The states' numbers in micro-batches of similar length."""
+        order, size = sorted(range(len(states)), key=lambda n: len(states[n])), self._context.micro_batch_size
+        for start in range(0, len(order), size):
+            yield order[start : start + size]
+            self._context.ranks.on_progress()
+
+    def log_probs(self, states: Sequence[Sequence[str]], *, frozen: bool = False) -> list[Tensor]:
+        """For each state, [words, labels]: $START, and as many of its words as the encoder can read.
+
+        A word's vector is the mean of its pieces, and that of $START is the encoder's own first token.
+        """
+        context = self._context
+        encoded = self._tokenizer(
+            [list(state[1:]) for state in states],
+            is_split_into_words=True,
+            split_special_tokens=True,
+            truncation=True,
+            max_length=self._limit,
+            padding=True,
+            padding_side="right",
+            return_tensors="pt",
+        )
+        owners = torch.tensor(
+            [
+                [0, *(-1 if word is None else word + 1 for word in encoded.word_ids(row)[1:])]
+                for row in range(len(states))
+            ]
+        )
+        counts = (owners.amax(1) + 1).tolist()
+        belongs = (owners[:, None, :] == torch.arange(max(counts))[:, None]).float().to(context.device)
+        with (
+            torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32),
+            torch.set_grad_enabled(torch.is_grad_enabled() and not frozen),
+        ):
+            hidden = self.model.base_model(**encoded.to(context.device)).last_hidden_state
+        means = belongs @ hidden.float() / belongs.sum(2, keepdim=True).clamp(min=1)
+        words = torch.cat([own[:count] for own, count in zip(means, counts, strict=True)])
+        return list(self.model.classifier(self.model.dropout(words)).log_softmax(-1).split(counts))
+
+    @torch.no_grad()
+    def read(self, states: Sequence[Sequence[str]]) -> Iterator[tuple[int, Tensor]]:
+        """Each state's number with its log-probabilities, without dropout."""
+        self.model.eval()
+        for numbers in self.passes(states):
+            yield from zip(numbers, self.log_probs([states[n] for n in numbers]), strict=True)
+
+    def likeliest(self, log_probs: Tensor) -> list[str]:
+        first = log_probs[0].masked_fill(~self._fits_start, -torch.inf).argmax()
+        return [self.vocabulary.labels[number] for number in (int(first), *log_probs[1:].argmax(-1).tolist())]
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+        (folder / "labels.txt").write_text("".join(f"{label}\n" for label in self.vocabulary.labels), "utf-8")

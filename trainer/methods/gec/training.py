@@ -1,0 +1,93 @@
+"""What both ways of training a tagger share. Each raises the weighted log-probability of some labels."""
+
+import math
+from abc import ABC
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from trainer.engine import randomness
+from trainer.engine.method import Context, Exported, Method, Report
+from trainer.engine.optimizer import Optimizer
+from trainer.errors import InputError
+from trainer.methods.gec import alignment
+from trainer.methods.gec.corrector import Corrector, read_split
+from trainer.methods.gec.labels import Vocabulary
+from trainer.methods.gec.settings import TaggerJob
+from trainer.methods.gec.tagger import Tagger
+from trainer.text.pretrained import Source
+
+_SENTENCES_IN_A_PASS = {"cpu": 16, "cuda": 64}
+
+
+class Labelled(NamedTuple):
+    state: Sequence[str]
+    labels: Sequence[int]
+    weight: float
+
+
+class TaggerMethod(Method, ABC):
+    libraries = ("lemminflect", "nltk", "rapidfuzz")
+
+    def __init__(self, job: TaggerJob, context: Context) -> None:
+        self._job, self.context = job, context
+        self.sentences = read_split(job, "train", context)
+        self.tagger = Tagger(Source.of(job.model), job.model, context, self._new_vocabulary)
+        if job.model.labels and self._new_vocabulary().labels != self.tagger.vocabulary.labels:
+            raise InputError(f"model.labels: {job.model.name} is trained on other labels, which it must keep")
+        context.say(f"{len(self.tagger.vocabulary)} labels")
+        self.corrector = Corrector(job, context, self.tagger, job.eval_splits())
+        model, head_lr = self.tagger.model, job.algorithm.head_lr
+        for_head = job.optimizer if head_lr is None else job.optimizer.model_copy(update={"lr": head_lr})
+        self.encoder = Optimizer(model.base_model.named_parameters(), job, context)
+        self.head = Optimizer(model.classifier.named_parameters(), job, context, for_head)
+        self.parts = {"tagger": model, "optimizer": self.encoder, "head_optimizer": self.head}
+        self.train_rows = len(self.sentences)
+
+    def _new_vocabulary(self) -> Vocabulary:
+        settings = self._job.model
+        if settings.labels:
+            return Vocabulary.read(Path(settings.labels))
+        return alignment.vocabulary_for(self.sentences, settings.max_word_labels)
+
+    def auto_micro_batch_size(self) -> int:
+        return _SENTENCES_IN_A_PASS[self.context.device.type]
+
+    def share_of(self, step: int) -> Sequence[tuple[int, int]]:
+        """This rank's places in the step, each with the number of its sentence."""
+        job = self._job
+        rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
+        return self.context.ranks.share(list(enumerate(rows)))
+
+    def accumulate(self, mine: Sequence[Labelled], in_step: int, *, frozen: bool = False) -> None:
+        """loss = -mean(weight * sum over words of log p(label)), over all ranks' `in_step` states."""
+        self.tagger.model.train(self._job.model.dropout > 0)
+        for numbers in self.tagger.passes([each.state for each in mine]):
+            batch, total = [mine[number] for number in numbers], torch.zeros((), device=self.context.device)
+            for each, log_probs in zip(
+                batch, self.tagger.log_probs([each.state for each in batch], frozen=frozen), strict=True
+            ):
+                chosen = torch.tensor(each.labels[: len(log_probs)], device=log_probs.device)
+                total = total - each.weight * log_probs.gather(1, chosen[:, None]).sum()
+            self.head.backward(total / in_step)
+
+    def update(self, step: int, *, frozen: bool = False) -> dict[str, float]:
+        head = self.head.step(step)
+        encoder = {"grad_norm": 0.0, "lr": 0.0} if frozen else self.encoder.step(step)
+        norm = math.hypot(head["grad_norm"], encoder["grad_norm"])
+        return {"loss": head["loss"], "grad_norm": norm, "lr": encoder["lr"], "head_lr": head["lr"]}
+
+    def evaluate(self, split: str) -> Report:
+        return self.corrector.evaluate(split)
+
+    def export(self, folder: Path) -> None:
+        self.tagger.save(folder)
+
+    @classmethod
+    def open_export(cls, job: TaggerJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
+        context.fit_micro_batch(job.train.micro_batch_size, _SENTENCES_IN_A_PASS[context.device.type])
+        source = Source(str(folder), trust_remote_code=job.model.trust_remote_code)
+        tagger = Tagger(source, job.model, context, lambda: Vocabulary.read(folder / "labels.txt"))
+        return Corrector(job, context, tagger, splits)
