@@ -89,7 +89,7 @@ def test_the_start_competes_for_best_and_the_last_step_is_kept_too(project, monk
 def test_searched_episodes_teach_a_bare_encoder_and_reach_the_trackers(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    searched = "algorithm={baseline: false, search_keep: false, log_every: 30}"
+    searched = "algorithm={baseline: false, log_every: 30}"
     # With every label at hand, a search that deletes a wrong word can still add the right one.
     worded = (f"${kind}_{word}" for kind in ("APPEND", "REPLACE") for word in "abcdefghij")
     Path("labels.txt").write_text("\n".join(["$DELETE", *worded]))
@@ -112,7 +112,7 @@ def test_plain_sampling_with_a_baseline_learns_to_keep_correct_sentences(project
         "model.labels=labels.txt",
         "train={steps: 15, batch_size: 32}",
     )
-    records = curve(train("gec.yaml", "run", *settings, "algorithm={actions: sample, search_keep: false}"))
+    records = curve(train("gec.yaml", "run", *settings, "algorithm.actions=sample"))
     assert records[0]["reward"] < 2 and records[-1]["reward"] > 9
 
 

@@ -18,9 +18,8 @@ def load_pixels(rows: Sequence[Row], config: FlowConfig, on_progress: Callable[[
     for row in rows:
         with digits[row["digit"]] if digits else Image.open(row.where) as image:
             plain = _plain(image).convert("L" if config.channels == 1 else "RGB")
-        arrays.append(
-            np.atleast_3d(ImageOps.fit(plain, (config.size, config.size), Image.Resampling.LANCZOS))
-        )
+        square = ImageOps.fit(plain, (config.size, config.size), Image.Resampling.LANCZOS)
+        arrays.append(np.atleast_3d(np.asarray(square)))
         on_progress()
     return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
 

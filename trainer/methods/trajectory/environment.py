@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,10 +62,9 @@ class Environment:
         return made
 
     def sizes(self) -> tuple[int, int]:
-        with self.make() as made:
-            return len(made.observation_space.sample()[: self.keep_observations]), len(
-                made.action_space.sample()
-            )
+        with closing(self.make()) as made:
+            observation, action = made.observation_space.sample(), made.action_space.sample()
+        return len(observation[: self.keep_observations]), len(action)
 
     def normalised(self, total: float) -> float:
         assert self.reference_scores

@@ -163,7 +163,7 @@ def _read_file(file: Path, keep_observations: int | None) -> Log:
 def _minari_source(file: Path) -> dict[str, Any]:
     """The environment's id and settings. Its entry point names code, and so is never taken from data."""
     metadata = files.read_json(file.with_name("metadata.json"))
-    source = {}
+    source: dict[str, Any] = {}
     if "ref_min_score" in metadata and "ref_max_score" in metadata:
         source["reference_scores"] = [metadata["ref_min_score"], metadata["ref_max_score"]]
     try:

@@ -85,7 +85,7 @@ class Task:
             yield {"observation": observation.tolist(), "action": action.tolist(), "text": text}
 
     def _observation(self, row: Record) -> np.ndarray:
-        given = row.get("observation", row.get("prompt", ""))
+        given: Any = row.get("observation", row.get("prompt", ""))
         try:
             return self._policy.checked(
                 re.findall(r"[^\s,\[\]]+", given) if isinstance(given, str) else given
