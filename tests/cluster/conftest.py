@@ -50,7 +50,7 @@ def crd(cluster, shared):
 def kubeflow(crd):
     """A namespace that the stand-in operator serves. Its workers' init container needs `baseline`."""
     namespace = Namespace("kubeflow", "baseline")
-    operator = Operator(Api(None, "kubeflow"))
+    operator = Operator(Api(None, namespace.name))
     operator.start()
     yield namespace
     operator.stopped.set()

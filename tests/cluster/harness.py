@@ -26,6 +26,7 @@ def kubectl(*arguments, manifest=None):
 
 class Namespace:
     def __init__(self, name, security_level):
+        name += os.environ.get("PYTEST_XDIST_WORKER", "")
         self.name, self.state = name, Path(os.environ["RLK_TEST_CLUSTER"])
         kubectl("create", "namespace", name)
         kubectl("label", "namespace", name, f"pod-security.kubernetes.io/enforce={security_level}")

@@ -4,30 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 root=$PWD
-cache=${RLK_TEST_CACHE:-/var/tmp/rlk-test-cluster} # images are kept between runs
 export PATH=$root/.tools/bin:$root/.venv/bin:$PATH
-mkdir -p "$cache"
-
-packages=(containerd runc containernetworking-plugins iproute2 iptables busybox-static buildah debootstrap)
-if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
-  apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}" >/dev/null
-fi
-
-export CONTAINERS_STORAGE_CONF=$cache/storage.conf
-printf '[storage]\ndriver = "overlay"\ngraphroot = "%s/images"\nrunroot = "%s/images-run"\n' "$cache" "$cache" >"$CONTAINERS_STORAGE_CONF"
-
-# No registry is needed: the base is a minimal Debian with Python.
-base=localhost/rlk-test-base
-if ! buildah inspect --type image $base >/dev/null 2>&1; then
-  rm -rf "$cache/base"
-  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$cache/base" >"$cache/debootstrap.log"
-  box=$(buildah from scratch)
-  buildah copy -q "$box" "$cache/base" /
-  buildah config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$box"
-  buildah commit -q --rm "$box" $base
-  rm -rf "$cache/base"
-fi
+source tests/cluster/base-image.sh
 
 # pip in the build gets this machine's certificates, and its local wheels if it has any (a CPU torch, say).
 printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\nfind-links = %s\n' "${PIP_FIND_LINKS:-}" >"$cache/pip.conf"
@@ -63,5 +41,8 @@ export RLK_TEST_CLUSTER=$state RLK_TEST_IMAGE_RECORD=$cache/rlk.image.json
 if [ "${1:-}" = --shell ]; then
   inside "${@:2}"
 else
-  inside pytest -q -m cluster tests/cluster "$@"
+  # The first file needs a cluster without the CRD. The second mostly waits for pods, so two workers share it.
+  # Exit code 5 means that the arguments chose no test of a file.
+  inside pytest -q -m cluster tests/cluster/test_1_submitting.py "$@" || [ $? = 5 ]
+  inside pytest -q -m cluster tests/cluster/test_2_training.py -n 2 --dist worksteal "$@" || [ $? = 5 ]
 fi
