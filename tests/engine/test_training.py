@@ -1,6 +1,7 @@
 """Schedules, data order, checkpoints, extensions and stages, on one rank in this process."""
 
 import errno
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -270,3 +271,12 @@ def test_a_tracker_that_fails_does_not_fail_the_run(project, monkeypatch):
     run = train("rloo.yaml", "run", "report_to=[wandb]")
     assert "training goes on without wandb" in said(run)
     assert run.result()["status"] == "succeeded"
+
+
+def test_a_profile_traces_one_step_by_phase_and_changes_nothing(project):
+    run = train("rloo.yaml", "run", "train={profile: true, steps: 2}")
+    events = json.loads(gzip.decompress((run.logs / "trace-rank-0.json.gz").read_bytes()))["traceEvents"]
+    names = [event["name"] for event in events]
+    assert [names.count(phase) for phase in ("step", "sample", "train", "update")] == [1] * 4
+    assert curve(run) == curve(train("rloo.yaml", "plain", "train.steps=2"))
+    assert all(0.05 < record["peak_memory_gib"] < 50 for record in run.metrics if record["split"] == "train")

@@ -9,11 +9,19 @@ from safetensors.torch import load_file
 from tests.support import tiny
 from tests.support.running import build, curve, said, train
 from trainer.methods.rloo import maths
+from trainer.methods.rloo.settings import RlooSettings
 from trainer.rewards.advantages import leave_one_out
 
 
 def advantages(*groups):
     return leave_one_out(torch.tensor(groups, dtype=torch.float64)).tolist()
+
+
+def on_policy_loss(log_probs, returns, settings):
+    fixed, mask = log_probs.detach(), torch.ones_like(log_probs, dtype=torch.bool)
+    return maths.losses(log_probs, fixed, fixed, mask, maths.advantages(returns, settings)[0], settings)[
+        0
+    ].mean()
 
 
 def test_advantages_worked_by_hand():
@@ -43,8 +51,8 @@ def test_the_expected_gradient_is_the_exact_one_with_kl(k):
         drawn = torch.tensor([actions])
         chance = log_pi[drawn].sum().exp().item()
         returns = maths.penalised(rewards[drawn], log_pi[drawn], log_ref[drawn], 0.3)
-        ours += chance * maths.loss(log_pi[drawn], leave_one_out(returns), k)
-        with_mean_baseline += chance * maths.loss(log_pi[drawn], returns - returns.mean(), k)
+        ours += chance * on_policy_loss(log_pi[drawn].T, returns, RlooSettings())
+        with_mean_baseline += chance * on_policy_loss(log_pi[drawn].T, returns, RlooSettings(baseline="mean"))
     exact, found, biased = (
         torch.autograd.grad(value, logits, retain_graph=True)[0]
         for value in (-objective, ours, with_mean_baseline)

@@ -18,6 +18,9 @@ GROUPS = [
     Group([1], [[tiny.EOS], [7, 7], [8, 9, 10]]),
 ]
 WARM = Distribution([tiny.EOS], temperature=0.7)
+FAMILIES = {kind: {} for kind in ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "phi", "phi3")}
+FAMILIES["gemma2"] = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0, "sliding_window": 64}
+FAMILIES["mixtral"] = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
 def one_by_one(model, groups=GROUPS):
@@ -36,10 +39,10 @@ def gradient(model, log_probs):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("shares_prefix", [True, False])
 def test_scores_and_gradients_equal_those_of_each_sequence_alone(kind, shares_prefix):
-    master = tiny.model(kind)
+    master = tiny.model(kind, **FAMILIES[kind])
     assert why_not_shared(master, 64) is None
     ours = WARM.score(LanguageModel(master, torch.float32, shares_prefix=shares_prefix), GROUPS).sum(1)
     expected = one_by_one(master)
@@ -70,9 +73,9 @@ def test_bf16_gives_fp32_gradients_close_to_the_exact_ones_and_follows_the_maste
     torch.testing.assert_close(WARM.score(model, GROUPS).sum(1), one_by_one(master), atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_both_decoders_draw_the_same_alone_and_left_padded_and_agree_with_the_scorer(kind):
-    master = tiny.model(kind)
+    master = tiny.model(kind, **FAMILIES[kind])
     prompts = [group.prompt for group in GROUPS] + [[1, 9, 9]]
 
     def draw(slots, shares_prefix):

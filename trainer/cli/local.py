@@ -28,6 +28,7 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run directory. [default: runs/JOB]")] = None,
     procs: Procs = None,
     overrides: Overrides = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Write a torch trace of one step.")] = False,
 ) -> None:
     """Train on this machine. The same command on the same directory resumes."""
     from trainer.runs.provenance import origin_of
@@ -35,7 +36,7 @@ def run(
     from trainer.spec.refs import RUNS_FOLDER
     from trainer.supervisor.prepare import Launch
 
-    loaded = load_job(job, overrides)
+    loaded = load_job(job, [*(overrides or ()), *["train.profile=true"] * profile])
     train_here(Launch(loaded, origin_of(Inputs(loaded))), out or RUNS_FOLDER / Path(job).stem, procs)
 
 

@@ -1,6 +1,8 @@
 """Settle `auto` for this machine, and describe the machine for the lock."""
 
 import os
+import resource
+import sys
 from typing import Any
 
 import torch
@@ -46,6 +48,13 @@ def make_repeatable(device: torch.device, threads: int) -> None:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = False
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Since the process started."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
 
 
 def describe(device: torch.device) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """The training loop: resume, then step, evaluate and save until the end or a stop, then export."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainer.engine import checkpoints as tensors
-from trainer.engine import randomness
+from trainer.engine import hardware, randomness
 from trainer.engine.journal import Journal, best_step
 from trainer.engine.method import Context, Method, Report, StopRequestedError
 from trainer.errors import InputError, RlkError
@@ -34,7 +38,7 @@ class Loop:
         self._last_step = min(self._train.until or context.steps, context.steps)
         if self._train.best and self._train.best.split not in job.eval_splits():
             raise InputError(f"train.best needs data for the split '{self._train.best.split}'")
-        self._first_step = self.step = 0
+        self._first_step = self._resumed_at = self.step = 0
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
         self._evaluations: list[Record] = []
@@ -47,7 +51,7 @@ class Loop:
         self._first_step = checkpoints.step_of(start) if start else 0
         if folder := own or start:
             tensors.load(self._method.parts, folder)
-            self.step = checkpoints.step_of(folder)
+            self._resumed_at = self.step = checkpoints.step_of(folder)
             self._saved_step = self.step if own else None
             self._context.say(f"{'resuming' if own else 'starting'} from checkpoint {folder.name}")
         if self.step > self._last_step:
@@ -88,13 +92,27 @@ class Loop:
         step, context = self.step + 1, self._context
         randomness.reseed(self._job.seed, "step", step, context.ranks.rank)
         context.phase_seconds.clear()
-        with context.phase("step"):
+        with self._traced(step), context.phase("step"):
             report = self._method.step(step)
         self.step = step
         record: Record = {"step": step, "split": "train"} | report.metrics | context.phase_seconds
+        record["peak_memory_gib"] = max(context.ranks.gather(hardware.peak_memory_gib(context.device)))
         if "tokens" in record:
             record["tokens_per_second"] = record["tokens"] / record["step_seconds"]
         self._on_first(lambda: self._journal.log_step(record, report))
+
+    @contextmanager
+    def _traced(self, step: int) -> Iterator[None]:
+        """The second step after a start, as the first is slowed by warming up."""
+        if not self._train.profile or step != min(self._resumed_at + 2, self._last_step):
+            yield
+            return
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            yield
+        file = self._run.logs / f"trace-rank-{self._context.ranks.rank}.json.gz"
+        file.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(file))
+        self._context.say(f"traced step {step} into {file}")
 
     def _evaluate_if_due(self) -> None:
         earlier_ends = (old.at for old in self._train.extended_from if old.at == old.steps)

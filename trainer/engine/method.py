@@ -48,7 +48,8 @@ class Context:
     def phase(self, name: str) -> Iterator[None]:
         """Time part of a step; it is logged as `<name>_seconds`."""
         start = time.perf_counter()
-        yield
+        with torch.profiler.record_function(name):
+            yield
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         key = f"{name}_seconds"

@@ -10,6 +10,8 @@ from typing import Any
 HARMLESS = (
     "notes",
     "report_to",
+    "model.gradient_checkpointing",
+    "train.profile",
     "train.until",
     "train.save_every",
     "train.save_every_minutes",

@@ -65,6 +65,7 @@ class TrainSettings(Section):
     keep_last: Count = 2
     eval_every: Count | None = None
     best: BestSettings | None = None
+    profile: bool = False
     hang_timeout_minutes: Positive = 30
     max_restarts: Natural = 3
 

@@ -1,6 +1,6 @@
 """A causal or encoder-decoder model, with the two things that RL asks of it: score, and decode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -38,17 +38,10 @@ class LanguageModel:
         model.master, model._copy = model.module, None
         return model
 
-    def refresh(self) -> None:
+    def refresh(self, *, frozen_too: bool = False) -> None:
         """Call after the master weights change."""
         if self._copy:
-            self._copy.refresh()
-
-    def state_dict(self) -> Mapping[str, Tensor]:
-        return self.master.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.master.load_state_dict(state)
-        self.refresh()
+            self._copy.refresh(frozen_too=frozen_too)
 
     def predict(self, groups: Sequence[Group], *, logits: bool = True, packed: bool = False) -> Output:
         """The output before each scored completion token, for all completions end to end.

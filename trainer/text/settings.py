@@ -16,22 +16,37 @@ from trainer.text.prompts import check_prompts
 from trainer.text.score_settings import (
     AnyMetric,
     AnyReward,
-    ClassifierSettings,
-    PythonSettings,
     RewardSettings,
     ScoreSettings,
 )
-
-__all__ = ["AnyReward", "ClassifierSettings", "PythonSettings", "RewardSettings"]
 
 # What an evaluation reports without being asked.
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}
 TAKEN_NAMES |= {"completion_length", "truncated", "prompts_truncated"}
 
 
+class LoraSettings(Section):
+    """There is no dropout, since no method here trains with any."""
+
+    r: Count = 8
+    alpha: Positive = 16.0
+    # Names of linear layers, matched at their end as in peft. None is all but the language model's head.
+    target_modules: Annotated[list[str], Field(min_length=1)] | None = None
+
+
 class TextModelSettings(ModelSettings):
     # `random` reads only the configuration and the tokenizer, and draws the weights from the job's seed.
     weights: Literal["pretrained", "random"] = "pretrained"
+    lora: LoraSettings | None = None  # type: ignore[assignment]
+    # Only this many of the decoder's top blocks are trained, or given adapters. None is the whole model.
+    trainable_layers: Natural | None = None
+    gradient_checkpointing: bool = False
+
+    @model_validator(mode="after")
+    def _adapters_have_a_place(self) -> Self:
+        if self.lora and self.trainable_layers == 0:
+            raise ValueError("trainable_layers: 0 leaves no layer for lora to adapt")
+        return self
 
 
 class DataSettings(Section):
@@ -132,6 +147,8 @@ class TextJob(Job):
 
     # Whether the prompt "" means "write a whole text"; otherwise it is taken for a mistake.
     empty_prompts: ClassVar[bool] = False
+    # Whether there is something to train with the whole language model frozen.
+    has_own_heads: ClassVar[bool] = False
 
     model: TextModelSettings
     data: DataSettings
@@ -157,6 +174,8 @@ class TextJob(Job):
     def _sections_agree(self) -> Self:
         if self.first and self.model.weights == "random":
             raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
+        if self.model.trainable_layers == 0 and not self.has_own_heads:
+            raise ValueError("model.trainable_layers: 0 leaves nothing to train")
         least, most = self.evaluation.lengths(self.sampling)
         if least > most:
             raise ValueError(
@@ -196,8 +215,9 @@ class TextJob(Job):
         )
 
     def libraries(self) -> tuple[str, ...]:
-        """The distributions that compute the job's scores, for `Method.libraries`."""
+        """The optional distributions that the job's results depend on, for `Method.libraries`."""
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
+        used |= {"peft"} if self.model.lora else set()
         return tuple(sorted(used | {"nltk"} if "rouge-score" in used else used))  # nltk stems for ROUGE
 
     def require_libraries(self) -> None:

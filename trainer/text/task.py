@@ -28,6 +28,7 @@ from trainer.text.rewards.batch import Batch
 from trainer.text.sampling import Completion
 from trainer.text.score_settings import PerplexitySettings
 from trainer.text.settings import EvaluationSettings, TextJob
+from trainer.text.tuning import TunedModel
 from trainer.text.writing import Writer
 
 __all__ = ["Episode", "Example", "ExportedPolicy", "Task", "group_of", "summarise"]
@@ -72,30 +73,34 @@ class Task:
         """A micro-batch of about 4,096 tokens on a GPU and 2,560 on a CPU."""
         return max(1, tokens_per_pass(self._context) // self.longest)
 
-    def load_master(self, *, eager: bool = False) -> Any:
-        """The job's starting weights in fp32. Only `eager` attention has a second derivative."""
-        return self._load(self._source, **({"attn_implementation": "eager"} if eager else {}))
-
-    def load_policy(
-        self, *, eager: bool = False, prepare: Callable[[Any], None] | None = None
-    ) -> LanguageModel:
-        """A new trainable copy. `prepare` may change the fp32 model in place: freeze layers, add adapters."""
-        master = self.load_master(eager=eager)
+    def load_policy(self, *, eager: bool = False, prepare: Callable[[Any], None] | None = None) -> TunedModel:
+        """A new copy of the starting model to train. Only `eager` attention has a second derivative."""
+        master = self._load(self._source, **({"attn_implementation": "eager"} if eager else {}))
         shares_prefix = self._can_share_prefix(master)
-        if prepare:
-            prepare(master)
-        return LanguageModel(master, self._context.dtype, shares_prefix=shares_prefix)
+        policy = TunedModel(
+            master, self._context.dtype, self._job.model, shares_prefix=shares_prefix, prepare=prepare
+        )
+        self._reference = self._reference or policy.as_it_started()
+        return policy
 
-    def load_reference(self, policy: LanguageModel) -> LanguageModel:
+    def load_export(self) -> LanguageModel:
+        master = self._load(self._source)
+        return LanguageModel.frozen(master, self._context.dtype, shares_prefix=self._can_share_prefix(master))
+
+    def load_reference(self) -> LanguageModel:
         """Always the job's starting weights, whatever checkpoint the policy goes on to load."""
-        return self._start_model(policy.shares_prefix)
+        if self._reference is None:
+            master, shares_prefix = self._load(self._start), bool(self._shares_prefix)
+            self._reference = LanguageModel.frozen(master, self._context.dtype, shares_prefix=shares_prefix)
+        return self._reference
 
-    def batch(self, step: int) -> list[Example]:
-        return [self.examples["train"][row] for row in self._order.rows(step)]
+    def batch(self, step: int, refill: int = 0) -> list[Example]:
+        return [self.examples["train"][row] for row in self._order.rows(step, refill)]
 
-    def roll_out(self, policy: Policy, step: int, siblings: int) -> list[list[Episode]]:
-        """This rank's share of the step's prompts, each with its scored completions."""
-        episodes = self._play(policy, self._sampler, self.batch(step), siblings, ("sample", step), 0)
+    def roll_out(self, policy: Policy, step: int, siblings: int, refill: int = 0) -> list[list[Episode]]:
+        """This rank's share of the step's prompts, each with its scored completions. A refill has others."""
+        batch = self.batch(step, refill)
+        episodes = self._play(policy, self._sampler, batch, siblings, ("sample", step), refill * len(batch))
         return [episodes[start : start + siblings] for start in range(0, len(episodes), siblings)]
 
     def warn_if_cut_off(self, episodes: Sequence[Episode]) -> None:
@@ -128,7 +133,7 @@ class Task:
                 completions=[group_of([episode]) for episode in episodes],
                 references=self._references[split],
                 policy=policy,
-                start_model=lambda: self._start_model(bool(self._shares_prefix)),
+                start_model=self.load_reference,
                 distribution=self._evaluator.distribution,
                 context=self._context,
             )
@@ -157,9 +162,9 @@ class Task:
                 is_reply = is_chat(example.row) or self.codec.config.is_encoder_decoder
                 yield {"prompt": prompt, "completion": text, "text": text if is_reply else prompt + text}
 
-    def export(self, policy: LanguageModel, folder: Path) -> None:
+    def export(self, policy: TunedModel, folder: Path) -> None:
         policy.master.generation_config = self.codec.generation_config(self._job.sampling)
-        policy.master.save_pretrained(folder)
+        policy.save(folder)
         self.codec.tokenizer.save_pretrained(folder)
 
     def encode(self, rows: Sequence[Row], new_tokens: int, called: str) -> list[Example]:
@@ -205,12 +210,6 @@ class Task:
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
             torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
             return source.language_model(self._context.device, **options)
-
-    def _start_model(self, shares_prefix: bool) -> LanguageModel:
-        if self._reference is None:
-            master = self._load(self._start)
-            self._reference = LanguageModel.frozen(master, self._context.dtype, shares_prefix=shares_prefix)
-        return self._reference
 
     def _can_share_prefix(self, master: Any) -> bool:
         if self._shares_prefix is None:
@@ -272,7 +271,7 @@ class ExportedPolicy:
     ) -> None:
         """`steer` wraps the exported language model in the method's own policy."""
         self.task = task_of_export(job, context, folder, splits)
-        model = self.task.load_policy()
+        model = self.task.load_export()
         self.policy: Policy = steer(self.task, model) if steer else model
 
     def evaluate(self, split: str) -> Report:

@@ -52,12 +52,13 @@ class WorkingCopy:
         is_fused = master.config._attn_implementation == "sdpa"
         if master.device.type == "cpu" and is_fused and not master.config.is_encoder_decoder:
             self.module.set_attn_implementation(cpu_attention.NAME)
-        self.refresh()
+        self.refresh(frozen_too=True)
 
     @torch.no_grad()
-    def refresh(self) -> None:
+    def refresh(self, *, frozen_too: bool) -> None:
         for link in self._links:
-            link.refresh()
+            if frozen_too or link.master.requires_grad:
+                link.refresh()
 
     def _link(self, master: nn.Parameter, *, centred: bool = False) -> nn.Parameter:
         working = nn.Parameter(torch.empty_like(master, dtype=self._dtype), master.requires_grad)

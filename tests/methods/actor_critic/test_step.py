@@ -153,7 +153,9 @@ def test_completions_without_a_reward_are_left_out(project, monkeypatch):
     assert [sample["advantage"] for sample in report.samples[::2]] == [0, 0]
     method = build("ppo.yaml", "rewards.0.function=some.py:none")
     assert method.step(1).metrics["unscored"] == 1
-    torch.testing.assert_close(method.policy.state_dict(), method.reference.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        method.policy.master.state_dict(), method.reference.master.state_dict(), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("job", ["ppo-t5.yaml", "nlpo.yaml", "trpo.yaml"])

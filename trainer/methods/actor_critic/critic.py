@@ -48,4 +48,4 @@ class Critic:
 def _freeze_language_head(master: Any) -> None:
     """It gets no gradient, so it needs no optimiser state, unless it is also the input embedding."""
     head = master.get_output_embeddings().weight
-    head.requires_grad_(head is master.get_input_embeddings().weight)
+    head.requires_grad_(head.requires_grad and head is master.get_input_embeddings().weight)

@@ -48,7 +48,7 @@ class ActorCritic(Method):
         self.libraries = job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.data.splits())
         self.policy = self.task.load_policy(eager=self.eager_attention)
-        self.reference = self.task.load_reference(self.policy) if settings.kl_coef else None
+        self.reference = self.task.load_reference() if settings.kl_coef else None
         self.critic = Critic(self.task, self.policy, separate=settings.critic == "separate")
         self.kl_coef = KlCoefficient(settings.kl_coef, settings.kl_target)
         self.optimizer = Optimizer(self.optimized_parameters(), job, context)

@@ -58,7 +58,7 @@ class Nlpo(Ppo):
 
     def export(self, folder: Path) -> None:
         super().export(folder)
-        self.mask_model.master.save_pretrained(folder / MASK_FOLDER)
+        self.mask_model.save(folder / MASK_FOLDER)
 
     @classmethod
     def open_export(

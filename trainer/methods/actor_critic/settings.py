@@ -101,3 +101,9 @@ class A2cJob(JointLossJob):
 
 class TrpoJob(ActorCriticJob):
     algorithm: TrpoSettings = TrpoSettings()
+
+    @model_validator(mode="after")
+    def _keeps_its_activations(self) -> Self:
+        if self.model.gradient_checkpointing:
+            raise ValueError("model.gradient_checkpointing cannot recompute TRPO's forward-mode derivatives")
+        return self

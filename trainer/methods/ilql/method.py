@@ -16,7 +16,6 @@ from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
 from trainer.text.distribution import Tokens
 from trainer.text.layout import Group
-from trainer.text.lora import TrainedWeights, Tuning
 from trainer.text.metrics.likelihood import RAW, tokens_per_pass
 from trainer.text.order import Order
 from trainer.text.pretrained import Source
@@ -30,7 +29,7 @@ class Ilql(Method):
 
     def __init__(self, job: IlqlJob, context: Context) -> None:
         self.job, self.context = job, context
-        self.libraries = (*job.libraries(), *(["peft"] if job.model.lora else []))
+        self.libraries = job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.eval_splits())
         self.data = TrainingSet(self.task.read_rows("train"), self.task.codec, job.data)
         self.train_rows = len(self.data.trajectories)
@@ -38,13 +37,12 @@ class Ilql(Method):
         self._order = Order(job, self.train_rows, job.data.weights(self.data.rows))
         self._longest = max(len(trajectory.ids) for trajectory in self.data.trajectories)
         self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
-        self.tuning = Tuning(job.model)
-        self.policy = self.task.load_policy(prepare=self.tuning.prepare)
+        self.policy = self.task.load_policy()
         self.heads = self._new_heads()
         self.sweep = Sweep(job, self.task, self.policy, self.heads.guide)
         weights = [*self.policy.master.named_parameters("policy"), *self.heads.named_parameters("heads")]
         self.optimizer = Optimizer(weights, job, context)
-        self.parts = {"policy": TrainedWeights(self.policy), "heads": self.heads, "optimizer": self.optimizer}
+        self.parts = {"policy": self.policy, "heads": self.heads, "optimizer": self.optimizer}
 
     def auto_micro_batch_size(self) -> int:
         """Half the usual number of tokens, since each Q head has logits of its own."""
@@ -107,14 +105,14 @@ class Ilql(Method):
         return self.sweep.evaluate(split)
 
     def export(self, folder: Path) -> None:
-        self.task.export(self.tuning.export(self.policy, folder), folder)
+        self.task.export(self.policy, folder)
         self.heads.guide.save(folder)
 
     @classmethod
     def open_export(cls, job: IlqlJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
         guide = Guide.load(folder).to(context.device)
         task = task_of_export(job, context, folder, splits)
-        return Sweep(job, task, task.load_policy(), guide)
+        return Sweep(job, task, task.load_export(), guide)
 
     def _new_heads(self) -> Heads:
         settings, context = self.job.algorithm, self.context

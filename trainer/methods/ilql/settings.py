@@ -6,7 +6,6 @@ from trainer.data.rows import Row
 from trainer.methods.ilql.samples import read_held_out, samples_of
 from trainer.spec.fields import Count, Fraction, Natural, NonNegative, Section
 from trainer.spec.job import OptimizerSettings
-from trainer.text.lora_settings import TunedModelSettings
 from trainer.text.settings import DataSettings, EvaluationSettings, TextJob
 
 Token = Natural | str  # an id, or text that is one token
@@ -57,8 +56,8 @@ class GuidedSettings(EvaluationSettings):
 
 class IlqlJob(TextJob):
     empty_prompts: ClassVar[bool] = True
+    has_own_heads: ClassVar[bool] = True
 
-    model: TunedModelSettings
     data: IlqlDataSettings
     algorithm: IlqlSettings = IlqlSettings()
     evaluation: GuidedSettings = GuidedSettings()

@@ -1,20 +1,68 @@
-"""RLOO's estimator. A whole completion is one action; all tensors are [G prompts, K completions].
+"""RLOO's estimator, in which a whole completion is one action:
 
     l_i  = sum_t log pi(y_it | x, y_i<t)
     R_i  = r(x, y_i) - beta * (l_i - lref_i)
-    A_i  = R_i - mean_{j != i} R_j        (`rewards.advantages.leave_one_out`)
+    A_i  = R_i - mean_{j != i} R_j
     loss = -mean_i(A_i * l_i)
 
 The baseline of y_i does not depend on y_i, so the loss has an unbiased gradient of E[r] - beta * KL.
+The loss is written with a clipped ratio rho = pi / pi_old, whose gradient is the same while rho = 1.
+
+GRPO (Shao et al., 2024), Dr. GRPO (Liu et al., 2025) and DAPO (Yu et al., 2025) change the baseline, take the
+ratio token by token, and divide by lengths. Tensors are [G prompts, K completions] or [S completions, T].
 """
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
+
+from trainer.methods.rloo.settings import RlooSettings
+from trainer.rewards.advantages import leave_one_out
 
 
 def penalised(rewards: Tensor, log_probs: Tensor, reference_log_probs: Tensor, kl_coef: float) -> Tensor:
     return rewards - kl_coef * (log_probs - reference_log_probs).detach()
 
 
-def loss(log_probs: Tensor, advantages: Tensor, completions_in_step: int) -> Tensor:
-    """These completions' part of the step's loss. One divisor serves every micro-batch and rank."""
-    return -(advantages.to(log_probs.dtype) * log_probs).sum() / completions_in_step
+def overlong_penalty(length: int, most: int, ramp: int | None) -> float:
+    """DAPO's: from 0 to -1 over the last `ramp` tokens before the limit."""
+    return min(0.0, (most - ramp - length) / ramp) if ramp else 0.0
+
+
+def advantages(returns: Tensor, settings: RlooSettings) -> Tensor:
+    """NaN marks a completion with no reward."""
+    found, count = leave_one_out(returns), (~returns.isnan()).sum(1, keepdim=True).clamp(min=2)
+    from_mean = found * (count - 1) / count
+    found = found if settings.baseline == "others" else from_mean
+    if settings.divide_by_std:
+        return found / ((from_mean.square().sum(1, keepdim=True) / (count - 1)).sqrt() + 1e-4)
+    return found
+
+
+def weights(lengths: Sequence[int], most: int, settings: RlooSettings) -> list[float]:
+    """Of each completion's summed loss, within a whole update. A masked completion has the length 0."""
+    count, total = len(lengths), sum(lengths)
+    divisors = {"completions": count, "max_tokens": count * most, "all_tokens": total}
+    return [1 / divisors.get(settings.average_over, count * length) if length else 0.0 for length in lengths]
+
+
+def losses(
+    log_probs: Tensor,
+    old: Tensor,
+    reference: Tensor,
+    mask: Tensor,
+    advantages: Tensor,
+    settings: RlooSettings,
+) -> tuple[Tensor, Tensor]:
+    """[S] each completion's loss, and its share that was clipped. Log-probabilities are padded with 0."""
+    by_token, gain = settings.ratio == "token", advantages.to(log_probs.dtype)[:, None]
+    counts = mask if by_token else mask[:, :1]
+    ratio = (log_probs - old if by_token else (log_probs - old).sum(1, keepdim=True)).exp()
+    free, clipped = ratio * gain, ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * gain
+    loss = -(torch.minimum(free, clipped) * counts).sum(1)
+    if settings.kl_in == "loss":
+        # The ratio makes this the KL's gradient, and not only its value.
+        gap = reference - log_probs
+        loss = loss + settings.kl_coef * ((gap.exp() - gap - 1) * (log_probs - old).exp()).sum(1)
+    return loss, ((clipped < free) & counts).sum(1) / counts.sum(1)

@@ -103,7 +103,7 @@ class _Exported:
     def __init__(self, job: SftJob, context: Context, folder: Path, splits: Sequence[str]) -> None:
         self._task = task_of_export(job, context, folder, splits)
         self._held_out = HeldOut(job, context, self._task)
-        self._policy = self._task.load_policy()
+        self._policy = self._task.load_export()
 
     def evaluate(self, split: str) -> Report:
         return self._held_out.evaluate(self._policy, split)
