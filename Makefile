@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test lint test-cluster bench chaos install constraints
+.PHONY: demo test lint test-cluster bench chaos docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -29,6 +29,9 @@ bench: .venv/.installed-dev
 
 chaos: .venv/.installed-dev
 	$(BIN)/python benchmarks/chaos.py $(ARGS)
+
+docs: .venv/.installed-dev
+	$(BIN)/python tools/reference.py
 
 install: .venv/.installed-dev
 	@command -v helm >/dev/null || $(BIN)/python tools/fetch.py helm

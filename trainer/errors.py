@@ -40,5 +40,5 @@ def require(module: str, extra: str, needed_for: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
             f"{needed_for} needs the package '{module}'. "
-            f"Install it with `pip install '.[{extra}]'` in the rlk checkout."
+            f"Install rlk again with its extra '{extra}': in a checkout, `pip install '.[{extra}]'`."
         )

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -8,12 +9,18 @@ from hypothesis import strategies as st
 
 from trainer.data.rows import read_rows
 from trainer.errors import InputError
-from trainer.text.prompts import read_prompts
+from trainer.text.prompts import check_prompts
 
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=8)
 tables = st.lists(
     st.fixed_dictionaries({"prompt": cells.filter(str.strip), "answer": cells}), min_size=1, max_size=4
 )
+
+
+def read_prompts(path, columns):
+    rows = read_rows(path, columns, "prompt")
+    check_prompts(rows)
+    return rows
 
 
 def as_table(rows, delimiter):
@@ -31,7 +38,8 @@ def as_table(rows, delimiter):
 def test_every_format_and_encoding_gives_the_same_rows(tmp_path, rows, encoding):
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
     files = {"a.jsonl": lines, "b.json": lines, "c.json": json.dumps(rows)}
-    for name, text in (files | {"d.csv": as_table(rows, ","), "e.tsv": as_table(rows, "\t")}).items():
+    tables = {name: as_table(rows, mark) for name, mark in (("d.csv", ","), ("e.tsv", "\t"), ("f.csv", ";"))}
+    for name, text in (files | tables).items():
         (tmp_path / name).write_bytes(text.encode(encoding))
         assert read_rows(tmp_path / name, {}, "prompt") == rows
 
@@ -53,10 +61,17 @@ def test_text_stays_text_and_columns_are_renamed(tmp_path):
         ("a.jsonl", b'"a"\n{"prompt": [{"role": "user", "content": "b"}]}', "a.jsonl:2: plain and chat"),
         ("a.csv", b"prompt\na, b\n", "a.csv:2: 2 cells, but the header has 1"),
         ("a.csv", b'prompt\na\n"b\nc\n', "a.csv:3: badly quoted"),
-        ("a.txt", b"a\ncaf\xe9\n", "a.txt:2: not UTF-8"),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", "a.txt:2: not UTF-8"),
+        ("a.txt", "a\nфильм".encode("cp1251"), "a.txt:2: not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 9)[:-9], "a.jsonl.gz: cannot be read"),
+        ("a.jsonl", b'{"a": ' * 100_000, "a.jsonl:1: not valid JSON .nested too deeply"),
+        ("a.parquet", b"PAR1", "a.parquet: cannot be read as Parquet"),
+        ("a.xlsx", b"prompt\na", "a.xlsx: cannot be read as an xlsx"),
+        ("a.csv", b"Prompt, prompt\na,b", "a.csv:1: the header names 'prompt' twice"),
         ("a.txt", b"\n", "has no rows"),
         ("a.doc", b"a", "expected a file ending in"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

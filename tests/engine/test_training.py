@@ -5,7 +5,6 @@ import gzip
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -247,30 +246,6 @@ def test_auto_settings_are_settled_once(project, monkeypatch):
     assert "auto" not in lock["job"]["train"].values()
     assert (lock["job"]["train"]["precision"], lock["job"]["train"]["threads"]) == ("fp32", 1)
     assert weights(run) == weights(train("rloo.yaml", "unbroken"))
-
-
-def test_tensorboard_gets_each_step_once_across_a_resume(project):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    train("rloo.yaml", "run", "report_to=[tensorboard]", stop_after=3)
-    run = train("rloo.yaml", "run", "report_to=[tensorboard]")
-    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/reward")
-    assert [event.value for event in events] == pytest.approx(
-        [record["reward"] for record in curve(run, "train")]
-    )
-
-
-def test_wandb_gets_the_metrics(project):
-    run = train("rloo.yaml", "run", "report_to=[wandb]")
-    (log,) = run.path.glob("wandb/offline-run-*/*.wandb")
-    assert b"train/reward" in log.read_bytes() and b"val/reward" in log.read_bytes()
-
-
-def test_a_tracker_that_fails_does_not_fail_the_run(project, monkeypatch):
-    monkeypatch.setattr("wandb.init", mock.Mock(side_effect=ConnectionError("outage")))
-    run = train("rloo.yaml", "run", "report_to=[wandb]")
-    assert "training goes on without wandb" in said(run)
-    assert run.result()["status"] == "succeeded"
 
 
 def test_a_profile_traces_one_step_by_phase_and_changes_nothing(project):

@@ -1,4 +1,4 @@
-"""Commands about job files: templates, init, check."""
+"""Commands about job files: templates, init, check, schema."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trainer.cli.options import AsJson, JobName, Overrides, load_job
+from trainer.cli.options import AsJson, JobName, Overrides, load_job, template_names
 
 commands = typer.Typer()
 
@@ -26,7 +26,9 @@ def templates(as_json: AsJson = False) -> None:
 
 @commands.command()
 def init(
-    template: Annotated[str, typer.Argument(help="A name from `rlk templates`.")],
+    template: Annotated[
+        str, typer.Argument(help="A name from `rlk templates`.", autocompletion=template_names)
+    ],
     path: Annotated[Path | None, typer.Argument(help="The file to write. [default: TEMPLATE.yaml]")] = None,
 ) -> None:
     """Write an editable copy of a template, with the files that it names."""
@@ -39,12 +41,27 @@ def init(
 @commands.command()
 def check(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Validate a job's settings, data and reward files, without loading a model."""
-    from trainer.spec.inputs import hash_json
+    import hashlib
 
     loaded = load_job(job, overrides)
-    data = [{split: list(rows) for split, rows in stage.read_data().items()} for stage in loaded.stages()][-1]
+    data = [stage.read_data() for stage in loaded.stages()][-1]
     rows = {split: len(rows) for split, rows in data.items()}
     if as_json:
-        print(json.dumps({"method": loaded.method, "rows": rows, "sha256": hash_json(data)}, indent=2))
+        digest = hashlib.sha256()
+        for split, own in data.items():
+            for row in own:
+                digest.update(json.dumps([split, row], sort_keys=True, default=str).encode())
+        print(json.dumps({"method": loaded.method, "rows": rows, "sha256": digest.hexdigest()}, indent=2))
     else:
         print(f"ok: {loaded.method}", *(f"{count} {split} rows" for split, count in rows.items()), sep=", ")
+
+
+@commands.command()
+def schema() -> None:
+    """Print a JSON Schema of job files, for editors."""
+    from trainer import methods
+    from trainer.spec import loading
+    from trainer.spec.schema import json_schema
+
+    method_of = {name: loading.read(path).value["method"] for name, path in loading.templates().items()}
+    print(json.dumps(json_schema(methods.SCHEMAS, method_of), indent=2))

@@ -68,15 +68,11 @@ def evaluate(
     from trainer.supervisor import hub
 
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
-    job, run = _finished_run(
-        folder,
-        [*(overrides or ()), *given],
-        needs_files=(f"data.{split}", "data.loader", "rewards", "metrics"),
-    )
+    job, run = _finished_run(folder, [*(overrides or ()), *given], split)
     if split not in job.eval_splits():
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
     needs_start = job.evaluates_against_its_start() or job.export_needs_its_start()
-    hub.fetch(job, quiet=as_json, skip=("first.",) if needs_start else ("model.", "first."))
+    hub.fetch(job, quiet=as_json, skip=("first.", "data.") if needs_start else ("first.", "data.", "model."))
 
     from trainer.inference import film, open_export
 
@@ -107,12 +103,12 @@ def predict(
     from trainer.runs.console import printable
     from trainer.supervisor import hub
 
-    job, run = _finished_run(folder, overrides or [], needs_files=())
+    job, run = _finished_run(folder, overrides or [], None)
     if edits and not job.edits_text():
         raise InputError("--edits is for a model that corrects text, which this run's does not")
     rows = _inputs(prompts, data, keep_blank_lines=job.edits_text())
     if job.export_needs_its_start():
-        hub.fetch(job, quiet=as_json, skip=("first.", "rewards."))
+        hub.fetch(job, quiet=as_json, skip=("first.", "data.", "rewards."))
 
     from trainer.inference import open_export
 
@@ -124,10 +120,11 @@ def predict(
 
 
 def _inputs(prompts: list[str] | None, data: Path | None, *, keep_blank_lines: bool) -> list["Row"]:
-    from trainer.data.rows import Row, read_rows, read_text
+    from trainer.data.decoding import read_text
+    from trainer.data.rows import Row, read_rows
 
-    if data and not (keep_blank_lines and data.suffix.lower() not in (".json", ".jsonl", ".csv", ".tsv")):
-        return read_rows(data, {}, "prompt")
+    if data and not (keep_blank_lines and data.suffix.lower() in ("", ".txt", ".md", ".src")):
+        return list(read_rows(data, {}, "prompt"))
     if not (prompts or data) and sys.stdin.isatty():
         print("Type one input a line, then Ctrl-D.", file=sys.stderr)
     lines = prompts or (read_text(data) if data else sys.stdin.read()).removesuffix("\n").split("\n")
@@ -154,26 +151,23 @@ def _save_image(png: bytes, folder: Path) -> Path:
     return file
 
 
-def _finished_run(
-    folder: Path, overrides: list[str], needs_files: tuple[str, ...]
-) -> tuple["Job", "RunDirectory"]:
+def _finished_run(folder: Path, overrides: list[str], split: str | None) -> tuple["Job", "RunDirectory"]:
     """A fetched run may lack its large inputs, so only those that will be read must be there."""
     from trainer import methods
     from trainer.runs.directory import RunDirectory
     from trainer.runs.lock import Lock
     from trainer.spec import loading
-    from trainer.spec.refs import RUNS_FOLDER
 
-    run = RunDirectory(folder if folder.exists() else RUNS_FOLDER / folder)
-    if not run.lock.is_file():
-        raise InputError(
-            f"{folder} is not a run directory; `rlk fetch NAME DIR` brings one back from a cluster"
-        )
+    run = RunDirectory.named(folder)
     if not run.export.is_dir():
         raise InputError(
             f"the run in {run.path} has no export yet: it is {run.result().get('status', 'not started')}"
         )
     lock = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
-    document = loading.from_dict(lock.asked_job(), str(run.lock), run.path.absolute())
-    job = loading.resolve(document, overrides, methods.SCHEMAS, only=needs_files)
+
+    def resolved(only: tuple[str, ...]) -> "Job":
+        document = loading.from_dict(lock.asked_job(), str(run.lock), run.path.absolute())
+        return loading.resolve(document, overrides, methods.SCHEMAS, only=only)
+
+    job = resolved(resolved(()).inputs_to_evaluate(split) if split else ())
     return lock.pins_for(job).revisions().apply(job), run

@@ -1,14 +1,31 @@
 """Arguments that several commands take."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trainer.assets import JOBS
+
 if TYPE_CHECKING:
     from trainer.spec.job import Job
 
-JobName = Annotated[str, typer.Argument(metavar="JOB", help="A template's name or a YAML file.")]
+
+def template_names(incomplete: str) -> list[str]:
+    return sorted(path.stem for path in JOBS.glob("*.yaml") if path.stem.startswith(incomplete))
+
+
+def _job_names(incomplete: str) -> list[str]:
+    folder, slash, start = incomplete.rpartition("/")
+    here = Path(folder + slash).glob(f"{start}*")
+    files = [folder + slash + path.name for path in here if path.is_dir() or path.suffix in (".yaml", ".yml")]
+    return template_names(incomplete) + sorted(files)
+
+
+JobName = Annotated[
+    str, typer.Argument(metavar="JOB", help="A template's name or a YAML file.", autocompletion=_job_names)
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -30,9 +47,6 @@ KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconf
 
 
 def load_job(name: str, overrides: Sequence[str] | None) -> "Job":
-    from trainer import methods
-    from trainer.spec import loading, secrets
+    from trainer import api
 
-    job = loading.load(name, overrides or (), methods.SCHEMAS)
-    secrets.refuse_secrets(job)
-    return job
+    return api.load(name, overrides or ())

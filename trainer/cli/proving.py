@@ -1,4 +1,4 @@
-"""Commands that prove a result: rerun, compare."""
+"""Commands that prove a result: rerun, compare, report."""
 
 import json
 from pathlib import Path
@@ -162,6 +162,29 @@ def compare(
         if not lock.stages[-1].curve:
             raise InputError(f"{source} has no results yet; a lock gets them when its run stops or finishes")
     _conclude(expected, found, steps, tolerance, markdown, junit, as_json=as_json)
+
+
+@commands.command()
+def report(
+    sources: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")],
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page about some runs."""
+    from trainer import methods
+    from trainer.runs.directory import RunDirectory
+    from trainer.runs.lock import Lock
+    from trainer.runs.report import Shown, page
+
+    shown = []
+    for source in sources:
+        run = RunDirectory.named(source)
+        shown.append(Shown(str(source), run, Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page(shown), "utf-8")
+    except OSError as error:
+        raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
+    print(f"wrote {out}")
 
 
 def _conclude(

@@ -137,18 +137,9 @@ def resume(
 def _plan(
     job: str, overrides: Sequence[str], gpus: int, nodes: int | None, name: str | None, **flags: str | None
 ) -> "Plan":
-    from trainer.cluster import settings
-    from trainer.cluster.plan import Plan, Shape
-    from trainer.runs.provenance import origin_of
-    from trainer.spec.inputs import Inputs
-    from trainer.supervisor.prepare import Launch
+    from trainer import api
 
-    loaded = load_job(job, overrides)
-    cluster = settings.load(loaded, **flags)
-    shape = Shape.of(gpus, nodes, cluster.gpus_per_node)
-    for stage in loaded.stages():
-        stage.read_data()
-    return Plan.of(Launch(loaded, origin_of(Inputs(loaded))), cluster, shape, name, Path(job).stem)
+    return api.plan(load_job(job, overrides), gpus, nodes, name, Path(job).stem, **flags)
 
 
 def create(plans: Sequence["Plan"], *, dry_run: bool = False) -> tuple["Api", list["Submitted"]]:

@@ -17,7 +17,9 @@ from trainer.spec.cluster import Manifest
 def find() -> str:
     helm = shutil.which("helm") or shutil.which("helm", path=Path(assets.ROOT, ".tools", "bin"))
     if helm is None:
-        raise InputError("helm is not on PATH. Install Helm 3 or 4, or run `make install` in the checkout.")
+        raise InputError(
+            "helm is not on PATH. Install Helm 3 or 4 (https://helm.sh); in a checkout, `make install` does."
+        )
     return helm
 
 

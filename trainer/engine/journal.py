@@ -1,7 +1,8 @@
 """All that a stage writes into its directory while it trains. Only rank 0 has a journal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trainer.engine import checkpoints as tensors
 from trainer.engine.method import Method, Report
@@ -9,6 +10,7 @@ from trainer.engine.progress import StepDisplay
 from trainer.engine.trackers import Trackers
 from trainer.errors import InputError, suggest
 from trainer.runs import checkpoints, files, records
+from trainer.runs.card import model_card
 from trainer.runs.console import Console, numbers
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
@@ -81,6 +83,7 @@ class Journal:
         # A checkpoint must never be ahead of the records, even if the machine loses power.
         self._run.metrics.sync()
         self._run.train_samples.sync()
+        self._trackers.flush()
         tensors.write_whole(checkpoints.folder_for(root, step), fill)
         self._run.update_result(checkpoint=step)
         spared = set()
@@ -91,11 +94,12 @@ class Journal:
                 )
         checkpoints.prune(root, train.keep_last, {step for step in spared if step is not None})
 
-    def export(self) -> str:
+    def export(self, step: int, scores: Mapping[str, Mapping[str, Any]]) -> str:
         """Write the export, and return the hash of its weights."""
 
         def fill(folder: Path) -> None:
             self._method.export(folder)
+            files.write_text(folder / "README.md", model_card(self._job, step, scores))
             self._fence()
 
         folder = self._run.export

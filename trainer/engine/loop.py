@@ -170,4 +170,6 @@ class Loop:
                 self._on_first(partial(self._journal.keep_predictions, split, chosen, report))
                 after = report.metrics
             metrics[split] = {"before": self._logged(split, self._first_step), "after": after}
-        return Outcome(self.step, chosen, self._on_first(self._journal.export), metrics)
+        return Outcome(
+            self.step, chosen, self._on_first(partial(self._journal.export, chosen, metrics)), metrics
+        )

@@ -2,6 +2,8 @@
 
 import html
 import io
+import json
+import os
 import textwrap
 import uuid
 from collections.abc import Callable
@@ -14,7 +16,13 @@ from trainer.engine.method import Report
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
+from trainer.spec import yaml_io
 from trainer.spec.job import Job
+
+Say = Callable[[str], None]
+
+_SAMPLES_SHOWN = 32
+_PATIENCE_SECONDS = 30
 
 
 def _image(png: bytes) -> Any:
@@ -23,12 +31,23 @@ def _image(png: bytes) -> Any:
     return Image.open(io.BytesIO(png)).convert("RGB")
 
 
+def _table(split: str, report: Report) -> tuple[list[str], list[list[str]]]:
+    """An evaluation's first samples, as text."""
+    samples = report.samples[:_SAMPLES_SHOWN] if split != "train" else []
+    names = [name for name in (samples[0] if samples else ()) if name != "completion_ids"]
+    values = ([sample.get(name) for name in names] for sample in samples)
+    return names, [
+        [each if isinstance(each, str) else json.dumps(each, default=str) for each in row] for row in values
+    ]
+
+
 class _TensorBoard:
-    def __init__(self, job: Job, run: RunDirectory, step: int) -> None:
+    def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # `purge_step` hides what an interrupted attempt logged after its last checkpoint.
         self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1)
+        self._text("job", yaml_io.dump(job.to_dict()), step)
 
     def log(self, step: int, split: str, scalars: dict[str, float], report: Report) -> None:
         writer = self._writer
@@ -38,44 +57,90 @@ class _TensorBoard:
             writer.add_image(f"{split}/{name}", np.array(_image(png)), step, dataformats="HWC")
         for name, values in report.histograms.items():
             writer.add_histogram(f"{split}/{name}", np.array(values), step)
-        for name, text in report.texts.items():  # indented, it is not read as Markdown
-            writer.add_text(f"{split}/{name}", textwrap.indent(text, "    "), step)
+        for name, text in report.texts.items():
+            self._text(f"{split}/{name}", text, step)
+        names, rows = _table(split, report)
+        if rows:
+            self._text(
+                f"{split}/samples", yaml_io.dump([dict(zip(names, row, strict=True)) for row in rows]), step
+            )
+
+    def flush(self) -> None:
+        self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()
 
+    def _text(self, name: str, text: str, step: int) -> None:
+        self._writer.add_text(
+            name, textwrap.indent(text, "    "), step
+        )  # indented, it is not read as Markdown
+
 
 class _WandB:
-    def __init__(self, job: Job, run: RunDirectory, step: int) -> None:
+    """W&B cannot take a step back, so steps that are computed again after a restart are not sent again."""
+
+    def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:
         import wandb
 
-        remembered = run.control / "wandb.json"
-        identity = files.read_json(remembered) or {"id": uuid.uuid4().hex}
-        files.write_json(remembered, identity)
-        self._run = wandb.init(
-            id=identity["id"], resume="allow", name=run.path.name, dir=run.path, config=job.to_dict()
+        self._file = run.control / "wandb.json"
+        # `sent` is the last step that W&B has, and the splits that it has of it.
+        self._state = files.read_json(self._file) or {"id": uuid.uuid4().hex, "sent": [-1, []]}
+        files.write_json(self._file, self._state)
+        self._step, self._splits = self._state["sent"]
+        naming: dict[str, Any] = job.wandb.model_dump()
+        naming["name"] = job.wandb.name or os.environ.get("WANDB_NAME", run.path.name)
+        start = partial(
+            wandb.init,
+            id=self._state["id"],
+            resume="allow",
+            dir=run.path,
+            config=job.to_dict(),
+            settings=wandb.Settings(init_timeout=_PATIENCE_SECONDS, finish_timeout=_PATIENCE_SECONDS),
+            **naming,
         )
+        try:
+            self._run = start()
+        except Exception as error:  # no key, or no server
+            self._run = start(mode="offline")
+            cause = str(error).strip().partition("\n")[0]
+            say(f"warning: no W&B ({cause}); `wandb sync` can send {run.path}/wandb later")
 
     def log(self, step: int, split: str, scalars: dict[str, float], report: Report) -> None:
         import wandb
 
+        if step < self._step or (step == self._step and split in self._splits):
+            return
         logged: dict[str, Any] = dict(scalars)
         logged |= {name: wandb.Image(_image(png)) for name, png in report.pictures.items()}
         logged |= {name: wandb.Histogram(values) for name, values in report.histograms.items()}
         logged |= {name: wandb.Html(f"<pre>{html.escape(text)}</pre>") for name, text in report.texts.items()}
+        names, rows = _table(split, report)
+        logged |= {"samples": wandb.Table(columns=names, data=rows)} if rows else {}
         self._run.log({f"{split}/{name}": value for name, value in logged.items()}, step=step)
+        if step > self._step:  # only now does W&B let go of the step before
+            self._remember()
+            self._step, self._splits = step, []
+        self._splits.append(split)
+
+    def flush(self) -> None:
+        """It sends each step by itself."""
 
     def close(self) -> None:
+        self._remember()
         self._run.finish()
+
+    def _remember(self) -> None:
+        files.write_json(self._file, self._state | {"sent": [self._step, self._splits]}, durable=False)
 
 
 class Trackers:
-    def __init__(self, job: Job, run: RunDirectory, step: int, say: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:
         self._say = say
         self._open: dict[str, Any] = {}
         for name in job.report_to:
             kind = {"wandb": _WandB, "tensorboard": _TensorBoard}[name]
-            if tracker := self._attempt(name, partial(kind, job, run, step)):
+            if tracker := self._attempt(name, partial(kind, job, run, step, say)):
                 self._open[name] = tracker
 
     def log(self, record: Record, report: Report) -> None:
@@ -86,6 +151,11 @@ class Trackers:
         }
         for name, tracker in list(self._open.items()):
             self._attempt(name, partial(tracker.log, record["step"], record["split"], scalars, report))
+
+    def flush(self) -> None:
+        """Before a checkpoint, since the steps up to it will not be logged again."""
+        for name, tracker in list(self._open.items()):
+            self._attempt(name, tracker.flush)
 
     def close(self) -> None:
         for name, tracker in list(self._open.items()):

@@ -10,6 +10,7 @@ from typing import Any
 HARMLESS = (
     "notes",
     "report_to",
+    "wandb",
     "model.gradient_checkpointing",
     "train.profile",
     "train.until",
@@ -32,7 +33,7 @@ class Change:
     after: Any
 
     def __str__(self) -> str:
-        return f"{self.name}: {_shown(self.before)} -> {_shown(self.after)}"
+        return f"{self.name}: {shown(self.before)} -> {shown(self.after)}"
 
     def is_among(self, names: tuple[str, ...]) -> bool:
         """In any stage; but where an earlier stage ends decides what the next one starts from."""
@@ -66,7 +67,7 @@ def between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]
     ]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, str):
         return re.sub(r"^(sha256:\w{12})\w{52}", r"\1", value)
     return json.dumps(value)

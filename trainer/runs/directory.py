@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.records import Records
 from trainer.spec.job import Job
+from trainer.spec.refs import RUNS_FOLDER
 
 RESULT_FORMAT = 1
 
@@ -14,6 +16,16 @@ RESULT_FORMAT = 1
 @dataclass(frozen=True)
 class RunDirectory:
     path: Path
+
+    @classmethod
+    def named(cls, folder: Path) -> "RunDirectory":
+        """One that has started, by its path or by its name under runs/."""
+        run = cls(folder if folder.exists() else RUNS_FOLDER / folder)
+        if not run.lock.is_file():
+            raise InputError(
+                f"{folder} is not a run directory; `rlk fetch NAME DIR` brings one back from a cluster"
+            )
+        return run
 
     @property
     def job(self) -> Path:

@@ -143,7 +143,10 @@ class Lock(_Part):
 
         def holds(name: str) -> bool:
             section = name.rpartition(".")[0]
-            deciding = [name, f"{section}.name", f"{section}.model"] if name.endswith("revision") else [name]
+            deciding = [
+                name,
+                *(f"{section}.{key}" for key in ("name", "model", "dataset") if name.endswith("revision")),
+            ]
             return all(value_at(asked, other) == value_at(now, other) for other in deciding)
 
         pins = self.pins()

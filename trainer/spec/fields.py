@@ -60,6 +60,12 @@ class FileRef(Ref):
     __slots__ = ()
 
 
+class DataRef(FileRef):
+    """A file, a folder, or a pattern such as `parts/*.jsonl`."""
+
+    __slots__ = ()
+
+
 class CodeRef(Ref):
     """`file.py:name`, or `module:name` for an installed module."""
 

@@ -41,7 +41,7 @@ class Input:
     def of(cls, ref: Ref, path: Path) -> "Input":
         is_code = isinstance(ref, CodeRef)
         files = refs.code_files(path) if is_code else [*refs.files_under(path), *ref.companions(path)]
-        root = refs.import_root(path) if is_code else path.parent
+        root = refs.import_root(path) if is_code else refs.holder(path)
         if files == [path]:
             digest = hash_file(path)
         else:

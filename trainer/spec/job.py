@@ -1,6 +1,6 @@
 """The sections that every method's job has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -76,6 +76,16 @@ class TrainSettings(Section):
         return self
 
 
+class WandbSettings(Section):
+    """What is None follows W&B's own variables and defaults."""
+
+    entity: str | None = None
+    project: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] | None = None
+
+
 def _check_requirement(text: str) -> str:
     try:
         requirement = Requirement(text)
@@ -106,6 +116,7 @@ class Job(Section):
     files: list[FileRef] = Field(default_factory=list)
     requirements: list[Annotated[str, AfterValidator(_check_requirement)]] = Field(default_factory=list)
     report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    wandb: WandbSettings = WandbSettings()
     cluster: ClusterSettings = Field(default_factory=ClusterSettings, exclude=True)
 
     @model_validator(mode="before")
@@ -120,12 +131,22 @@ class Job(Section):
                 filled[name] = field.default.model_dump(exclude_unset=True) | given[name]
         return filled
 
-    def read_data(self) -> Mapping[str, Iterable[Mapping[str, Any]]]:
+    @model_validator(mode="after")
+    def _wandb_is_reported_to(self) -> Self:
+        if any(self.wandb.model_dump().values()) and "wandb" not in self.report_to:
+            raise ValueError("the `wandb` settings have no effect without `report_to: [wandb]`")
+        return self
+
+    def read_data(self) -> Mapping[str, Sequence[Mapping[str, Any]]]:
         """Read and check each split, without loading a model or importing the user's code."""
         return {}
 
     def eval_splits(self) -> list[str]:
         return []
+
+    def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
+        """How the names of the settings start whose files scoring a split reads."""
+        return (f"data.{split}", "rewards")
 
     def evaluates_against_its_start(self) -> bool:
         """Whether scoring the export also loads the model that training started from."""

@@ -1,12 +1,13 @@
 """What a reference in a job points at: a path, a piece of code with its imports, or a hub model."""
 
 import ast
+import glob
 import os
 import re
 from pathlib import Path
 
 from trainer.errors import InputError, suggest
-from trainer.spec.fields import CodeRef, ModelRef, Ref
+from trainer.spec.fields import CodeRef, DataRef, ModelRef, Ref
 
 ON_VOLUME = "volume:"
 OF_RUN = "run:"
@@ -52,6 +53,8 @@ def locate(ref: Ref, folder: Path) -> str:
         if _HUB_ID.match(source):
             return ref
         raise InputError(f"'{source}' is neither a hub id nor a folder (looked for {path})")
+    if isinstance(ref, DataRef) and exists(path):
+        return str(path)
     if not path.exists() and (found := ref.elsewhere()):
         return str(found)
     if not path.exists():
@@ -101,10 +104,23 @@ def code_files(file: Path) -> list[Path]:
     return sorted(found)
 
 
+def holder(path: Path) -> Path:
+    """The folder that a file lies in, or that a pattern starts from."""
+    return next((folder for folder in path.parents if folder.exists()), path.parent)
+
+
+def exists(path: Path) -> bool:
+    return path.exists() or bool(files_under(path))
+
+
 def files_under(path: Path) -> list[Path]:
-    """A file itself, or a folder's files without hidden ones and bytecode."""
+    """A file itself, a pattern's files, or a folder's without hidden ones and bytecode."""
     if path.is_file():
         return [path]
+    if not path.exists() and re.search(r"[*?[]", str(path)):
+        start = holder(path)
+        matches = glob.glob(str(path.relative_to(start)), root_dir=start, recursive=True)  # noqa: PTH207
+        return sorted(start / match for match in matches if (start / match).is_file())
     found = []
     for folder, subfolders, names in os.walk(path, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]

@@ -1,10 +1,11 @@
-"""Pin hub models to commits and download them, once, before any rank starts."""
+"""Pin hub models and data sets to commits, and download the models once, before any rank starts."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import dataset_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     RepositoryNotFoundError,
@@ -16,6 +17,7 @@ from trainer.errors import InputError, RlkError
 from trainer.spec import refs
 from trainer.spec.fields import ModelRef, Section, walk
 from trainer.spec.job import Job
+from trainer.spec.sources import HubData
 from trainer.spec.yaml_io import dotted
 
 _WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.safetensors"]
@@ -39,11 +41,24 @@ def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str
     """Download what is not cached yet. Returns the commit for each revision setting."""
     if quiet:
         disable_progress_bars()
+    data_sets = {dotted((*key, "revision")): each for key, each in walk(job) if isinstance(each, HubData)}
     return {
+        setting: _commit_of(each) for setting, each in data_sets.items() if not setting.startswith(skip)
+    } | {
         setting: _download(name, section)
         for setting, (name, section) in hub_models(job).items()
         if not setting.startswith(skip)
     }
+
+
+def _commit_of(source: HubData) -> str:
+    if re.fullmatch(r"[0-9a-f]{40}", source.revision):
+        return source.revision
+    try:
+        return str(dataset_info(source.dataset, revision=source.revision).sha)
+    except Exception as error:  # the hub's, or its HTTP client's
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot find the data set {source.dataset}: {cause}") from None
 
 
 def _download(name: str, section: Any) -> str:

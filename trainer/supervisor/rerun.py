@@ -31,7 +31,7 @@ def launch_from(
             return source + suffix
         # An absolute source stays as it is when joined to a root.
         places = [root / source for root in (*roots, Path.cwd(), lock_path.absolute().parent)]
-        current = next((str(place) for place in places if place.exists()), None)
+        current = next((str(place) for place in places if refs.exists(place)), None)
         if stored.startswith(f"{inputs.FOLDER}/"):
             return (
                 current if current and current_inputs and source != stored else str(scratch / stored)

@@ -1,26 +1,21 @@
 """Rows with a `prompt`: a string, or a list of chat messages."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
-from trainer.data.rows import Row, read_rows
+from trainer.data.rows import Row
 
 Message = dict[str, str]
 Prompt = str | list[Message]
 
 
-def read_prompts(path: Path, columns: Mapping[str, str]) -> list[Row]:
-    rows = read_rows(path, columns, text_column="prompt")
-    check_prompts(rows)
-    return rows
-
-
-def check_prompts(rows: Sequence[Row]) -> None:
+def check_prompts(rows: Iterable[Row]) -> None:
+    first = None
     for row in rows:
         check_prompt(row)
-        if is_chat(row) != is_chat(rows[0]):
+        first = first or row
+        if is_chat(row) != is_chat(first):
             raise row.error(
-                f"plain and chat prompts are mixed; the first row ({rows[0].where}) is of the other kind"
+                f"plain and chat prompts are mixed; the first row ({first.where}) is of the other kind"
             )
 
 

@@ -1,17 +1,18 @@
 """The job sections of the language-model methods."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
+import random
+from collections.abc import Iterable, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from trainer.data.indexed import picked
 from trainer.data.rows import Row, read_rows
 from trainer.errors import InputError, require, suggest
-from trainer.spec import refs
-from trainer.spec.fields import CodeRef, Count, FileRef, Natural, NonNegative, Positive, Section
+from trainer.spec.fields import CodeRef, Count, Natural, NonNegative, Positive, Section
 from trainer.spec.job import Job, ModelSettings
+from trainer.spec.sources import HubData, OneSource, Source, ValSources, is_here
 from trainer.text.prompts import check_prompts
 from trainer.text.score_settings import (
     AnyMetric,
@@ -50,9 +51,9 @@ class TextModelSettings(ModelSettings):
 
 
 class DataSettings(Section):
-    train: FileRef
-    val: FileRef | dict[str, FileRef] | None = None
-    test: FileRef | None = None
+    train: OneSource
+    val: ValSources | None = None
+    test: OneSource | None = None
     columns: dict[str, str] = Field(default_factory=dict)
     loader: CodeRef | None = None
     weighted_by: str | None = None
@@ -61,7 +62,7 @@ class DataSettings(Section):
 
     @field_validator("val")
     @classmethod
-    def _names_fit_in_file_names(cls, val: FileRef | dict[str, FileRef] | None) -> object:
+    def _names_fit_in_file_names(cls, val: object) -> object:
         for name in val if isinstance(val, dict) else ():
             if not name.isidentifier():
                 raise ValueError(f"'{name}' cannot name a set; use letters, digits and _, a letter first")
@@ -73,16 +74,31 @@ class DataSettings(Section):
             raise ValueError("truncation_side has no effect without max_prompt_tokens")
         return self
 
-    def splits(self) -> dict[str, FileRef]:
-        val = self.val
+    @model_validator(mode="after")
+    def _the_loader_has_files(self) -> Self:
+        if self.loader and any(isinstance(source, HubData) for source in self.splits().values()):
+            raise ValueError("a loader reads files, and not a hub data set")
+        return self
+
+    def splits(self) -> dict[str, Source]:
+        val = self.train if isinstance(self.val, float) else self.val
         vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
 
-    def read(self, split: str, text_column: str) -> list[Row]:
-        return read_rows(Path(self.splits()[split]), self.columns, text_column, self.loader)
+    def read(self, split: str, text_column: str) -> Sequence[Row]:
+        numeric = ["reward", *filter(None, [self.weighted_by])]
+        rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric)
+        if isinstance(self.val, float) and split != "test":
+            if len(rows) < 2:
+                raise InputError(f"{self.train}: has one row, so none can be held out for data.val")
+            # The same rows for every seed, so that runs can be compared.
+            count = min(max(1, round(self.val * len(rows))), len(rows) - 1)
+            held_out = set(random.Random(0).sample(range(len(rows)), count))
+            rows = picked(rows, [n for n in range(len(rows)) if (n in held_out) == (split == "val")])
+        return rows if split == "train" else list(rows)
 
-    def weights(self, rows: Sequence[Row]) -> list[float] | None:
+    def weights(self, rows: Iterable[Row]) -> list[float] | None:
         """How likely each training row is to be drawn, or None for shuffled epochs."""
         if self.weighted_by is None:
             return None
@@ -93,14 +109,14 @@ class DataSettings(Section):
 
 
 def _weight(row: Row, column: str) -> float:
-    if column not in row:
+    if (spelt := row.spelling_of(column)) is None:
         raise row.error(f"no column '{column}' (data.weighted_by); {suggest(column, row)}")
     try:
-        weight = float(row[column])
+        weight = float(row[spelt])
     except (TypeError, ValueError, OverflowError):
         weight = math.nan
     if not 0 <= weight < math.inf:
-        raise row.error(f"the weight is {row[column]!r:.40}; it must be a number, 0 or more")
+        raise row.error(f"the weight is {row[spelt]!r:.40}; it must be a number, 0 or more")
     return weight
 
 
@@ -184,15 +200,19 @@ class TextJob(Job):
             )
         return self
 
+    def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
+        from_train = split == "val" and isinstance(self.data.val, float)
+        return (*super().inputs_to_evaluate("train" if from_train else split), "data.loader", "metrics")
+
     def eval_splits(self) -> list[str]:
         return [split for split in self.data.splits() if split != "train"]
 
-    def read_split(self, split: str) -> list[Row]:
+    def read_split(self, split: str) -> Sequence[Row]:
         rows = self.data.read(split, "prompt")
         check_prompts(rows)
         return self.check_scorable(split, rows)
 
-    def check_scorable(self, split: str, rows: list[Row]) -> list[Row]:
+    def check_scorable(self, split: str, rows: Sequence[Row]) -> Sequence[Row]:
         for score in self.rewards if split == "train" else [*self.rewards, *self.metrics]:
             for row in rows:
                 score.check(row)
@@ -200,12 +220,12 @@ class TextJob(Job):
             self.data.weights(rows)
         return rows
 
-    def read_data(self) -> dict[str, list[Row]]:
+    def read_data(self) -> dict[str, Sequence[Row]]:
         if not self.requirements:  # those are installed later, and may bring the libraries
             self.require_libraries()
         if self.data.loader:
             return {}  # it is the user's code, which only training runs
-        here = (split for split, file in self.data.splits().items() if not refs.is_remote(file))
+        here = (split for split, file in self.data.splits().items() if is_here(file))
         return {split: self.read_split(split) for split in here}
 
     def evaluates_against_its_start(self) -> bool:

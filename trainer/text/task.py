@@ -1,12 +1,13 @@
 """Prompts, a sampler, rewards and metrics: what a language-model method acts in, and is judged by."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context, Report
@@ -14,6 +15,7 @@ from trainer.rewards.weighted import mean
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.text import rewards
+from trainer.text.alarms import Alarms
 from trainer.text.codec import Codec
 from trainer.text.episodes import Episode, Example, group_of, summarise
 from trainer.text.layout import Group
@@ -34,6 +36,7 @@ from trainer.text.writing import Writer
 __all__ = ["Episode", "Example", "ExportedPolicy", "Task", "group_of", "summarise"]
 
 Key = tuple[str | int, ...]
+_ANY_LENGTH = 2**20
 
 
 class Task:
@@ -51,10 +54,10 @@ class Task:
         self._sampler = Writer(self.codec, job.sampling, EvaluationSettings())
         self._evaluator = Writer(self.codec, job.sampling, job.evaluation)
         self.distribution = self._sampler.distribution
+        self._longest_prompts: list[int] = []
+        self._knows_longest = True
         self.examples = {split: self._read(split) for split in splits}
         self._references = {split: self._encode_references(split) for split in self.examples}
-        if train := self.examples.get("train"):
-            self._order = Order(job, len(train), job.data.weights([example.row for example in train]))
         # The most tokens that a prompt with its completion can have. A method whose own sequences are
         # longer raises this before it loads a model.
         self.longest = self._find_longest()
@@ -65,7 +68,7 @@ class Task:
         self._metrics = Metrics(job.metrics if set(self.examples) - {"train"} else [], context)
         if job.metrics and not job.eval_splits():
             context.say("the job has no val or test data, so its metrics are not computed")
-        self._warned = False
+        self._alarms = Alarms(job, context)
         self._shares_prefix: bool | None = None
         self._reference: LanguageModel | None = None
 
@@ -103,19 +106,9 @@ class Task:
         episodes = self._play(policy, self._sampler, batch, siblings, ("sample", step), refill * len(batch))
         return [episodes[start : start + siblings] for start in range(0, len(episodes), siblings)]
 
-    def warn_if_cut_off(self, episodes: Sequence[Episode]) -> None:
-        settings = self._job.sampling
-        cut = sum(not episode.completion.stopped for episode in episodes)
-        if (
-            cut >= 0.9 * len(episodes)
-            and settings.min_new_tokens < settings.max_new_tokens
-            and not self._warned
-        ):
-            self._warned = True
-            self._context.say(
-                f"warning: {cut} of {len(episodes)} completions were cut off at {settings.max_new_tokens} "
-                "tokens. If they should end by themselves, raise sampling.max_new_tokens."
-            )
+    def watch(self, metrics: Mapping[str, float | None]) -> None:
+        """Warn, once each, of what a step's metrics show to be going wrong."""
+        self._alarms.check(metrics)
 
     def evaluate(self, policy: Policy, split: str) -> Report:
         """One completion a row. The noise is the same each time, so evaluations differ by the model alone."""
@@ -167,26 +160,37 @@ class Task:
         policy.save(folder)
         self.codec.tokenizer.save_pretrained(folder)
 
-    def encode(self, rows: Sequence[Row], new_tokens: int, called: str) -> list[Example]:
-        """Prompts are cut only to the job's `max_prompt_tokens`, and never silently."""
+    def encode(self, rows: Sequence[Row], new_tokens: int, called: str | None) -> list[Example]:
+        """Prompts are cut only to the job's `max_prompt_tokens`. Rows that are `called` something say so."""
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
         examples = []
         for row, ids in zip(rows, self.codec.tokenize_prompts(rows), strict=True):
             kept = self.codec.truncated(row, ids, limit, side) if limit and len(ids) > limit else ids
             self.codec.check_fits(row, len(kept), new_tokens)
             examples.append(Example(row, kept, len(kept) < len(ids)))
-        if cut := sum(example.is_truncated for example in examples):
+        if called and (cut := sum(example.is_truncated for example in examples)):
             self._context.say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
         return examples
 
-    def read_rows(self, split: str) -> list[Row]:
+    def read_rows(self, split: str) -> Sequence[Row]:
         if self._job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
-            randomness.reseed(self._job.seed, "load", split)
-        return self._job.read_split(split)
+            randomness.reseed(self._job.seed, "load")
+        rows = self._job.read_split(split)
+        self._knows_longest &= not isinstance(rows, Indexed)
+        return rows
 
-    def _read(self, split: str) -> list[Example]:
-        writer = self._sampler if split == "train" else self._evaluator
-        return self.encode(self.read_rows(split), writer.new_tokens, split)
+    def _read(self, split: str) -> Sequence[Example]:
+        """Of indexed rows only the largest are tokenised now, and each of the others when it is drawn."""
+        rows, new_tokens = (
+            self.read_rows(split),
+            (self._sampler if split == "train" else self._evaluator).new_tokens,
+        )
+        is_indexed = isinstance(rows, Indexed)
+        measured = self.encode(largest(rows), new_tokens, f"{split}'s largest rows" if is_indexed else split)
+        self._longest_prompts.append(max(len(example.ids) for example in measured))
+        if split == "train":
+            self._order = Order(self._job, len(rows), self._job.data.weights(rows))
+        return mapped(rows, lambda row: self.encode([row], new_tokens, None)[0]) if is_indexed else measured
 
     def _encode_references(self, split: str) -> list[Group]:
         wanted = (
@@ -201,8 +205,9 @@ class Task:
         return groups
 
     def _find_longest(self) -> int:
-        prompts = (len(example.ids) for examples in self.examples.values() for example in examples)
-        written = max(prompts, default=2**20) + max(self._sampler.new_tokens, self._evaluator.new_tokens)
+        written = max(self._longest_prompts, default=_ANY_LENGTH) + max(
+            self._sampler.new_tokens, self._evaluator.new_tokens
+        )
         groups = (group for split in self._references.values() for group in split)
         return max([written, *(len(group.prompt) + max(map(len, group.completions)) for group in groups)])
 
@@ -214,7 +219,8 @@ class Task:
     def _can_share_prefix(self, master: Any) -> bool:
         if self._shares_prefix is None:
             self._shares_prefix = self._job.sampling.share_prefix and not master.config.is_encoder_decoder
-            if self._shares_prefix and (reason := why_not_shared(master, self.longest)):
+            longest = self.longest if self._knows_longest else _ANY_LENGTH
+            if self._shares_prefix and (reason := why_not_shared(master, longest)):
                 self._context.say(f"taking the slower plain path for {self._source.name}: {reason}")
                 self._shares_prefix = False
         return self._shares_prefix

@@ -114,13 +114,13 @@ def test_a_pair_is_two_samples(project, row):
     data = training_set(job_with([row]))
     asked = "<bos> <user> a <end> <assistant>"
     assert [spelt(each) for each in data.trajectories] == [f"{asked} B <END>", f"{asked} C <END>"]
-    assert data.scores == [1, -1]
+    assert list(data.scores) == [1, -1]
 
 
 def test_a_table_with_its_own_column_names_trains_beside_plain_prompts(project):
     Path("rows.csv").write_text("review,stars\na b,5\nc,1.5\n")
     job = load("ilql.yaml", "data.train=rows.csv", "data.columns={text: review, reward: stars}")
-    assert training_set(job).scores == [5, 1.5]
+    assert list(training_set(job).scores) == [5, 1.5]
     assert job.read_data()["val"][0]["prompt"] == "b"
 
 

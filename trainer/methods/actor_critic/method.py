@@ -95,7 +95,7 @@ class ActorCritic(Method):
             with self.context.phase("train"):
                 metrics |= self.update(self._normalized(experience), step)
         self.kl_coef.adapt(kl.mean().item())
-        self.task.warn_if_cut_off(episodes)
+        self.task.watch(metrics)
         means = (tokens.padded(advantages).sum(1) / tokens.mask.sum(1)).tolist()
         return Report(metrics, [e.record() | {"advantage": a} for e, a in zip(episodes, means, strict=True)])
 

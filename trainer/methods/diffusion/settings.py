@@ -9,6 +9,7 @@ from trainer.methods.diffusion import inputs
 from trainer.spec import refs
 from trainer.spec.fields import Count, FileRef, Fraction, ModelRef, Natural, NonNegative, Positive, Section
 from trainer.spec.job import Job, ModelSettings, OptimizerSettings, TrainSettings
+from trainer.spec.sources import OneSource, is_here
 from trainer.text.score_settings import PythonSettings, RewardSettings
 
 
@@ -79,11 +80,7 @@ class FlowJob(Job):
                 f"model.name: `flow` goes on only from its own export, and {name} is not one. "
                 "To use it as the backbone of a `diffusion` job, set `first: null` there."
             )
-        here = [
-            split
-            for split in ("train", *self.eval_splits())
-            if not refs.is_remote(getattr(self.data, split) or FileRef())
-        ]
+        here = [split for split in ("train", *self.eval_splits()) if is_here(getattr(self.data, split))]
         data = {split: self.read_split(split) for split in here}
         if "train" in data:
             inputs.check_classes(data.get("val", []), inputs.classes_of(data["train"]))
@@ -97,9 +94,9 @@ class BackboneSettings(ModelSettings):
 
 
 class PromptData(Section):
-    train: FileRef
-    val: FileRef | None = None
-    test: FileRef | None = None
+    train: OneSource
+    val: OneSource | None = None
+    test: OneSource | None = None
     columns: dict[str, str] = Field(default_factory=dict)
 
 
@@ -192,14 +189,12 @@ class DiffusionJob(Job):
         return [split for split in ("val", "test") if getattr(self.data, split)]
 
     def read_split(self, split: str) -> list[Row]:
-        rows = read_rows(Path(getattr(self.data, split)), self.data.columns, "prompt")
+        rows = read_rows(getattr(self.data, split), self.data.columns, "prompt")
         return inputs.as_prompts(rows)
 
     def read_data(self) -> dict[str, list[Row]]:
         _require("diffusion", "PIL", "matplotlib", "scipy")
-        here = (
-            split for split in ("train", *self.eval_splits()) if not refs.is_remote(getattr(self.data, split))
-        )
+        here = (split for split in ("train", *self.eval_splits()) if is_here(getattr(self.data, split)))
         data = {split: self.read_split(split) for split in here}
         classes = self._classes()
         for rows in data.values() if classes else ():
@@ -213,8 +208,8 @@ class DiffusionJob(Job):
         """The only prompts that the backbone knows. Empty if it reads any text, or if it is not here yet."""
         first: Any = self.first
         if first:
-            is_here = not (first.model.name or refs.is_remote(first.data.train or FileRef()))
-            return inputs.classes_of(first.read_split("train")) if is_here else []
+            is_known = not first.model.name and is_here(first.data.train)
+            return inputs.classes_of(first.read_split("train")) if is_known else []
         assert self.model.name
         folder = refs.local_path(self.model.name)
         if folder and inputs.is_flow_export(folder):

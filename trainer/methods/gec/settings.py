@@ -17,11 +17,10 @@ from trainer.spec.fields import (
     Natural,
     NonNegative,
     Positive,
-    Ref,
     Section,
-    walk,
 )
 from trainer.spec.job import Decay, Job, ModelSettings, TrainSettings
+from trainer.spec.sources import is_here
 
 
 class CorpusRef(FileRef):
@@ -150,9 +149,7 @@ class TaggerJob(Job):
         return {
             split: [sentence.record() for sentence in self.data.read(split).sentences]
             for split in ("train", *self.eval_splits())
-            if not any(
-                isinstance(ref, Ref) and refs.is_remote(ref) for _, ref in walk(getattr(self.data, split))
-            )
+            if is_here(getattr(self.data, split))
         }
 
 

@@ -31,11 +31,13 @@ class Ilql(Method):
         self.job, self.context = job, context
         self.libraries = job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.eval_splits())
-        self.data = TrainingSet(self.task.read_rows("train"), self.task.codec, job.data)
+        self.data = TrainingSet(
+            self.task.read_rows("train"), self.task.codec, job.data, context.ranks.on_progress
+        )
         self.train_rows = len(self.data.trajectories)
         context.say(self.data.describe())
-        self._order = Order(job, self.train_rows, job.data.weights(self.data.rows))
-        self._longest = max(len(trajectory.ids) for trajectory in self.data.trajectories)
+        self._order = Order(job, self.train_rows, self.data.weights)
+        self._longest = max(self.data.lengths)
         self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
         self.policy = self.task.load_policy()
         self.heads = self._new_heads()
@@ -68,7 +70,7 @@ class Ilql(Method):
 
     def accumulate(self, rows: Sequence[int], actions_in_step: int) -> dict[str, float]:
         """Add these samples' gradient to the optimiser's, and return each metric's sum over their actions."""
-        by_length = sorted(rows, key=lambda row: len(self.data.trajectories[row].ids))  # for less padding
+        by_length = sorted(rows, key=self.data.lengths.__getitem__)  # for less padding
         sums: dict[str, float] = {}
         for start in range(0, len(rows), self.context.micro_batch_size):
             if not self.context.stop_requested():

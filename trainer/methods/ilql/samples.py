@@ -1,6 +1,7 @@
 """Rows of scored text, in each of their shapes, read as dialogues. Nothing here needs a tokenizer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ def samples_of(row: Row) -> list[Sample]:
     ]
 
 
-def read_held_out(data: DataSettings, split: str) -> list[Row]:
+def read_held_out(data: DataSettings, split: str) -> Sequence[Row]:
     """Prompts to evaluate on. A row shaped like a training row gives all that precedes its last output."""
     # A file of prompts need not have the columns that only training reads.
     needed = {
@@ -104,9 +105,11 @@ def _checked(row: Row, column: str, turns: Any) -> Dialogue:
 
 
 def _reward(row: Row) -> float:
-    given = row.need("reward")
+    # TRL's unpaired preferences have a `label` of true or false.
+    is_labelled = "reward" not in row and str(row.get("label")).lower() in ("true", "false")
+    given = str(row["label"]).lower() == "true" if is_labelled else row.need("reward")
     try:
-        reward = float(given)  # a CSV cell is text, and a label may be true or false
+        reward = float(given)
     except (TypeError, ValueError, OverflowError):
         reward = math.nan
     if not math.isfinite(reward):

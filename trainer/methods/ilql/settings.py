@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -63,7 +64,7 @@ class IlqlJob(TextJob):
     evaluation: GuidedSettings = GuidedSettings()
     optimizer: OptimizerSettings = OptimizerSettings(lr=5e-5, betas=(0.9, 0.95), max_grad_norm=None)
 
-    def read_split(self, split: str) -> list[Row]:
+    def read_split(self, split: str) -> Sequence[Row]:
         if split != "train":
             return self.check_scorable(split, read_held_out(self.data, split))
         rows = self.data.read(split, "text")

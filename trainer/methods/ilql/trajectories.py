@@ -2,7 +2,8 @@
 
 import io
 import statistics
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from trainer.data.indexed import Indexed, expanded
 from trainer.data.rows import Row
 from trainer.errors import InputError
 from trainer.methods.ilql import maths
@@ -54,27 +56,43 @@ def trajectory_of(
 
 
 class TrainingSet:
-    def __init__(self, rows: Sequence[Row], codec: Codec, settings: IlqlDataSettings) -> None:
-        self._codec, self._side = codec, settings.truncation_side
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        codec: Codec,
+        settings: IlqlDataSettings,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Every row is tokenised now, as what is dropped decides the returns. Indexed ones are not kept."""
+        self._codec, self._side, self._prompt_limit = (
+            codec,
+            settings.truncation_side,
+            settings.max_prompt_tokens,
+        )
         self._limit = _limit(settings, codec)
-        bos = codec.tokenize_prompts([Row({"prompt": ""}, "the empty prompt")])[0][0]
-        self.trajectories: list[Trajectory] = []
-        self.scores: list[float] = []
-        self.rows: list[Row] = []
+        self._bos = codec.tokenize_prompts([Row({"prompt": ""}, "the empty prompt")])[0][0]
+        self.scores, self.lengths, self._actions = array("d"), array("i"), array("i")
         self.cut = self.dropped = 0
-        for sample in (sample for row in rows for sample in samples_of(row)):
-            parts = self._encode(sample)
-            whole = sum(map(len, parts))
-            if settings.max_prompt_tokens and len(parts[0]) > settings.max_prompt_tokens:
-                opening = Row({"prompt": sample.dialogue[0] if sample.is_plain else []}, sample.row.where)
-                parts[0] = codec.truncated(opening, parts[0], settings.max_prompt_tokens, self._side)
-            if trajectory := trajectory_of(parts, self._limit, self._side, bos):
-                self.trajectories.append(trajectory)
-                self.scores.append(sample.score)
-                self.rows.append(sample.row)
+        held: list[Trajectory] = []
+        counts = array("i")
+        for row in rows:
+            found = [(sample.score, *self._trajectory(sample)) for sample in samples_of(row)]
+            kept = [(score, each, whole) for score, each, whole in found if each]
+            for score, trajectory, whole in kept:
+                self.scores.append(score)
+                self.lengths.append(len(trajectory.ids))
+                self._actions.append(trajectory.actions)
                 self.cut += len(trajectory.ids) < whole
-            else:
-                self.dropped += 1
+                held += [] if isinstance(rows, Indexed) else [trajectory]
+            counts.append(len(kept))
+            self.dropped += len(found) - len(kept)
+            on_progress()
+        self.trajectories = held or expanded(
+            range(len(rows)), counts.__getitem__, lambda n: self._kept(rows[n])
+        )
+        self.weights = settings.weights(
+            row for row, count in zip(rows, counts, strict=True) for _ in range(count)
+        )
         if not self.trajectories:
             raise InputError(
                 f"{settings.train}: every prompt fills all {self._limit} tokens, so no output is left; "
@@ -96,6 +114,18 @@ class TrainingSet:
         if min(self.scores) == max(self.scores):
             lines.append("warning: all rewards are equal, so the heads have nothing to prefer")
         return "\n".join(lines)
+
+    def _trajectory(self, sample: Sample) -> tuple[Trajectory | None, int]:
+        """And how many tokens it had before any was cut."""
+        parts = self._encode(sample)
+        whole = sum(map(len, parts))
+        if self._prompt_limit and len(parts[0]) > self._prompt_limit:
+            opening = Row({"prompt": sample.dialogue[0] if sample.is_plain else []}, sample.row.where)
+            parts[0] = self._codec.truncated(opening, parts[0], self._prompt_limit, self._side)
+        return trajectory_of(parts, self._limit, self._side, self._bos), whole
+
+    def _kept(self, row: Row) -> list[Trajectory]:
+        return [each for sample in samples_of(row) if (each := self._trajectory(sample)[0])]
 
     def _encode(self, sample: Sample) -> list[list[int]]:
         codec, row = self._codec, sample.row
@@ -126,9 +156,9 @@ class TrainingSet:
     def _lengths(self) -> Table:
         table = Table("tokens", "mean", "min", "max", box=box.SIMPLE)
         for name, lengths in {
-            "prompt": [len(each.ids) - each.actions for each in self.trajectories],
-            "output": [each.actions for each in self.trajectories],
-            "total": [len(each.ids) for each in self.trajectories],
+            "prompt": [total - own for total, own in zip(self.lengths, self._actions, strict=True)],
+            "output": list(self._actions),
+            "total": list(self.lengths),
         }.items():
             table.add_row(name, f"{statistics.fmean(lengths):.1f}", str(min(lengths)), str(max(lengths)))
         return table

@@ -213,7 +213,7 @@ class Rloo(Method):
             "sampler_gap": sum(gaps) / tokens,
             "tokens": tokens,
         }
-        self.task.warn_if_cut_off(episodes)
+        self.task.watch(metrics)
         return Report(metrics, [each.episode.record() | {"advantage": each.advantage} for each in assessed])
 
     def evaluate(self, split: str) -> Report:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from trainer.data.indexed import Indexed, expanded, largest
+from trainer.data.rows import Row
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
 from trainer.methods.sft.settings import SftJob
-from trainer.methods.sft.targets import targets_of
+from trainer.methods.sft.targets import Target, count_targets, targets_of
 from trainer.runs.records import Record
 from trainer.text.distribution import Tokens
 from trainer.text.layout import Group
@@ -26,11 +28,20 @@ class Sft(Method):
     def __init__(self, job: SftJob, context: Context) -> None:
         self.job, self.context, self.libraries = job, context, job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.eval_splits())
-        examples = self.task.encode(self.task.read_rows("train"), 1, "train")
-        self.targets = targets_of(examples, job, self.task.codec, context, "train")
+        rows = self.task.read_rows("train")
+
+        def targets(some: Sequence[Row], called: str | None) -> list[Target]:
+            return targets_of(self.task.encode(some, 1, called), job, self.task.codec, context, called)
+
+        is_indexed = isinstance(rows, Indexed)
+        measured = targets(largest(rows), "train's largest rows" if is_indexed else "train")
+        self.targets = (
+            expanded(rows, count_targets, lambda row: targets([row], None)) if is_indexed else measured
+        )
         self.held_out = HeldOut(job, context, self.task)
-        self._order = Order(job, len(self.targets), job.data.weights([each.row for each in self.targets]))
-        self._longest = max(target.group.size for target in self.targets)
+        weights = job.data.weights(row for row in rows for _ in range(count_targets(row)))
+        self._order = Order(job, len(self.targets), weights)
+        self._longest = max(target.group.size for target in measured)
         self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
         self.policy = self.task.load_policy()
         self.optimizer = Optimizer(self.policy.master.named_parameters(), job, context)

@@ -1,5 +1,7 @@
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from trainer.data.indexed import mapped
 from trainer.data.rows import Row
 from trainer.spec.fields import Count, Section
 from trainer.text.prompts import check_messages, check_prompts
@@ -23,9 +25,9 @@ class SftJob(TextJob):
     data: SftDataSettings
     algorithm: SftSettings = SftSettings()
 
-    def read_split(self, split: str) -> list[Row]:
-        rows = [_with_prompt_and_references(row) for row in self.data.read(split, "text")]
-        check_prompts([row for row in rows if row["prompt"] != "" or "text" not in row])
+    def read_split(self, split: str) -> Sequence[Row]:
+        rows = mapped(self.data.read(split, "text"), _with_prompt_and_references)
+        check_prompts(row for row in rows if row["prompt"] != "" or "text" not in row)
         return self.check_scorable(split, rows)
 
 

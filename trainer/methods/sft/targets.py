@@ -21,7 +21,7 @@ class Target:
 
 
 def targets_of(
-    examples: Sequence[Example], job: SftJob, codec: Codec, context: Context, split: str
+    examples: Sequence[Example], job: SftJob, codec: Codec, context: Context, split: str | None
 ) -> list[Target]:
     if job.algorithm.loss_on == "all" and codec.config.is_encoder_decoder:
         raise InputError(
@@ -39,9 +39,18 @@ def targets_of(
             else:
                 group = Group(prompt, [completion], None if all(scored) else [scored])
             targets.append(Target(example.row, group))
-    if cut:
+    if cut and split:
         context.say(f"{split}: cut {cut} of {len(targets)} completions to {limit} tokens")
     return targets
+
+
+def count_targets(row: Row) -> int:
+    return 1 if _has_several_answers(row) else len(row["references"])
+
+
+def _has_several_answers(row: Row) -> bool:
+    is_dialogue = isinstance(row.get("messages"), list) and row["messages"][:-1] == row["prompt"]
+    return is_dialogue and any(message["role"] == "assistant" for message in row["prompt"][1:])
 
 
 def _sequences(
@@ -49,8 +58,7 @@ def _sequences(
 ) -> Iterator[tuple[list[int], list[int], list[bool]]]:
     """A prompt, what follows it, and which of those tokens are the model's own."""
     row = example.row
-    is_dialogue = isinstance(row.get("messages"), list) and row["messages"][:-1] == row["prompt"]
-    if not is_dialogue or not any(message["role"] == "assistant" for message in row["prompt"][1:]):
+    if not _has_several_answers(row):
         for reference in row["references"]:
             answer = codec.encode_answer(row, reference)
             yield example.ids, answer, [True] * len(answer)

@@ -9,6 +9,7 @@ from trainer.errors import InputError, require
 from trainer.spec import refs
 from trainer.spec.fields import Count, FileRef, Fraction, ModelRef, NonNegative, Positive, Section
 from trainer.spec.job import Decay, Job, ModelSettings, OptimizerSettings, TrainSettings
+from trainer.spec.sources import is_here
 
 if TYPE_CHECKING:
     from trainer.methods.trajectory.logs import Log
@@ -169,7 +170,7 @@ class TrajectoryJob(Job):
         if name and not (self.first or refs.is_remote(name) or Path(name, "config.json").is_file()):
             raise InputError(f"model.name: `trajectory` goes on only from its own export; {name} is not one")
         named = {split: self.data.files(split) for split in ("train", "val")}
-        here = [split for split, files in named.items() if files and not any(map(refs.is_remote, files))]
+        here = [split for split, files in named.items() if files and is_here(files)]
         found = {split: self.read_split(split) for split in here}
         if len(found) == 2:
             found["val"].check_sizes(*found["train"].sizes, "the training data")

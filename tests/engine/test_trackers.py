@@ -1,0 +1,99 @@
+"""The real W&B and TensorBoard, offline, reading back what they wrote."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto import wandb_internal_pb2
+
+from tests.support.running import curve, load, said, train
+from trainer.errors import InputError
+
+_BLOCK, _HEADER = 32768, 7
+
+
+def wandb_records(file):
+    """A .wandb file is a LevelDB log: after its own header, records that are cut at the edges of blocks."""
+    raw, at, record = file.read_bytes(), _HEADER, b""
+    while at < len(raw):
+        if (left := _BLOCK - at % _BLOCK) < _HEADER:
+            at += left
+            continue
+        size, kind = int.from_bytes(raw[at + 4 : at + 6], "little"), raw[at + 6]
+        record += raw[at + _HEADER : at + _HEADER + size]
+        at += _HEADER + size
+        if kind in (1, 4):  # a whole record, or its last part
+            yield wandb_internal_pb2.Record.FromString(record)
+            record = b""
+
+
+def go_back_and_finish(*settings):
+    """As after a kill at step 5: the steps from 3 on are computed twice."""
+    run = train("rloo.yaml", "run", "train={save_every: 2, keep_last: 9}", *settings, stop_after=5)
+    for step in (4, 5):
+        shutil.rmtree(run.checkpoints / f"step-00000{step}")
+    return train("rloo.yaml", "run", *settings)
+
+
+def test_tensorboard_gets_each_step_once_with_the_job_and_samples(project):
+    run = go_back_and_finish("report_to=[tensorboard]")
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("train/reward")] == [
+        (record["step"], pytest.approx(record["reward"])) for record in curve(run, "train")
+    ]
+    assert b"    method: rloo" in events.Tensors("job/text_summary")[0].tensor_proto.string_val[0]
+    assert [event.step for event in events.Tensors("val/samples/text_summary")] == [0, 2, 4, 6]
+
+
+def test_wandb_gets_one_run_with_each_step_once(project):
+    run = go_back_and_finish(
+        "report_to=[wandb]", "wandb={entity: team, project: films, group: g, tags: [a, b]}"
+    )
+    logs = [list(wandb_records(file)) for file in sorted(run.path.glob("wandb/offline-run-*/*.wandb"))]
+    starts = [record.run for log in logs for record in log if record.HasField("run")]
+    assert len({start.run_id for start in starts}) == 1
+    assert {(each.entity, each.project, each.run_group, *each.tags) for each in starts} == {
+        ("team", "films", "g", "a", "b")
+    }
+    assert json.loads({item.key: item.value_json for item in starts[0].config.update}["algorithm"])["k"] == 3
+    rows = [
+        {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
+        for log in logs
+        for record in log
+        if record.HasField("history")
+    ]
+    for split in ("train", "val"):
+        found = [(row["_step"], row[f"{split}/reward"]) for row in rows if f"{split}/reward" in row]
+        assert sorted(found) == [(record["step"], record["reward"]) for record in curve(run, split)]
+    (table,) = run.path.glob("wandb/offline-run-*/files/media/table/val/samples_6_*.json")
+    assert [row[0] for row in json.loads(table.read_text())["data"]] == [
+        each["prompt"] for each in run.predictions("val", 6)
+    ]
+
+
+def test_without_a_key_or_a_server_wandb_is_kept_offline(project, monkeypatch):
+    real = wandb.init
+
+    def init(mode="online", **options):
+        if mode == "online":
+            raise wandb.errors.UsageError("no API key")
+        return real(mode=mode, **options)
+
+    monkeypatch.setattr(wandb, "init", init)
+    run = train("rloo.yaml", "run", "report_to=[wandb]", "train.steps=1")
+    assert "no W&B (no API key); `wandb sync`" in said(run) and list(run.path.glob("wandb/offline-run-*"))
+
+
+def test_a_tracker_that_fails_does_not_fail_the_run(project, monkeypatch):
+    monkeypatch.setattr("wandb.init", mock.Mock(side_effect=ConnectionError("outage")))
+    run = train("rloo.yaml", "run", "report_to=[wandb]")
+    assert "training goes on without wandb" in said(run)
+    assert run.result()["status"] == "succeeded"
+
+
+def test_wandb_settings_are_not_ignored(project):
+    with pytest.raises(InputError, match="no effect without"):
+        load("rloo.yaml", "wandb.project=films")

@@ -1,0 +1,112 @@
+"""Write docs/reference.md from the commands and the job classes: `make docs`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic import BaseModel
+
+from trainer import methods
+from trainer.cli.app import app
+from trainer.spec.job import Job
+from trainer.text.settings import TextJob
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
+INTRODUCTION = """# Reference
+
+Every command and key, written by `make docs`. [Job files](jobs.md), [Data and rewards](data-and-rewards.md),
+[Running on a cluster](cluster.md#settings) and the methods' pages say what the keys mean.
+"""
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _commands() -> Iterator[str]:
+    group: Any = typer.main.get_command(app)
+    pending = list(group.commands.items())
+    while pending:
+        name, command = pending.pop(0)
+        if hasattr(command, "commands"):
+            pending[:0] = [(f"{name} {inner}", each) for inner, each in command.commands.items()]
+            continue
+        yield from (f"### rlk {name}\n", " ".join(command.help.split()) + "\n")
+        rows = []
+        for parameter in command.params:
+            is_option = parameter.param_type_name == "option"
+            names = (
+                [*parameter.opts, *parameter.secondary_opts]
+                if is_option
+                else [parameter.metavar or parameter.name.upper()]
+            )
+            default = (
+                ""
+                if parameter.default in (None, False) or parameter.required
+                else f" [default: {parameter.default}]"
+            )
+            rows.append(_row(", ".join(f"`{each}`" for each in names), (parameter.help or "") + default))
+        yield from ("| | |\n|---|---|", *rows, "") if rows else ()
+
+
+def _kind(node: dict[str, Any], definitions: dict[str, Any]) -> str:
+    node = definitions.get(node.get("$ref", "").rpartition("/")[2], node)
+    if "discriminator" in node:
+        return "`type` " + ", ".join(node["discriminator"]["mapping"])
+    if choices := node.get("anyOf") or node.get("oneOf"):
+        return " or ".join(dict.fromkeys(_kind(choice, definitions) for choice in choices))
+    if values := node.get("enum") or ([node["const"]] if "const" in node else None):
+        return " or ".join(f"`{value}`" for value in values)
+    if "properties" in node:
+        return "{" + ", ".join(node["properties"]) + "}"
+    if node.get("items"):
+        return f"a list of ({_kind(node['items'], definitions)})"
+    return {"object": "mapping", "array": "list", "string": "text"}.get(
+        node.get("type", ""), node.get("type", "any")
+    )
+
+
+def _keys(
+    section: type[BaseModel], defaults: BaseModel | None = None, prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    schema = section.model_json_schema()
+    definitions = schema.get("$defs", {})
+    properties = definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)["properties"]
+    for name, field in section.model_fields.items():
+        default = getattr(defaults, name) if defaults else field.get_default(call_default_factory=True)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _keys(field.annotation, None if field.is_required() else default, f"{prefix}{name}.")
+            continue
+        value = default.model_dump() if isinstance(default, BaseModel) else default
+        shown = "required" if field.is_required() and not defaults else f"`{json.dumps(value)}`"
+        kind = "a job, by name or as a mapping" if name == "first" else _kind(properties[name], definitions)
+        yield prefix + name, _row(f"`{prefix}{name}`", kind, shown)
+
+
+def _jobs() -> Iterator[str]:
+    """A table has only what it adds to those above it, or changes."""
+    tables = {"Every method": (Job, None), "Language-model methods": (TextJob, Job)}
+    for method, job in sorted(methods.SCHEMAS.items()):
+        tables[method] = (job, TextJob if issubclass(job, TextJob) else Job)
+    for title, (job, base) in tables.items():
+        inherited = dict(_keys(base)) if base else {}
+        rows = [row for key, row in _keys(job) if inherited.get(key) != row]
+        yield from (f"### {title}\n", "| key | takes | default |\n|---|---|---|", *rows, "")
+
+
+def reference() -> str:
+    return "\n".join(
+        [
+            INTRODUCTION,
+            "## Commands\n",
+            *_commands(),
+            "## Job keys\n\nA method's table has what it adds to the shared ones, or changes.\n",
+            *_jobs(),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())

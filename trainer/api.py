@@ -1,0 +1,127 @@
+"""rlk from Python.
+
+    from trainer import api
+
+    job = api.load("rloo", {"optimizer.lr": 5e-5})
+    print(api.run(job, "runs/slow").metrics)
+    print(api.submit(job, gpus=8).wait().status)
+
+Bad input raises `InputError`, and a failed run `RlkError`.
+"""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer import methods
+from trainer.errors import InputError, RlkError
+from trainer.runs.directory import RunDirectory
+from trainer.runs.provenance import origin_of
+from trainer.spec import loading, secrets
+from trainer.spec.inputs import Inputs
+from trainer.spec.job import Job
+from trainer.supervisor.local import run_here
+from trainer.supervisor.prepare import Launch
+
+if TYPE_CHECKING:
+    from trainer.cluster.plan import Plan
+    from trainer.cluster.run import ClusterRun
+    from trainer.cluster.status import Status
+    from trainer.cluster.volume import Advance
+
+__all__ = ["InputError", "Job", "Result", "RlkError", "Submitted", "load", "run", "submit"]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str  # succeeded, or stopped
+    step: int
+    metrics: dict[str, dict[str, Any]]  # by split: "before" and "after"
+    weights_sha256: str | None
+    folder: Path
+
+    @property
+    def export(self) -> Path:
+        return RunDirectory(self.folder).export
+
+
+class Submitted:
+    def __init__(self, cluster_run: "ClusterRun") -> None:
+        self._run, self.name = cluster_run, cluster_run.name
+
+    def status(self) -> "Status":
+        from trainer.cluster.status import status_of
+
+        return status_of(self._afresh())
+
+    def wait(self) -> "Status":
+        from trainer.cluster.status import wait_for
+
+        return wait_for(self._afresh())
+
+    def _afresh(self) -> "ClusterRun":
+        return type(self._run)(self._run.api, self.name, self._run.settings, _say)
+
+
+def load(job: str | Path, overrides: Mapping[str, Any] | Sequence[str] = ()) -> Job:
+    """A template or a file. Overrides are values by dotted key, or `key=value` as with `--set`."""
+    if isinstance(overrides, Mapping):
+        overrides = [
+            f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in overrides.items()
+        ]
+    loaded = loading.load(job, overrides, methods.SCHEMAS)
+    secrets.refuse_secrets(loaded)
+    return loaded
+
+
+def run(job: Job, out: str | Path, procs: int | None = None) -> Result:
+    """Train on this machine, or resume. Call it from the main thread, which hears Ctrl-C."""
+    run_here(Launch(job, origin_of(Inputs(job))), Path(out), procs)
+    found = RunDirectory(Path(out)).result()
+    return Result(
+        found["status"], found["step"], found.get("metrics", {}), found.get("weights_sha256"), Path(out)
+    )
+
+
+def submit(
+    job: Job, gpus: int = 1, nodes: int | None = None, name: str | None = None, **cluster: str | None
+) -> Submitted:
+    """Create the job's run, unless it exists. Keywords are cluster settings, such as `namespace`."""
+    from trainer.cluster import preflight
+    from trainer.cluster.api import Api
+    from trainer.cluster.run import ClusterRun
+    from trainer.cluster.submit import submit as create
+
+    planned = plan(job, gpus, nodes, name, job.method, **cluster)
+    preflight.require_image(planned.settings)
+    server = Api(planned.settings.context, planned.settings.namespace)
+    create(server, [planned], _say, _transfer)
+    return Submitted(ClusterRun(server, planned.name, planned.settings, _say))
+
+
+def plan(
+    job: Job, gpus: int, nodes: int | None, name: str | None, stem: str, **cluster: str | None
+) -> "Plan":
+    """All that can be settled without a cluster. Without a `name`, the run is called `stem` and a hash."""
+    from trainer.cluster import settings
+    from trainer.cluster.plan import Plan, Shape
+
+    chosen = settings.load(job, **cluster)
+    shape = Shape.of(gpus, nodes, chosen.gpus_per_node)
+    for stage in job.stages():
+        stage.read_data()
+    return Plan.of(Launch(job, origin_of(Inputs(job))), chosen, shape, name, stem)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@contextmanager
+def _transfer(caption: str, size: int) -> Iterator["Advance"]:
+    _say(caption)
+    yield lambda count: None

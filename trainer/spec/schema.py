@@ -1,0 +1,51 @@
+"""A JSON Schema of job files, for editors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from trainer.spec.job import Job
+
+
+def json_schema(schemas: Mapping[str, type[Job]], templates: Mapping[str, str]) -> dict[str, Any]:
+    """`templates` has the method of each. No key is required, since `extends` or a default may supply it."""
+    named, shared = models_json_schema([(job, "validation") for job in schemas.values()])
+    definitions, choices = _loosened(shared["$defs"]), []
+    for method, job in schemas.items():
+        reference = named[job, "validation"]
+        own = definitions[reference["$ref"].rpartition("/")[2]]["properties"]
+        own["extends"] = {"type": "string", "examples": list(templates)}
+        own["first"] = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#"}]}
+        parents = [name for name, its_method in templates.items() if its_method == method]
+        is_named = {"required": ["method"], "properties": {"method": {"const": method}}}
+        is_inherited = {
+            "required": ["extends"],
+            "properties": {"extends": {"enum": parents}, "method": False},
+        }
+        choices.append({"if": {"anyOf": [is_named, is_inherited]}, "then": reference})
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "An rlk job",
+        "type": "object",
+        "properties": {"method": {"enum": list(schemas)}},
+        "allOf": choices,
+        "$defs": definitions,
+    }
+
+
+def _loosened(node: Any) -> Any:
+    """Without required keys, several forms of a setting may fit, so one is enough."""
+    if isinstance(node, list):
+        return list(map(_loosened, node))
+    if not isinstance(node, dict):
+        return node
+    dropped = ("required", "discriminator") if "additionalProperties" in node or "oneOf" in node else ()
+    found = {
+        "anyOf" if name == "oneOf" else name: _loosened(value)
+        for name, value in node.items()
+        if name not in dropped
+    }
+    if "discriminator" in node:  # `bleu` is short for `{type: bleu}`
+        found["anyOf"].append({"enum": list(node["discriminator"]["mapping"])})
+    return found

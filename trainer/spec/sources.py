@@ -1,0 +1,54 @@
+"""Where a split's rows come from."""
+
+from typing import Annotated, Any
+
+from pydantic import Discriminator, Field, Tag
+
+from trainer.spec import refs
+from trainer.spec.fields import DataRef, Ref, Section, walk
+
+
+class HubData(Section):
+    """A Hugging Face data set. Its `revision` is pinned to a commit, as a model's is."""
+
+    dataset: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")]
+    config: str | None = None
+    split: str = "train"
+    revision: str = "main"
+
+    def __str__(self) -> str:
+        return f"{self.dataset} ({self.split})"
+
+
+def form_of(given: Any) -> str:
+    """So that a mistake is explained for the form that was meant, and not for each."""
+    if isinstance(given, dict | HubData):
+        return "(hub)" if dict(given).keys() & {"dataset", "split"} else "(named)"
+    return "(files)" if isinstance(given, list) else "(share)" if isinstance(given, int | float) else "(file)"
+
+
+Source = DataRef | list[DataRef] | HubData
+_Forms = (
+    Annotated[DataRef, Tag("(file)")]
+    | Annotated[list[DataRef], Field(min_length=1), Tag("(files)")]
+    | Annotated[HubData, Tag("(hub)")]
+)
+
+
+def _one_form(given: Any) -> str:
+    return {"(named)": "(hub)", "(share)": "(file)"}.get(form := form_of(given), form)
+
+
+# For settings: one source, or for validation also a share of the training rows, or several by name.
+OneSource = Annotated[_Forms, Discriminator(_one_form)]
+ValSources = Annotated[
+    _Forms
+    | Annotated[float, Field(gt=0, lt=1), Tag("(share)")]
+    | Annotated[dict[str, OneSource], Tag("(named)")],
+    Discriminator(form_of),
+]
+
+
+def is_here(setting: Any) -> bool:
+    """Whether none of its files is only on a cluster."""
+    return not any(isinstance(ref, Ref) and refs.is_remote(ref) for _, ref in walk(setting))
