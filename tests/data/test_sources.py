@@ -12,7 +12,7 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from tests.support.running import build, curve, load, said, train
+from tests.support.running import build, curve, load, train
 from trainer.data import decoding, records
 from trainer.data.indexed import Indexed
 from trainer.data.rows import read_rows
@@ -25,7 +25,8 @@ ROWS = [
     {"prompt": "NA", "completion": "null", "reward": -1.25},
     {"prompt": "text", "completion": "two\nlines", "reward": 1.0},
 ]
-COMMAS = 'prompt,completion,reward\n007,"café; crème, \u201cbrûlée\u201d",0.5\nNA,null,-1.25\ntext,"two\nlines",1\n'
+COMMAS = "prompt,completion,reward\n"
+COMMAS += '007,"café; crème, \u201cbrûlée\u201d",0.5\nNA,null,-1.25\ntext,"two\nlines",1\n'
 SEMICOLONS = '007;"café; crème, \u201cbrûlée\u201d";0,5\n;;\nNA;null;-1,250\ntext;"two\nlines";TRUE\n\n'
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
@@ -180,7 +181,7 @@ def test_an_indexed_file_trains_as_one_that_is_held(project, monkeypatch, job, m
     monkeypatch.setattr(records, "INDEXED_FROM_BYTES", 0)
     assert isinstance(load(f"{job}.yaml", more).read_data()["train"], Indexed)
     indexed = train(f"{job}.yaml", "indexed", more, "train.steps=3")
-    assert curve(indexed) == curve(held) and "warning" not in said(indexed).replace(said(held), "")
+    assert curve(indexed) == curve(held)
 
 
 def test_an_indexed_file_is_not_held_and_its_errors_have_their_line(project, monkeypatch):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import wandb
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto import wandb_internal_pb2
 
@@ -45,6 +46,8 @@ def test_tensorboard_gets_each_step_once_with_the_job_and_samples(project):
         (record["step"], pytest.approx(record["reward"])) for record in curve(run, "train")
     ]
     assert b"    method: rloo" in events.Tensors("job/text_summary")[0].tensor_proto.string_val[0]
+    # Texts are read as the server reads them; the older reader above does not purge them.
+    events = plugin_event_accumulator.EventAccumulator(str(run.path / "tensorboard"), {"tensors": 0}).Reload()
     assert [event.step for event in events.Tensors("val/samples/text_summary")] == [0, 2, 4, 6]
 
 

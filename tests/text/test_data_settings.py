@@ -24,8 +24,8 @@ def test_rows_are_drawn_in_proportion_to_their_weights(project):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("prompt,w\na,1\nb,-1\n", r"csv:3: the weight is '-1'"),
-        ("prompt,w\na,nan\n", r"csv:2: the weight is 'nan'"),
+        ("prompt,w\na,1\nb,-1\n", r"csv:3: the weight is -1.0;"),
+        ("prompt,w\na,nan\n", r"csv:2: the weight is nan;"),
         ("prompt,ww\na,1\n", "did you mean 'ww'"),
         ("prompt,w\na,0\n", "every row has the weight 0"),
     ],

@@ -19,11 +19,12 @@ _NOT_WESTERN = re.compile(
 def read_bytes(path: Path) -> bytes:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            pieces: list[bytes] = []
-            while piece := file.read(MAX_BYTES // 64):
-                if len(pieces) == 64:
-                    raise InputError(f"{path}: holds over 1 GiB; unpacked JSON Lines may be of any size")
+            pieces, size = [], 0
+            while piece := file.read(2**16):
                 pieces.append(piece)
+                size += len(piece)
+                if size > MAX_BYTES:
+                    raise InputError(f"{path}: holds over 1 GiB; unpacked JSON Lines may be of any size")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     return b"".join(pieces)

@@ -130,7 +130,7 @@ def _differences(runs: Sequence[Shown]) -> dict[str, list[Any]]:
     rows = {name: [each.get(name) for each in known] for own in known for name in own}
     return {
         name: list(map(changes.shown, row))
-        for name, row in rows.items()
+        for name, row in sorted(rows.items())
         if any(value != row[0] for value in row)
     }
 

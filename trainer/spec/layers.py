@@ -73,6 +73,8 @@ def parse_override(text: str) -> tuple[Key, Document]:
     if not equals or not all(name.split(".")):
         raise InputError(f"--set {name}: expected KEY=VALUE, such as optimizer.lr=1e-5")
     key = tuple(int(part) if part.isdecimal() else part for part in name.split("."))
+    if value.startswith("*"):  # a pattern of files; as YAML it would be an alias of nothing
+        value = json.dumps(value, ensure_ascii=False)
     return key, yaml_io.parse(value, f"--set {name}", Path.cwd(), numbered=False)
 
 
