@@ -32,9 +32,9 @@ algorithm:
 
 optimizer:
   lr: 6.0e-5
-  schedule: constant
+  schedule: linear
 
 train:
-  steps: 20
+  steps: 30
   batch_size: 32                # prompts in a step, over all processes; each gets one completion
   eval_every: 10

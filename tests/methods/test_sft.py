@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from tests.support import tiny
 from tests.support.running import build, load, train
 from trainer.data.rows import Row
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.supervisor import hub
 from trainer.text.codec import Codec
-from trainer.text.pretrained import Source
 
 CHAT = [
     {"role": "user", "content": "a"},

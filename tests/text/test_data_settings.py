@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.running import build, load, rlk, train
 from trainer.data.rows import Row
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.text.codec import Codec
-from trainer.text.pretrained import Source
 
 
 def test_rows_are_drawn_in_proportion_to_their_weights(project):

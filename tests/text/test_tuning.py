@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 from tests.support.running import build, curve, load, train
 from trainer import inference
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.text.layout import Group
-from trainer.text.pretrained import Source
 
 CPU = torch.device("cpu")
 

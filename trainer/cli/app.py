@@ -1,5 +1,6 @@
 """Assemble the commands, and turn errors into messages and exit codes."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -36,6 +37,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal has no letters for
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rlk")
     except RlkError as error:

@@ -35,6 +35,10 @@ class Context:
     def device(self) -> torch.device:
         return self.ranks.device
 
+    def autocast(self) -> torch.autocast:
+        """Compute in the job's precision, with fp32 weights."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
     def fit_micro_batch(self, asked: int | str, automatic: int) -> None:
         """For an export, which has no engine to settle `auto`."""
         self.micro_batch_size = automatic if isinstance(asked, str) else asked

@@ -7,6 +7,7 @@ state, and a sample's noise is the same whatever its neighbours in the batch.
 import functools
 import hashlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -33,6 +34,13 @@ def batch_rows(seed: int, step: int, batch_size: int, rows: int) -> list[int]:
     """The rows of a step (from 1): the next stretch of an endless run of shuffled epochs."""
     positions = range((step - 1) * batch_size, step * batch_size)
     return [int(_shuffled(seed, position // rows, rows)[position % rows]) for position in positions]
+
+
+def minibatches(items: int, epochs: int, parts: int, *key: int | str) -> Iterator[list[int]]:
+    """For each pass over a step's items, their numbers in `parts` shuffled pieces; the same on every rank."""
+    for epoch in range(epochs):
+        order = generator(*key, epoch).permutation(items)
+        yield from (piece.tolist() for piece in np.array_split(order, min(parts, items)))
 
 
 @functools.lru_cache(maxsize=2)

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from trainer.data.rows import Row
 from trainer.errors import RlkError
+from trainer.rewards.settings import RewardSettings
 
 
 @dataclass
@@ -28,9 +29,10 @@ B = TypeVar("B", bound=Scorable)
 
 class WeightedSum(Generic[B]):
     def __init__(
-        self, settings: Sequence[Any], scorer_for: Callable[[Any], Callable[[B], Sequence[float | None]]]
+        self,
+        settings: Sequence[RewardSettings],
+        scorer_for: Callable[[Any], Callable[[B], Sequence[float | None]]],
     ) -> None:
-        """`settings` are the entries of a job's `rewards`."""
         self._sources: dict[str, tuple[float, Callable[[B], Sequence[float | None]]]] = {}
         for number, entry in enumerate(settings, 1):
             name = entry.name or entry.default_name()

@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 from transformers import GenerationConfig
 
 from trainer.data.rows import Row
-from trainer.text.pretrained import Source
+from trainer.engine.pretrained import Source
 from trainer.text.prompts import Message, is_chat
 from trainer.text.settings import SamplingSettings
 

@@ -1,31 +1,14 @@
 """The entries of `rewards:` and `metrics:`. Whatever scores one completion may stand in either list."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from trainer.data.rows import Row
-from trainer.spec.fields import CodeRef, Count, ModelRef, Natural, Section
+from trainer.rewards.settings import PythonSettings, RewardSettings, ScoreSettings
+from trainer.spec.fields import Count, ModelRef, Natural
 from trainer.text.references import final_number, references_of
-
-
-class ScoreSettings(Section):
-    # The optional library that computes it, as (module, distribution).
-    library: ClassVar[tuple[str, str] | None] = None
-
-    type: str
-    name: str | None = None
-
-    def default_name(self) -> str:
-        return self.type
-
-    def check(self, row: Row) -> None:
-        """Refuse a row that this cannot score."""
-
-
-class RewardSettings(ScoreSettings):
-    weight: float = 1.0
 
 
 class ClassifierSettings(RewardSettings):
@@ -36,15 +19,6 @@ class ClassifierSettings(RewardSettings):
     label: Natural | str | None = None
     include_prompt: bool = True
     batch_size: Count = 32
-
-
-class PythonSettings(RewardSettings):
-    type: Literal["python"]
-    function: CodeRef
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-
-    def default_name(self) -> str:
-        return self.function.rpartition(":")[2]
 
 
 class RegexSettings(RewardSettings):

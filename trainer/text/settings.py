@@ -10,16 +10,12 @@ from pydantic import Field, field_validator, model_validator
 from trainer.data.indexed import picked
 from trainer.data.rows import Row, read_rows
 from trainer.errors import InputError, require, suggest
+from trainer.rewards.settings import RewardSettings, ScoreSettings
 from trainer.spec.fields import CodeRef, Count, Natural, NonNegative, Positive, Section
 from trainer.spec.job import Job, ModelSettings
 from trainer.spec.sources import HubData, OneSource, Source, ValSources, is_here
 from trainer.text.prompts import check_prompts
-from trainer.text.score_settings import (
-    AnyMetric,
-    AnyReward,
-    RewardSettings,
-    ScoreSettings,
-)
+from trainer.text.score_settings import AnyMetric, AnyReward
 
 # What an evaluation reports without being asked.
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}

@@ -1,7 +1,6 @@
 """Prompts, a sampler, rewards and metrics: what a language-model method acts in, and is judged by."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context, Report
+from trainer.engine.pretrained import Source
 from trainer.rewards.weighted import mean
-from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.text import rewards
 from trainer.text.alarms import Alarms
@@ -23,7 +22,6 @@ from trainer.text.metrics import Metrics
 from trainer.text.metrics.likelihood import Evaluation, tokens_per_pass
 from trainer.text.model import LanguageModel, Policy, why_not_shared
 from trainer.text.order import Order
-from trainer.text.pretrained import Source
 from trainer.text.prompts import check_prompt, is_chat
 from trainer.text.references import references_of
 from trainer.text.rewards.batch import Batch
@@ -32,8 +30,6 @@ from trainer.text.score_settings import PerplexitySettings
 from trainer.text.settings import EvaluationSettings, TextJob
 from trainer.text.tuning import TunedModel
 from trainer.text.writing import Writer
-
-__all__ = ["Episode", "Example", "ExportedPolicy", "Task", "group_of", "summarise"]
 
 Key = tuple[str | int, ...]
 _ANY_LENGTH = 2**20
@@ -264,35 +260,3 @@ class Task:
             written += [(part[number // siblings][1], *each) for number, each in enumerate(drawn)]
             context.ranks.on_progress()
         return written
-
-
-class ExportedPolicy:
-    def __init__(
-        self,
-        job: TextJob,
-        context: Context,
-        folder: Path,
-        splits: Iterable[str],
-        steer: Callable[[Task, LanguageModel], Policy] | None = None,
-    ) -> None:
-        """`steer` wraps the exported language model in the method's own policy."""
-        self.task = task_of_export(job, context, folder, splits)
-        model = self.task.load_export()
-        self.policy: Policy = steer(self.task, model) if steer else model
-
-    def evaluate(self, split: str) -> Report:
-        return self.task.evaluate(self.policy, split)
-
-    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
-        return self.task.predict(self.policy, rows)
-
-
-def task_of_export(job: TextJob, context: Context, folder: Path, splits: Iterable[str]) -> Task:
-    source = Source(str(folder), trust_remote_code=job.model.trust_remote_code)
-    return Task(job, context, source, splits, _start_of(job, RunDirectory(folder.parent)))
-
-
-def _start_of(job: TextJob, run: RunDirectory) -> Source:
-    """The model that a run started from. A small folder is kept inside the run, under a relative name."""
-    folder = run.stages(job)[-2].export if job.first else run.path / job.model.name
-    return replace(Source.of(job.model), name=str(folder)) if folder.is_dir() else Source.of(job.model)

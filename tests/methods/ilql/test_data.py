@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tests.support import tiny
 from tests.support.running import build, load
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.methods.ilql import maths
 from trainer.methods.ilql.trajectories import TrainingSet, trajectory_of
 from trainer.text.codec import Codec
 from trainer.text.layout import lay_out
-from trainer.text.pretrained import Source
 
 BOS = 99
 

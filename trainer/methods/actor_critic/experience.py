@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.text.distribution import Tokens
+from trainer.text.episodes import Episode, group_of
 from trainer.text.layout import Group
-from trainer.text.task import Episode, group_of
 
 
 def groups_of(episodes: Iterable[Episode]) -> list[Group]:
@@ -52,10 +51,8 @@ class Experience:
 
     def minibatches(self, epochs: int, count: int, *key: int | str) -> Iterator["Experience"]:
         """Whole completions, shuffled anew for each epoch, and the same on every rank."""
-        for epoch in range(epochs):
-            order = randomness.generator(*key, epoch).permutation(len(self.episodes))
-            for numbers in np.array_split(order, min(count, len(order))):
-                yield self.select(sorted(numbers.tolist()))
+        for numbers in randomness.minibatches(len(self.episodes), epochs, count, *key):
+            yield self.select(sorted(numbers))
 
     def micro_batches(self, context: Context) -> list["Experience"]:
         """This rank's share, which may be nothing."""

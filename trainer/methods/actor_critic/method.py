@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.pretrained import Source
 from trainer.methods.actor_critic import maths
 from trainer.methods.actor_critic.critic import Critic
 from trainer.methods.actor_critic.experience import Experience, groups_of
 from trainer.methods.actor_critic.settings import ActorCriticJob
 from trainer.rewards.weighted import mean
 from trainer.text.distribution import Tokens
-from trainer.text.pretrained import Source
-from trainer.text.task import Episode, ExportedPolicy, Task, summarise
+from trainer.text.episodes import Episode, summarise
+from trainer.text.exported import ExportedPolicy
+from trainer.text.task import Task
 
 Metrics = dict[str, float | None]
 

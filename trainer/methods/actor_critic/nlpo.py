@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from trainer.engine.method import Context, Exported, Report
+from trainer.engine.pretrained import Source
 from trainer.methods.actor_critic import masking
 from trainer.methods.actor_critic.experience import Experience
 from trainer.methods.actor_critic.masked_policy import MaskedPolicy
 from trainer.methods.actor_critic.method import Metrics
 from trainer.methods.actor_critic.ppo import Ppo
 from trainer.methods.actor_critic.settings import ActorCriticJob, NlpoJob
+from trainer.text.episodes import Episode
+from trainer.text.exported import ExportedPolicy
 from trainer.text.model import LanguageModel
-from trainer.text.pretrained import Source
-from trainer.text.task import Episode, ExportedPolicy, Task
+from trainer.text.task import Task
 
 MASK_FOLDER = "mask_model"  # inside the export
 

@@ -56,7 +56,7 @@ class FlowTask:
             labels = self._labels[split][numbers].masked_fill(
                 luck < label_dropout, len(self.network.config.classes)
             )
-            with torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32):
+            with context.autocast():
                 velocity = self.network(images.lerp(noise, sigma.view(-1, 1, 1, 1)), sigma, labels).velocity
             yield (velocity.float() - (noise - images)).square().mean((1, 2, 3))
 

@@ -11,9 +11,9 @@ from transformers import AutoModel, AutoModelForImageClassification
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context
+from trainer.engine.pretrained import Source, label_index
 from trainer.errors import InputError, suggest
 from trainer.methods.diffusion.settings import ClipSettings, ImageClassifierSettings
-from trainer.text.pretrained import Source, label_index
 
 
 class _Judge(ABC):

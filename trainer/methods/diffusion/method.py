@@ -63,13 +63,12 @@ class Diffusion(Method):
         job, settings = self.job, self.job.algorithm
         places = self.context.ranks.share(range(job.train.batch_size))
         held = [place * settings.k + sibling for place in places for sibling in range(settings.k)]
-        updates = []
-        for epoch in range(settings.epochs):
-            shuffler = randomness.generator(job.seed, "minibatches", step, epoch)
-            order = shuffler.permutation(job.train.batch_size * settings.k)
-            for minibatch in np.array_split(order, settings.minibatches):
-                own = np.flatnonzero(np.isin(held, minibatch)).tolist()
-                updates.append(self._update(step, schedule, advantages, own, len(minibatch)))
+        episodes, updates = job.train.batch_size * settings.k, []
+        for minibatch in randomness.minibatches(
+            job.seed, step, episodes, settings.epochs, settings.minibatches
+        ):
+            own = np.flatnonzero(np.isin(held, minibatch)).tolist()
+            updates.append(self._update(step, schedule, advantages, own, len(minibatch)))
         return updates
 
     def _update(

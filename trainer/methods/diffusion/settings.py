@@ -6,11 +6,11 @@ from pydantic import Field, model_validator
 from trainer.data.rows import Row, read_rows
 from trainer.errors import InputError, require
 from trainer.methods.diffusion import inputs
+from trainer.rewards.settings import PythonSettings, RewardSettings
 from trainer.spec import refs
 from trainer.spec.fields import Count, FileRef, Fraction, ModelRef, Natural, NonNegative, Positive, Section
 from trainer.spec.job import Job, ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import OneSource, is_here
-from trainer.text.score_settings import PythonSettings, RewardSettings
 
 
 def _require(method: str, *modules: str) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification
 
 from trainer.engine.method import Context
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.methods.gec.labels import APPEND, KEEP, Vocabulary
 from trainer.methods.gec.settings import TaggerSettings
-from trainer.text.pretrained import Source
 
 
 class Tagger:
@@ -84,7 +84,7 @@ class Tagger:
         counts = (owners.amax(1) + 1).tolist()
         belongs = (owners[:, None, :] == torch.arange(max(counts))[:, None]).float().to(context.device)
         with (
-            torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32),
+            context.autocast(),
             torch.set_grad_enabled(torch.is_grad_enabled() and not frozen),
         ):
             hidden = self.model.base_model(**encoded.to(context.device)).last_hidden_state

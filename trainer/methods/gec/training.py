@@ -11,13 +11,13 @@ import torch
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
 from trainer.methods.gec import alignment
 from trainer.methods.gec.corrector import Corrector, read_split
 from trainer.methods.gec.labels import Vocabulary
 from trainer.methods.gec.settings import TaggerJob
 from trainer.methods.gec.tagger import Tagger
-from trainer.text.pretrained import Source
 
 _SENTENCES_IN_A_PASS = {"cpu": 16, "cuda": 64}
 

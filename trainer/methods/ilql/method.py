@@ -9,17 +9,18 @@ from torch import Tensor
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.pretrained import Source
 from trainer.methods.ilql import maths
 from trainer.methods.ilql.guidance import Sweep
 from trainer.methods.ilql.heads import Guide, Heads, scale_of, values_at
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
 from trainer.text.distribution import Tokens
+from trainer.text.exported import task_of_export
 from trainer.text.layout import Group
 from trainer.text.metrics.likelihood import RAW, tokens_per_pass
 from trainer.text.order import Order
-from trainer.text.pretrained import Source
-from trainer.text.task import Task, task_of_export
+from trainer.text.task import Task
 
 _CALIBRATION_SAMPLES = 64
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -13,12 +12,14 @@ from torch.nn.utils.rnn import pad_sequence
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.pretrained import Source
 from trainer.methods.rloo import maths
 from trainer.methods.rloo.settings import RlooJob
 from trainer.rewards.weighted import mean
+from trainer.text.episodes import Episode, group_of, summarise
+from trainer.text.exported import ExportedPolicy
 from trainer.text.model import LanguageModel
-from trainer.text.pretrained import Source
-from trainer.text.task import Episode, ExportedPolicy, Task, group_of, summarise
+from trainer.text.task import Task
 
 Groups = Sequence[Sequence[Episode]]
 
@@ -108,14 +109,14 @@ class Rloo(Method):
         settings, ranks, k = self.job.algorithm, self.context.ranks, self.job.algorithm.k
         held = {number: mine[k * n : k * n + k] for n, number in enumerate(ranks.share(range(len(groups))))}
         updates, clipped = [], []
-        for epoch in range(settings.epochs):
-            order = randomness.generator(self.job.seed, "minibatches", step, epoch).permutation(len(groups))
-            for minibatch in (each.tolist() for each in np.array_split(order, settings.minibatches)):
-                weights = dict(zip(minibatch, self._weights([groups[n] for n in minibatch]), strict=True))
-                for numbers in self._in_passes(sorted(weights.keys() & held), may_give_up=False):
-                    assessed = [each for n in numbers for each in held[n]]
-                    clipped += self._learn(assessed, [weight for n in numbers for weight in weights[n]])
-                updates.append(self._update(step))
+        for minibatch in randomness.minibatches(
+            self.job.seed, step, len(groups), settings.epochs, settings.minibatches
+        ):
+            weights = dict(zip(minibatch, self._weights([groups[n] for n in minibatch]), strict=True))
+            for numbers in self._in_passes(sorted(weights.keys() & held), may_give_up=False):
+                assessed = [each for n in numbers for each in held[n]]
+                clipped += self._learn(assessed, [weight for n in numbers for weight in weights[n]])
+            updates.append(self._update(step))
         means = {name: mean(update[name] for update in updates) for name in updates[0]}
         return means | {"clip_fraction": mean(ranks.concatenate(clipped))}
 

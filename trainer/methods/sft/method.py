@@ -7,16 +7,17 @@ from trainer.data.indexed import Indexed, expanded, largest
 from trainer.data.rows import Row
 from trainer.engine.method import Context, Exported, Method, Report
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.pretrained import Source
 from trainer.methods.sft.settings import SftJob
 from trainer.methods.sft.targets import Target, count_targets, targets_of
 from trainer.runs.records import Record
 from trainer.text.distribution import Tokens
+from trainer.text.exported import task_of_export
 from trainer.text.layout import Group
 from trainer.text.metrics.likelihood import RAW, log_likelihoods, tokens_per_pass
 from trainer.text.model import Policy
 from trainer.text.order import Order
-from trainer.text.pretrained import Source
-from trainer.text.task import Task, task_of_export
+from trainer.text.task import Task
 
 # A further pass costs about as much as this many tokens, since it handles every weight's gradient again.
 _TOKENS_WORTH_A_PASS = 256

@@ -8,8 +8,8 @@ from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.methods.sft.settings import SftJob
 from trainer.text.codec import Codec
+from trainer.text.episodes import Example
 from trainer.text.layout import Group
-from trainer.text.task import Example
 
 _REMEDY = "shorten the row, or cut it with data.max_prompt_tokens or data.max_completion_tokens"
 

@@ -61,7 +61,7 @@ class Task:
             tokens = torch.from_numpy(windows[mine[start : start + context.micro_batch_size]]).to(
                 context.device
             )
-            with torch.autocast(context.device.type, context.dtype, enabled=context.dtype != torch.float32):
+            with context.autocast():
                 logits = self.model.gpt(tokens[:, :-1].clamp(min=0))
             yield maths.weighted_losses(logits, tokens[:, 1:], self._weights).sum()
 

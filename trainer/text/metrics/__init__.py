@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
+from trainer.rewards.settings import PythonSettings
 from trainer.rewards.weighted import mean
 from trainer.text import rewards
 from trainer.text.metrics import likelihood
@@ -16,13 +17,7 @@ from trainer.text.metrics.diversity import diversity
 from trainer.text.metrics.likelihood import Evaluation
 from trainer.text.rewards.overlap import Sacrebleu
 from trainer.text.rewards.python import PythonFunction
-from trainer.text.score_settings import (
-    AnyMetric,
-    DiversitySettings,
-    KlSettings,
-    PerplexitySettings,
-    PythonSettings,
-)
+from trainer.text.score_settings import AnyMetric, DiversitySettings, KlSettings, PerplexitySettings
 
 _BETWEEN_HEARTBEATS = 256
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context
-from trainer.text.pretrained import Source, label_index
+from trainer.engine.pretrained import Source, label_index
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
 from trainer.text.score_settings import ClassifierSettings

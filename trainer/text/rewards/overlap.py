@@ -10,8 +10,8 @@ from typing import Any
 from transformers import AutoModel
 
 from trainer.engine.method import Context
+from trainer.engine.pretrained import Source
 from trainer.errors import InputError
-from trainer.text.pretrained import Source
 from trainer.text.references import references_of
 from trainer.text.rewards.batch import Batch
 from trainer.text.score_settings import BertScoreSettings, MeteorSettings, RougeSettings, SacrebleuSettings

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from trainer.rewards.function import UserFunction, columns_of
+from trainer.rewards.settings import PythonSettings
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
-from trainer.text.score_settings import PythonSettings
 
 
 class PythonFunction(UserFunction):

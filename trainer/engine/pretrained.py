@@ -15,7 +15,6 @@ from transformers import (
 
 from trainer.errors import InputError, suggest
 from trainer.spec.job import ModelSettings
-from trainer.text.settings import TextModelSettings
 
 transformers.logging.disable_progress_bar()
 
@@ -29,7 +28,7 @@ class Source:
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "Source":
-        is_random = isinstance(settings, TextModelSettings) and settings.weights == "random"
+        is_random = getattr(settings, "weights", None) == "random"
         return cls(str(settings.name), settings.revision, settings.trust_remote_code, is_random)
 
     def config(self) -> Any:
