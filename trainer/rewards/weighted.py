@@ -25,15 +25,16 @@ class Scorable(Protocol):
 
 
 B = TypeVar("B", bound=Scorable)
+Scorer = Callable[[B], Sequence[float | None]]
 
 
 class WeightedSum(Generic[B]):
     def __init__(
         self,
         settings: Sequence[RewardSettings],
-        scorer_for: Callable[[Any], Callable[[B], Sequence[float | None]]],
+        scorer_for: Callable[[Any], Scorer[B]],
     ) -> None:
-        self._sources: dict[str, tuple[float, Callable[[B], Sequence[float | None]]]] = {}
+        self._sources: dict[str, tuple[float, Scorer[B]]] = {}
         for number, entry in enumerate(settings, 1):
             name = entry.name or entry.default_name()
             unique = f"{name}_{number}" if name in self._sources else name

@@ -64,9 +64,8 @@ class Diffusion(Method):
         places = self.context.ranks.share(range(job.train.batch_size))
         held = [place * settings.k + sibling for place in places for sibling in range(settings.k)]
         episodes, updates = job.train.batch_size * settings.k, []
-        for minibatch in randomness.minibatches(
-            job.seed, step, episodes, settings.epochs, settings.minibatches
-        ):
+        key = (job.seed, "minibatches", step)
+        for minibatch in randomness.minibatches(episodes, settings.epochs, settings.minibatches, *key):
             own = np.flatnonzero(np.isin(held, minibatch)).tolist()
             updates.append(self._update(step, schedule, advantages, own, len(minibatch)))
         return updates

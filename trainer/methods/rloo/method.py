@@ -109,9 +109,8 @@ class Rloo(Method):
         settings, ranks, k = self.job.algorithm, self.context.ranks, self.job.algorithm.k
         held = {number: mine[k * n : k * n + k] for n, number in enumerate(ranks.share(range(len(groups))))}
         updates, clipped = [], []
-        for minibatch in randomness.minibatches(
-            self.job.seed, step, len(groups), settings.epochs, settings.minibatches
-        ):
+        key = (self.job.seed, "minibatches", step)
+        for minibatch in randomness.minibatches(len(groups), settings.epochs, settings.minibatches, *key):
             weights = dict(zip(minibatch, self._weights([groups[n] for n in minibatch]), strict=True))
             for numbers in self._in_passes(sorted(weights.keys() & held), may_give_up=False):
                 assessed = [each for n in numbers for each in held[n]]
