@@ -56,15 +56,12 @@ class Submitted:
     def status(self) -> "Status":
         from trainer.cluster.status import status_of
 
-        return status_of(self._afresh())
+        return status_of(self._run)
 
     def wait(self) -> "Status":
         from trainer.cluster.status import wait_for
 
-        return wait_for(self._afresh())
-
-    def _afresh(self) -> "ClusterRun":
-        return type(self._run)(self._run.api, self.name, self._run.settings, _say)
+        return wait_for(self._run)
 
 
 def load(job: str | Path, overrides: Mapping[str, Any] | Sequence[str] = ()) -> Job:

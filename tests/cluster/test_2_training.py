@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -122,7 +123,12 @@ def test_the_time_limit_ends_a_quiet_pytorchjob(kubeflow, job):
 
 
 def test_a_rerun_from_a_lock_verifies_and_one_with_an_altered_reward_exits_3(kubeflow, job):
-    kubeflow.rlk("submit", job, "--gpus=0", "--name=proof", "--set=train.steps=4", "--wait")
+    from_python = (
+        "from trainer import api\n"
+        f"run = api.submit(api.load('{job}', {{'train.steps': 4}}), gpus=0, name='proof')\n"
+        "assert run.wait().status == run.status().status == 'succeeded'\n"
+    )
+    subprocess.run([sys.executable, "-c", from_python], env=kubeflow.env, check=True)
     kubeflow.rlk("fetch", "proof", "proof")
     rerun = ["rerun", "proof/run.lock.json", "--verify", "--gpus=0"]
     assert "match: 4 steps agree bit for bit" in kubeflow.rlk(*rerun, RLK_VOLUME_CLAIM="runs").stdout

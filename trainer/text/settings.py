@@ -209,8 +209,10 @@ class TextJob(Job):
         return self.check_scorable(split, rows)
 
     def check_scorable(self, split: str, rows: Sequence[Row]) -> Sequence[Row]:
-        for score in self.rewards if split == "train" else [*self.rewards, *self.metrics]:
-            for row in rows:
+        scores = self.rewards if split == "train" else [*self.rewards, *self.metrics]
+        demanding = [score for score in scores if type(score).check is not ScoreSettings.check]
+        for row in rows if demanding else ():  # a pass over an indexed file takes a while
+            for score in demanding:
                 score.check(row)
         if split == "train":
             self.data.weights(rows)
