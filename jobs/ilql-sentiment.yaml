@@ -1,4 +1,4 @@
-# ILQL: steer distilgpt2 towards positive film reviews, from sentences scored 1 or 0 (about 2 minutes)
+# ILQL: steer distilgpt2 towards positive film reviews, from sentences scored 1 or 0
 method: ilql
 seed: 0
 

@@ -1,4 +1,4 @@
-# ILQL: learn the shortest paths of a graph from scored random walks, with an untrained model (about a minute)
+# ILQL: learn the shortest paths of a graph from scored random walks, with an untrained model
 method: ilql
 seed: 0
 

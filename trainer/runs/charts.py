@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trainer.runs.console import number
 
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 340, 190, 56, 22, 12
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 340, 190, 56, 22, 18
 _MOST_POINTS = 200
 
 Point = tuple[float, float]
