@@ -93,7 +93,7 @@ def predict(
     ] = None,
     data: Annotated[Path | None, typer.Option(help="A data file of inputs.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for images, if the model makes them.")] = Path(
-        "images"
+        "predictions"
     ),
     edits: Annotated[bool, typer.Option("--edits", help="Mark what a correcting model changed.")] = False,
     overrides: Overrides = None,

@@ -108,11 +108,11 @@ def test_two_stages_leave_pictures_for_the_trackers_and_an_export_that_stands_al
         assert len(list(offline.rglob(f"{name}_*.png"))) == 2
 
     shutil.rmtree(run.path / "stages")
-    Path("images").mkdir()
-    Path("images/0001.png").write_text("an earlier one")
+    Path("predictions").mkdir()
+    Path("predictions/0001.png").write_text("an earlier one")
     made = [json.loads(line) for line in rlk("predict", "run", "dogs", "dogs", "--json").stdout.splitlines()]
-    assert [record["image"] for record in made] == ["images/0002.png", "images/0003.png"]
-    assert Path("images/0001.png").read_text() == "an earlier one"
+    assert [record["image"] for record in made] == ["predictions/0002.png", "predictions/0003.png"]
+    assert Path("predictions/0001.png").read_text() == "an earlier one"
     first, second = (Image.open(record["image"]) for record in made)
     assert first.size == (4, 4) and first.tobytes() != second.tobytes()
     assert made[0]["sigmas"][-1] < 0.01 and len(made[0]["sigmas"]) == made[0]["steps"]
