@@ -74,7 +74,11 @@ def test_a_hub_pipeline_is_fetched_without_its_copies_and_pinned(project, monkey
     run = train("diffusion-sd3.yaml", "run", "model.name=maker/sd3", "train.steps=1")
     assert json.loads(run.lock.read_text())["job"]["model"]["revision"] == commit
     assert not any((cached / name).exists() for name in copies)
-    assert sorted(file.name for file in run.export.iterdir()) == ["policy.json", "policy.safetensors"]
+    assert sorted(file.name for file in run.export.iterdir()) == [
+        "README.md",
+        "policy.json",
+        "policy.safetensors",
+    ]
     job = load("diffusion-sd3.yaml", "model.name=maker/sd3", f"model.revision={commit}")
     (made,) = inference.open_export(job, run, []).predict([{"prompt": "j j"}])
     assert made["png"].startswith(b"\x89PNG")
