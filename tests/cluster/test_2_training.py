@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.running import curve, said, wait_until
 from trainer.runs.directory import RunDirectory
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
 TWO_PODS = ["--gpus=0", "--nodes=2"]
 
