@@ -22,6 +22,7 @@ lint: .venv/.installed-dev
 # Needs root on Debian or Ubuntu; see docs/development.md.
 test-cluster: .venv/.installed-dev
 	$(BIN)/python tools/fetch.py helm helm3 kubernetes
+	$(BIN)/pytest -q tests/cluster/test_chart.py -k helm3
 	tests/cluster/run.sh $(ARGS)
 
 bench: .venv/.installed-dev
