@@ -48,6 +48,9 @@ def main() -> None:
             console.print(details)
         finally:
             os._exit(1)  # a normal exit would wait for collectives that never finish
+    from trainer.engine.ranks import Ranks
+
+    Ranks.leave()
 
 
 def _listen_for_a_stop(attempt: Attempt) -> Callable[[], bool]:

@@ -32,3 +32,4 @@ if __name__ == "__main__":
         train_keeping_gradient(
             Attempt(RunDirectory(folder.parent.parent), folder.name.removeprefix("attempt-"))
         )
+    Ranks.leave()

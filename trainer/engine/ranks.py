@@ -42,6 +42,16 @@ class Ranks:
         with _peers():
             return cls(PartialState(cpu=device_type == "cpu", timeout=_NO_TIMEOUT).device, on_progress)
 
+    @staticmethod
+    def leave() -> None:
+        """Before the process exits. A Gloo thread that frees its last tensor during the exit aborts it."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def new_group(self) -> Any:
+        with _peers():
+            return dist.new_group(timeout=_NO_TIMEOUT)
+
     @property
     def is_first(self) -> bool:
         return self.rank == 0

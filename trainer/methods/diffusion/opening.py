@@ -52,9 +52,9 @@ def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
 
 
 def _shard(backbone: Backbone, context: Context) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(context.device.type, (context.ranks.size,))
+    mesh = DeviceMesh.from_group(context.ranks.new_group(), context.device.type)
     for module in (*backbone.blocks(), backbone.network):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
