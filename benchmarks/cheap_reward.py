@@ -1,2 +1,2 @@
-def variety(completions: list[str], **_: object) -> list[float]:
-    return [len(set(text)) / 50 for text in completions]
+def variety(completions, **_):
+    return [len(set(str(completion))) / 50 for completion in completions]

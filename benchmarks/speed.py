@@ -1,90 +1,99 @@
-"""Seconds per RLOO step of rlk and of TRL, in alternating runs: `python benchmarks/speed.py [A B]`.
+"""rlk beside TRL, in alternating runs: `python benchmarks/speed.py --gsm8k train.jsonl [A B C SFT]`.
 
-A machine's speed drifts, so only the ratio within a round means anything.
+A machine's speed drifts, so only the ratio within a round means anything. Each round goes to standard error
+as it ends, and the table of docs/benchmarks.md to standard output.
 """
 
 import argparse
-import json
-import os
-import statistics
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
-import psutil
-from workloads import CLASSIFIER, KL_COEF, LEARNING_RATE, WORKLOADS
+import contenders
+import floor
+import stand_ins
+from workloads import WORKLOADS
 
+from trainer.engine import hardware
 from trainer.runs import provenance
-from trainer.runs.directory import RunDirectory
-from trainer.spec import yaml_io
-from trainer.supervisor.torchrun import KEEP_MEMORY
 
-HERE = Path(__file__).resolve().parent
 WARM_UP = 2
+HEADER = (
+    "| workload | TRL, s a step | rlk, s a step | ratio | rlk over the floor | GiB: TRL bf16, TRL fp32, rlk |"
+    "\n|---|---|---|---|---|---|"
+)
 
 
-def peak_gib(command, folder):
-    """Run a command, and return the most memory that one of its processes held."""
-    with (folder / "output.txt").open("w+") as output:
-        process = psutil.Popen(command, env=os.environ | KEEP_MEMORY, stdout=output, stderr=output)
-        peak = 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, *(p.memory_info().rss for p in (process, *process.children(recursive=True))))
-            time.sleep(0.25)
-        if process.returncode:
-            output.seek(0)
-            sys.exit(output.read())
-    return peak / 2**30
+def one_round(workload, rows, overrides):
+    steps = WARM_UP + workload.timed_steps
+    theirs = contenders.trl(workload, rows, steps)[WARM_UP:]
+    rates = floor.peak_rates()
+    ours = contenders.rlk(workload, rows, steps, *overrides)[WARM_UP:]
+    if not workload.k:  # both train on the same rows in each step
+        theirs = [their | {"tokens": our["tokens"]} for their, our in zip(theirs, ours, strict=True)]
+    batches = contenders.batches_of(workload, rows, steps)[WARM_UP:]
+    least = [
+        floor.seconds(workload, rows, step["tokens"], rates) for rows, step in zip(batches, ours, strict=True)
+    ]
+    return {
+        "trl": median(step["step_seconds"] for step in theirs),
+        "rlk": median(step["step_seconds"] for step in ours),
+        # For each token, since completions that stop by themselves are not the same length in both.
+        "ratio": contenders.seconds_per_token(theirs) / contenders.seconds_per_token(ours),
+        "over_floor": median(step["step_seconds"] / each for step, each in zip(ours, least, strict=True)),
+        "trl_gib": theirs[-1]["peak_memory_gib"],
+        "rlk_gib": ours[-1]["peak_memory_gib"],
+    } | {name: median(step[name] for step in ours) for name in ours[0] if name.endswith("_seconds")}
 
 
-def time_rlk(name, steps, folder):
-    workload = WORKLOADS[name]
-    (folder / "prompts.json").write_text(json.dumps(workload.prompts()))
-    classifier = {"type": "classifier", "model": CLASSIFIER, "label": "POSITIVE"}
-    cheap = {"type": "python", "function": f"{HERE}/cheap_reward.py:variety"}
-    job = {
-        "method": "rloo",
-        "model": {"name": workload.model},
-        "data": {"train": "prompts.json"},
-        "rewards": [classifier if workload.classifier_reward else cheap],
-        "sampling": {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens},
-        "algorithm": {"k": workload.k, "kl_coef": KL_COEF},
-        "optimizer": {"lr": LEARNING_RATE},
-        "train": {"steps": steps, "batch_size": workload.prompts_per_step},
-    }
-    (folder / "job.yaml").write_text(yaml_io.dump(job))
-    command = ["-m", "trainer.cli", "run", folder / "job.yaml", "--out", folder / "run", "--procs", "1"]
-    memory = peak_gib([sys.executable, *command], folder)
-    return [record["step_seconds"] for record in RunDirectory(folder / "run").metrics], memory
-
-
-def time_trl(name, steps, folder):
-    memory = peak_gib([sys.executable, HERE / "trl_peer.py", name, str(steps), folder], folder)
-    return json.loads((folder / "seconds.json").read_text()), memory
+def row_of(name, workload, rows, rounds, overrides):
+    found = []
+    for _ in range(rounds):
+        found.append(one_round(workload, rows, overrides))
+        print(name, *(f"{key} {value:.2f}" for key, value in found[-1].items()), sep=", ", file=sys.stderr)
+    # Its optimiser's state is there from the second step on.
+    fp32 = contenders.trl(workload, rows, 2, fp32=True)[-1]["peak_memory_gib"]
+    each = {key: [one[key] for one in found] for key in found[0]}
+    spread = [
+        f"{median(each[key]):.2f} ({min(each[key]):.2f}-{max(each[key]):.2f})"
+        for key in ("trl", "rlk", "ratio")
+    ]
+    memory = f"{max(each['trl_gib']):.1f}, {fp32:.1f}, {max(each['rlk_gib']):.1f}"
+    return f"| {name} | {' | '.join(spread)} | {median(each['over_floor']):.1f} | {memory} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's training set, as JSON Lines; C and SFT need it")
+    parser.add_argument(
+        "--offline", action="store_true", help="random models of the same shapes, and made-up rows"
+    )
+    parser.add_argument("--gpu", action="store_true", help="--offline, and do nothing without a GPU")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5, help=f"timed steps, after {WARM_UP} that are not")
+    parser.add_argument("--set", action="append", default=[], dest="overrides", help="a setting for rlk")
     arguments = parser.parse_args()
+    offline = arguments.offline or arguments.gpu
+    if arguments.gpu and floor.DEVICE.type != "cuda":
+        return print("skipped: there is no GPU")
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)}")
+    if not (offline or arguments.gsm8k) and any(WORKLOADS[name].gsm8k for name in arguments.workloads):
+        parser.error("C and SFT need --gsm8k FILE, or --offline")
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
-    print(f"{provenance.usable_cores()} cores of {provenance.processor()}; {versions}\n")
-    print("| workload | round | TRL s/step (GiB) | rlk s/step (GiB) | ratio |\n|---|---|---|---|---|")
-    for name in arguments.workloads:
-        for number in range(1, arguments.rounds + 1):
-            medians, cells = [], []
-            for measure in (time_trl, time_rlk):
-                with tempfile.TemporaryDirectory() as folder:
-                    seconds, memory = measure(name, WARM_UP + arguments.steps, Path(folder))
-                medians.append(statistics.median(seconds[WARM_UP:]))
-                cells.append(f"{medians[-1]:.2f} ({memory:.1f})")
-            print(f"| {name} | {number} | {' | '.join(cells)} | {medians[0] / medians[1]:.2f} |", flush=True)
+    machine = ", ".join(map(str, hardware.describe(floor.DEVICE).values()))
+    print(f"{machine}, {provenance.usable_cores()} cores; {versions}\n\n{HEADER}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.workloads:
+            workload = WORKLOADS[name]
+            workload, rows = (
+                stand_ins.of(workload, Path(folder))
+                if offline
+                else (workload, workload.rows(arguments.gsm8k))
+            )
+            print(row_of(name, workload, rows, arguments.rounds, arguments.overrides), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Time TRL's RLOOTrainer at its best: `trl_peer.py WORKLOAD STEPS FOLDER` writes FOLDER/seconds.json.
+"""Time TRL at its best: `trl_peer.py FOLDER` reads FOLDER/plan.json, and writes FOLDER/steps.json.
 
-At its best means pure bf16 weights, no activation checkpointing, no dropout, a bf16 reward model and a fused
-optimiser. speed.py also gives it the allocator settings that rlk sets for itself.
+At its best means pure bf16 weights, no activation checkpointing, no dropout, a bf16 reward model, a fused
+optimiser, and supervised micro-batches sorted by length. It also gets the allocator settings of rlk.
 """
 
 import json
@@ -12,75 +12,104 @@ from pathlib import Path
 import torch
 from cheap_reward import variety
 from datasets import Dataset
-from transformers import (
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    TrainerCallback,
-)
-from trl import RLOOConfig, RLOOTrainer
-from workloads import CLASSIFIER, KL_COEF, LEARNING_RATE, WORKLOADS
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl import RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
+from workloads import KL_COEF, LEARNING_RATE, Workload
+
+from trainer.engine.hardware import peak_memory_gib
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Stopwatch(TrainerCallback):
     def __init__(self):
-        self.seconds = []
+        self.steps, self.tokens = [], 0
 
     def on_step_begin(self, *args, **kwargs):
         self.start = time.perf_counter()
 
     def on_step_end(self, *args, **kwargs):
-        self.seconds.append(time.perf_counter() - self.start)
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        seconds, memory = time.perf_counter() - self.start, peak_memory_gib(DEVICE)
+        self.steps.append({"step_seconds": seconds, "tokens": self.tokens, "peak_memory_gib": memory})
+        self.tokens = 0
 
 
-def sentiment(device, dtype):
-    tokenizer = AutoTokenizer.from_pretrained(CLASSIFIER)
-    model = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER, dtype=dtype).to(device)
+def sentiment(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
 
     @torch.no_grad()
     def positive(prompts, completions, **_):
         texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        logits = model(**tokenizer(texts, padding=True, return_tensors="pt").to(device)).logits
+        logits = model(**tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)).logits
         return logits.float().softmax(-1)[:, 1].tolist()
 
     return positive
 
 
-def main():
-    workload, steps, folder = WORKLOADS[sys.argv[1]], int(sys.argv[2]), Path(sys.argv[3])
-    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16
-    tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+def rloo(workload, settings, stopwatch, **shared):
+    score = sentiment(workload.classifier) if workload.classifier else variety
+
+    def reward(completion_ids, **given):
+        stopwatch.tokens += sum(map(len, completion_ids))
+        return score(**given)
+
     config = RLOOConfig(
-        output_dir=str(folder),
-        max_steps=steps,
-        learning_rate=LEARNING_RATE,
         beta=KL_COEF,
         num_generations=workload.k,
-        per_device_train_batch_size=workload.prompts_per_step * workload.k // workload.trl_micro_batches,
-        gradient_accumulation_steps=workload.trl_micro_batches,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
-        bf16=False,
-        model_init_kwargs={"dtype": dtype},  # the reference model too
-        gradient_checkpointing=False,
+        generation_kwargs={"min_new_tokens": workload.min_new_tokens},
         disable_dropout=True,
-        optim="adamw_torch_fused",
-        use_cpu=device == "cpu",
-        save_strategy="no",
-        report_to=[],
+        **settings,
     )
+    return RLOOTrainer(reward_funcs=reward, args=config, **shared)
+
+
+def main():
+    folder = Path(sys.argv[1])
+    plan = json.loads((folder / "plan.json").read_text())
+    workload, fp32 = Workload(**plan["workload"]), plan["fp32"]
+    dtype = torch.float32 if fp32 else torch.bfloat16
+    tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left" if workload.k else "right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    settings = {
+        "output_dir": str(folder),
+        "max_steps": len(plan["batches"]),
+        "learning_rate": LEARNING_RATE,
+        "per_device_train_batch_size": workload.batch_size * (workload.k or 1) // workload.trl_micro_batches,
+        "gradient_accumulation_steps": workload.trl_micro_batches,
+        "bf16": fp32,  # autocast
+        "model_init_kwargs": {"dtype": dtype},  # the reference model too
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "use_cpu": DEVICE.type == "cpu",
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": [],
+    }
+    rows = [
+        row for batch in plan["batches"] for row in sorted(batch, key=lambda row: _length(row, tokenizer))
+    ]
     stopwatch = Stopwatch()
-    trainer = RLOOTrainer(
-        model=workload.model,
-        reward_funcs=sentiment(device, dtype) if workload.classifier_reward else variety,
-        args=config,
-        train_dataset=Dataset.from_dict({"prompt": workload.prompts()}),
-        processing_class=tokenizer,
-        callbacks=[stopwatch],
-    )
-    assert trainer.model.dtype == trainer.ref_model.dtype == dtype
+    shared = {
+        "model": workload.model,
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": tokenizer,
+        "callbacks": [stopwatch],
+    }
+    if workload.k:
+        trainer = rloo(workload, settings, stopwatch, **shared)
+    else:
+        trainer = SFTTrainer(args=SFTConfig(train_sampling_strategy="sequential", **settings), **shared)
+    assert trainer.model.dtype == dtype
     trainer.train()
-    (folder / "seconds.json").write_text(json.dumps(stopwatch.seconds))
+    (folder / "steps.json").write_text(json.dumps(stopwatch.steps))
+
+
+def _length(row, tokenizer):
+    return len(tokenizer(json.dumps(row))["input_ids"])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""The workloads that rlk and TRL are both timed on."""
+"""The workloads that rlk and TRL are both timed on, and their models and rows."""
 
+import json
 from dataclasses import dataclass
 
 from transformers import AutoTokenizer
 
 from trainer.assets import JOBS
 
+GPT2 = "distilbert/distilgpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 KL_COEF = 0.05
 LEARNING_RATE = 1e-6
@@ -14,23 +17,38 @@ LEARNING_RATE = 1e-6
 @dataclass(frozen=True)
 class Workload:
     model: str
-    prompts_per_step: int
-    prompt_tokens: int | None  # None leaves the template's review openings as they are, about 8 tokens
-    k: int
-    new_tokens: int
-    classifier_reward: bool
-    trl_micro_batches: int
+    batch_size: int
+    # The length of a prompt. None leaves the rows as they are: review openings, or GSM8K questions.
+    prompt_tokens: int | None = None
+    gsm8k: bool = False
+    k: int | None = None  # None is supervised
+    new_tokens: int = 0
+    classifier: str | None = None
+    trl_micro_batches: int = 1
+    timed_steps: int = 4
 
-    def prompts(self) -> list[str]:
-        openings = (JOBS / "reviews" / "train.txt").read_text().splitlines()
-        if self.prompt_tokens is None:
-            return openings
-        tokenizer = AutoTokenizer.from_pretrained(self.model)
-        texts = (" ".join(openings[start : start + 40]) for start in range(0, 200, 4))
-        return [tokenizer.decode(tokenizer(text)["input_ids"][: self.prompt_tokens]) for text in texts]
+    def rows(self, gsm8k):
+        if self.gsm8k:
+            return [self.chat(json.loads(line)) for line in gsm8k.read_text().splitlines()[:400]]
+        texts = (JOBS / "reviews" / "train.txt").read_text().splitlines()
+        if self.prompt_tokens:
+            tokenizer, texts = AutoTokenizer.from_pretrained(self.model), texts * 3
+            long = (" ".join(texts[start : start + self.prompt_tokens // 3]) for start in range(0, 200, 4))
+            texts = [tokenizer.decode(tokenizer(text)["input_ids"][: self.prompt_tokens]) for text in long]
+        return [{"prompt": text} for text in texts]
+
+    def chat(self, row):
+        answer = {} if self.k else {"completion": [{"role": "assistant", "content": row["answer"]}]}
+        return {"prompt": [{"role": "user", "content": row["question"]}]} | answer
+
+    @property
+    def min_new_tokens(self):
+        return 0 if self.gsm8k else self.new_tokens
 
 
 WORKLOADS = {
-    "A": Workload("distilbert/distilgpt2", 8, None, 4, 24, True, 1),
-    "B": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", 2, 128, 8, 32, False, 4),
+    "A": Workload(GPT2, 8, k=4, new_tokens=24, classifier=CLASSIFIER, timed_steps=8),
+    "B": Workload(SMOL, 2, prompt_tokens=128, k=8, new_tokens=32, trl_micro_batches=4),
+    "C": Workload(SMOL, 2, gsm8k=True, k=8, new_tokens=256, trl_micro_batches=4, timed_steps=2),
+    "SFT": Workload(SMOL, 8, gsm8k=True, trl_micro_batches=2),
 }

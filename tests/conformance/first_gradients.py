@@ -1,35 +1,51 @@
-"""Run prepared attempts one after another, under torchrun or not, and keep each one's first gradient."""
+"""Train, and keep the run's first gradient, summed over the ranks, as gradient.pt."""
 
-import sys
-from pathlib import Path
+import io
 from unittest import mock
 
 import torch
 
 from trainer.__main__ import train
+from trainer.engine import sharding
+from trainer.engine.optimizer import Optimizer
 from trainer.engine.ranks import Ranks
-from trainer.runs.attempt import Attempt
+from trainer.runs import files
 from trainer.runs.console import Console
-from trainer.runs.directory import RunDirectory
 
 
-def train_keeping_gradient(attempt):
-    """The gradient is the first long vector that the ranks sum."""
-    real, kept = Ranks.sum_, attempt.run.path / "gradient.pt"
+def train_keeping_gradient(attempt, stop_after=None):
+    """Without sharding it is the first long vector that the ranks sum, which TRPO's is too."""
+    run, real_sum, real_step, kept = attempt.run, Ranks.sum_, Optimizer.step, []
+
+    def keep(ranks, gradient):
+        if ranks.is_first and not kept:
+            torch.save(gradient.clone(), run.path / "gradient.pt")
+        kept.append(True)
 
     def sum_(ranks, tensor):
-        real(ranks, tensor)
-        if ranks.is_first and tensor.ndim == 1 and len(tensor) > 1000 and not kept.exists():
-            torch.save(tensor.clone(), kept)
+        real_sum(ranks, tensor)
+        if tensor.ndim == 1 and len(tensor) > 1000:
+            keep(ranks, tensor)
         return tensor
 
-    with mock.patch.object(Ranks, "sum_", sum_):
-        train(attempt, Console(None), lambda: False)
+    def step(optimizer, *arguments):
+        ranks = optimizer._context.ranks
+        if optimizer._context.shards and not kept:
+            ranks.any(False)  # a rank with no rows joins the others' passes here
+            gradients = [weight.grad for weight in optimizer.parameters.values()]
+            summed = [
+                sharding.whole(each) if sharding.is_sharded(each) else real_sum(ranks, each.clone())
+                for each in gradients
+            ]
+            keep(ranks, torch.cat([each.flatten() for each in summed]))
+        figures = real_step(optimizer, *arguments)
+        held = [optimizer.gradient, *optimizer.parameters.values(), *optimizer.state_dict().values()]
+        sizes = {"numbers": sum(sharding.local(tensor).numel() for tensor in held)}
+        files.write_json(run.path / f"state-{ranks.rank}.json", sizes, durable=False)
+        return figures
 
+    def stop_requested():
+        return stop_after is not None and run.result()["step"] >= stop_after
 
-if __name__ == "__main__":
-    for folder in map(Path, sys.argv[1:]):
-        train_keeping_gradient(
-            Attempt(RunDirectory(folder.parent.parent), folder.name.removeprefix("attempt-"))
-        )
-    Ranks.leave()
+    with mock.patch.object(Ranks, "sum_", sum_), mock.patch.object(Optimizer, "step", step):
+        train(attempt, Console(run, io.StringIO()), stop_requested)

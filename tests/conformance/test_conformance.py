@@ -3,18 +3,14 @@
 A job here takes 6 steps of 2 rows from at most 7, so it crosses an epoch and leaves one of 3 ranks idle.
 """
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
-from filelock import FileLock
 
-from tests.conformance import first_gradients
-from tests.support import tiny, tiny_images
-from tests.support.running import curve, load, prepared, train
+from tests.conformance import first_gradients, three_ranks
+from tests.conformance.sameness import assert_same_bits, assert_same_gradient, assert_same_start
+from tests.support import tiny
+from tests.support.running import load, prepared, train
 from trainer import inference, methods
 from trainer.runs.compare import compare
 from trainer.runs.directory import RunDirectory
@@ -23,12 +19,6 @@ from trainer.supervisor.prepare import Launch
 from trainer.supervisor.rerun import launch_from
 
 CASES = sorted(path.stem for path in tiny.JOBS.glob("*.yaml"))
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory, tiny_models):
-    project = tiny.write_project(tmp_path_factory.mktemp("conformance") / "project", tiny_models)
-    return tiny_images.write_inputs(project)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -45,42 +35,13 @@ def unbroken(job):
 
 @pytest.fixture(scope="module")
 def on_three_ranks(tmp_path_factory, home):
-    """Every case's first step. One launch serves all cases and test workers, as starting ranks is slow."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "three-ranks"
-    with FileLock(f"{folder}.lock"):
+    """Every case's first step."""
+    with three_ranks.once(tmp_path_factory, "three-ranks") as folder:
         if not folder.exists():
-            attempts = [
-                prepared(Launch(load(home / f"{case}.yaml", "train.until=1")), folder / case)
-                for case in CASES
-            ]
-            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-            loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-            command = [
-                *torchrun,
-                *loopback,
-                first_gradients.__file__,
-                *(attempt.folder for attempt in attempts),
-            ]
-            subprocess.run(
-                command,
-                check=True,
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None,
+            three_ranks.train(
+                [(home / f"{case}.yaml", folder / case, ["train.until=1"], None) for case in CASES]
             )
     return folder
-
-
-def assert_same_bits(run, expected):
-    assert run.result()["status"] == "succeeded"
-    assert curve(run) == curve(expected)
-    assert run.result()["weights_sha256"] == expected.result()["weights_sha256"]
-    assert list(run.train_samples) == list(expected.train_samples)
-
-
-def assert_same_gradient(run, expected):
-    found, wanted = (torch.load(each.path / "gradient.pt") for each in (run, expected))
-    assert wanted.norm() > 0
-    assert (found - wanted).norm() <= 1e-4 * wanted.norm()
 
 
 def test_every_method_has_a_case(home):
@@ -111,10 +72,7 @@ def test_gradient_and_evaluation_are_the_same_on_three_ranks(job, unbroken, on_t
     run = RunDirectory(on_three_ranks / job.stem)
     assert Lock.read(run.lock).ranks == 3
     assert_same_gradient(run, unbroken)
-    found, expected = (each.result()["metrics"]["val"]["before"] for each in (run, unbroken))
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        assert found[name] == (None if value is None else pytest.approx(value, rel=1e-4, abs=1e-6)), name
+    assert_same_start(run, unbroken)
 
 
 def test_export_reloads_and_scores_as_the_trained_model_did(job, unbroken):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.running import build, curve, load, prepared, said, train
+from tests.support.running import build, curve, load, prepared, said, train, wait_until
 from trainer.__main__ import train as train_rank
 from trainer.engine import checkpoints as tensors
 from trainer.engine import randomness
@@ -18,6 +18,7 @@ from trainer.engine.optimizer import learning_rate
 from trainer.errors import InputError, RlkError
 from trainer.runs import checkpoints
 from trainer.runs.console import Console
+from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.spec.job import OptimizerSettings
 from trainer.supervisor.prepare import Launch
@@ -80,6 +81,22 @@ def test_checkpoints_come_by_the_clock_and_old_ones_are_pruned(project):
         "step-000005",
         "step-000006",
     ]
+
+
+def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(project, monkeypatch):
+    expected = train("rloo.yaml", "plain", EVERY_2, "train.until=2").checkpoints / "step-000002"
+    real, run = tensors.save, RunDirectory(project / "run")
+
+    def slow(state, step, folder):
+        wait_until(lambda: step != 2 or run.result()["step"] == 4, seconds=60)
+        real(state, step, folder)
+
+    monkeypatch.setattr(tensors, "save", slow)
+    train("rloo.yaml", "run", EVERY_2, "train.keep_last=3")
+    assert checkpoints.steps_in(run.checkpoints) == [2, 4, 6]
+    found = run.checkpoints / "step-000002"
+    assert (found / "checkpoint.json").read_text() == (expected / "checkpoint.json").read_text()
+    assert [record["step"] for record in run.metrics if "save_seconds" in record] == [3, 5]
 
 
 def truncate(folder):

@@ -1,4 +1,4 @@
-"""What methods use to build on a language model: partial scoring, hidden states alone, random weights."""
+"""What methods use to build on a language model: partial scoring, random weights."""
 
 import pytest
 import torch
@@ -18,23 +18,6 @@ def test_only_the_scored_tokens_are_predicted(project, name):
     expected = method.task.distribution.score(method.policy, whole)
     found = method.task.distribution.score(method.policy, holed)
     torch.testing.assert_close(found, expected * torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0]]))
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_hidden_states_come_without_logits(project, name):
-    policy, groups = build("rloo.yaml", f"model.name=models/{name}").policy, [Group([1, 6], [[7, 8], [9]])]
-    output = policy.predict(groups, logits=False)
-    assert (len(output.logits), output.hidden.shape) == (0, (3, policy.hidden_size))
-    assert torch.equal(output.hidden, policy.predict(groups).hidden)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_eager_attention_has_a_second_derivative(project, name):
-    policy = build("rloo.yaml", f"model.name=models/{name}").task.load_policy(eager=True)
-    weight = policy.master.get_input_embeddings().weight
-    logits = policy.predict([Group([1, 6], [[7, 8], [9]])]).logits
-    (first,) = torch.autograd.grad(logits.logsumexp(-1).sum(), weight, create_graph=True)
-    assert torch.autograd.grad(first.square().sum(), weight)[0].norm() > 0
 
 
 def test_random_weights_must_be_asked_for_and_follow_the_seed(project):

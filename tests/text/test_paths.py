@@ -4,13 +4,17 @@ import copy
 
 import pytest
 import torch
+from transformers import BloomConfig, BloomForCausalLM
 
 from tests.support import tiny
 from trainer.engine import randomness
 from trainer.text.distribution import Distribution
 from trainer.text.layout import Group
-from trainer.text.model import LanguageModel, why_not_shared
+from trainer.text.model import Execution, LanguageModel
 from trainer.text.sampling import sample
+from trainer.text.self_check import why_not_shared
+from trainer.text.sizing import LOGITS_AT_ONCE
+from trainer.text.tiles import in_one_row
 
 # Unequal lengths, and EOS (which is also the pad id) inside a prompt and at the end of completions.
 GROUPS = [
@@ -19,7 +23,10 @@ GROUPS = [
 ]
 WARM = Distribution([tiny.EOS], temperature=0.7)
 FAMILIES = {kind: {} for kind in ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "phi", "phi3")}
-FAMILIES["gemma2"] = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0, "sliding_window": 64}
+FAMILIES["gemma2"] = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0, "sliding_window": 4}
+FAMILIES["mistral"] = {"sliding_window": 3}
+FAMILIES["granite"] = {"logits_scaling": 3.0}
+FAMILIES["gemma3_text"] = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES["mixtral"] = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -44,33 +51,75 @@ def gradient(model, log_probs):
 def test_scores_and_gradients_equal_those_of_each_sequence_alone(kind, shares_prefix):
     master = tiny.model(kind, **FAMILIES[kind])
     assert why_not_shared(master, 64) is None
-    ours = WARM.score(LanguageModel(master, torch.float32, shares_prefix=shares_prefix), GROUPS).sum(1)
+    ours = WARM.score(LanguageModel(master, Execution(shares_prefix=shares_prefix)), GROUPS).sum(1)
     expected = one_by_one(master)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)
 
 
-def test_a_group_too_long_for_one_row_is_split_and_scores_the_same():
+def test_spans_of_unlike_lengths_take_several_tiles_and_each_token_is_computed_once():
     master = tiny.model("llama")
-    groups = [Group([1, 6], [[6 + (n * t) % 10 for t in range(50)] for n in range(12)])]
-    ours = WARM.score(LanguageModel(master, torch.float32, shares_prefix=True), groups).sum(1)
-    torch.testing.assert_close(ours, one_by_one(master, groups))
+    groups = [
+        Group([1, 6], [[6 + (n * t) % 10 for t in range(2 + 5 * (n % 12))] for n in range(24)]),
+        Group([1, *[7] * 40], [[8, 9]]),
+    ]
+    layout = in_one_row(groups, torch.device("cpu"))
+    assert len(layout.inputs["plan"]._positions) > 1
+    assert layout.inputs["input_ids"].numel() == sum(
+        len(g.prompt) + g.predicted - len(g.completions) for g in groups
+    )
+    ours = WARM.score(LanguageModel(master, Execution(shares_prefix=True)), groups).sum(1)
+    expected = one_by_one(master, groups)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_a_chunked_head_gives_the_same_gradient_and_keeps_one_chunk_of_logits(kind, monkeypatch):
+    master, kept = tiny.model(kind, **FAMILIES[kind] | {"vocab_size": 101}), {}
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 4 * 101)
+
+    def keep(tensor):
+        if tensor.shape[1:] == (101,) and len(tensor) != 32:  # not the head's weight
+            kept[tensor.data_ptr()] = len(tensor)
+        return tensor
+
+    model = LanguageModel(master, Execution(shares_prefix=True))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        ours = WARM.score(model, GROUPS).sum(1)
+    assert list(kept.values()) == [4] * (2 if kind == "gemma2" else 1)  # of 15 rows; a cap keeps its own
+    expected = one_by_one(master)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)
+
+
+def test_a_head_that_does_something_unknown_is_left_inside_its_model():
+    master = tiny.model("llama")
+    master.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.abs()))
+    assert "other logits" in why_not_shared(master, 20)
+    torch.testing.assert_close(
+        WARM.score(LanguageModel(master, Execution()), GROUPS).sum(1), one_by_one(master)
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "gemma2"])
 def test_bf16_gives_fp32_gradients_close_to_the_exact_ones_and_follows_the_master(kind):
-    master = tiny.model(kind)
+    master = tiny.model(kind, **FAMILIES[kind])
     expected = gradient(master, one_by_one(master))
-    model = LanguageModel(master, torch.bfloat16, shares_prefix=True)
+    model = LanguageModel(master, Execution(torch.bfloat16, shares_prefix=True))
     log_probs = WARM.score(model, GROUPS).sum(1)
     found = gradient(master, log_probs)
     assert log_probs.dtype == found.dtype == torch.float32
     assert (found - expected).norm() < 0.05 * expected.norm()
 
     with torch.no_grad():
-        master.get_output_embeddings().weight.mul_(0.5)
+        WARM.score(model, GROUPS)  # this packs the weights, which must not then go stale
+        for weight in master.parameters():
+            weight.mul_(0.5).add_(0.02 * (weight.ndim == 1))
     model.refresh()
-    torch.testing.assert_close(WARM.score(model, GROUPS).sum(1), one_by_one(master), atol=0.1, rtol=0)
+    for with_gradients in (False, True):
+        with torch.set_grad_enabled(with_gradients):
+            torch.testing.assert_close(WARM.score(model, GROUPS).sum(1), one_by_one(master), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -79,11 +128,11 @@ def test_both_decoders_draw_the_same_alone_and_left_padded_and_agree_with_the_sc
     prompts = [group.prompt for group in GROUPS] + [[1, 9, 9]]
 
     def draw(slots, shares_prefix):
-        model = LanguageModel(master, torch.float32, shares_prefix=shares_prefix)
+        model = LanguageModel(master, Execution(shares_prefix=shares_prefix))
         chosen = [prompts[slot] for slot in slots]
         generators = [randomness.generator(0, slot, n) for slot in slots for n in range(2)]
         decoder = model.decoder(chosen, 2, max(map(len, chosen)), 40)
-        return sample(decoder, Distribution([tiny.EOS, 15], temperature=0.7), generators, 2, 40)
+        return sample(decoder, Distribution([tiny.EOS, 15], temperature=0.7), generators, 40)
 
     fast = draw([0, 1, 2], True)
     ids = [completion.ids for completion in fast]
@@ -97,10 +146,12 @@ def test_both_decoders_draw_the_same_alone_and_left_padded_and_agree_with_the_sc
 
 
 def test_models_that_cannot_share_a_prefix_are_recognised():
-    assert "window of 8" in why_not_shared(tiny.model("mistral", sliding_window=8), 20)
-    assert why_not_shared(tiny.model("mistral", sliding_window=32), 20) is None
+    assert "cannot be replaced" in why_not_shared(BloomForCausalLM(BloomConfig(vocab_size=16)), 20)
+    silent = tiny.model("llama", sliding_window=8)
+    assert "window of 8" in why_not_shared(silent, 20)
+    assert why_not_shared(silent, 8) is None
     deaf = copy.deepcopy(tiny.model("gpt2"))
-    deaf.register_forward_pre_hook(
+    deaf.transformer.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
     )
     assert "other logits" in why_not_shared(deaf, 20)

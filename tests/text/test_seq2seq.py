@@ -7,7 +7,7 @@ import torch
 from tests.support import tiny
 from trainer.text.distribution import Distribution
 from trainer.text.layout import Group
-from trainer.text.model import LanguageModel
+from trainer.text.model import Execution, LanguageModel
 from trainer.text.sampling import sample
 
 GROUPS = [Group([1, 6, 7, 8, 9], [[7, 8, 0], [9]]), Group([1, 10], [[11, 12, 13, 14], [6, 0]])]
@@ -16,7 +16,7 @@ PLAIN = Distribution([tiny.EOS])
 
 @pytest.fixture(params=["t5", "bart"])
 def model(request):
-    return LanguageModel(tiny.seq2seq(request.param), torch.float32, shares_prefix=False)
+    return LanguageModel(tiny.seq2seq(request.param), Execution())
 
 
 def gradient(model, loss):
@@ -39,17 +39,17 @@ def test_scores_and_gradients_equal_those_of_each_pair_alone(model):
 
 def test_the_encoder_reads_each_prompt_once(model):
     rows = []
-    model.master.get_encoder().register_forward_hook(lambda _, __, out: rows.append(len(out[0])))
+    model.module.get_encoder().register_forward_hook(lambda _, __, out: rows.append(len(out[0])))
     model.predict(GROUPS)
     generators = [np.random.default_rng(n) for n in range(6)]
-    sample(model.decoder([group.prompt for group in GROUPS], 3, 5, 4), PLAIN, generators, 3, 4)
+    sample(model.decoder([group.prompt for group in GROUPS], 3, 5, 4), PLAIN, generators, 4)
     assert rows == [2, 2]
 
 
 def test_the_sampler_agrees_with_scoring_while_finished_groups_leave(model):
     prompts, often = [[1, 6, 7], [1], [1, 8, 9, 10], [1, 11]] * 2, Distribution([0, 6, 7, 8], 2.0)
     generators = [np.random.default_rng(n) for n in range(16)]
-    drawn = sample(model.decoder(prompts, 2, 6, 12), often, generators, 2, 12)
+    drawn = sample(model.decoder(prompts, 2, 6, 12), often, generators, 12)
     groups = [
         Group(prompt, [each.ids for each in drawn[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)
     ]
@@ -61,6 +61,6 @@ def test_the_sampler_agrees_with_scoring_while_finished_groups_leave(model):
 def test_the_bf16_copy_follows_the_master(model):
     exact = PLAIN.score(model, GROUPS)
     wanted = gradient(model, exact.sum())
-    rounded = PLAIN.score(LanguageModel(model.master, torch.bfloat16, shares_prefix=False), GROUPS)
+    rounded = PLAIN.score(LanguageModel(model.master, Execution(torch.bfloat16)), GROUPS)
     torch.testing.assert_close(rounded, exact, atol=0.15, rtol=0)
     assert torch.cosine_similarity(gradient(model, rounded.sum()), wanted, dim=0) > 0.99

@@ -91,7 +91,7 @@ def test_every_method_trains_adapters_alone_and_resumes(project, job):
 )
 def test_the_reference_is_the_policy_with_its_adapters_off(project, job, dtype):
     method, start = build(job, "model.lora={r: 2}", dtype=dtype), build(job, dtype=dtype).reference
-    assert method.reference.module is method.policy.module
+    assert method.reference._model is method.policy
     assert [method.step(step).metrics["kl"] == 0 for step in (1, 2)] == [True, False]
     groups = [Group([1, 6], [[7, 8], [9]])]
     assert torch.equal(method.reference.predict(groups).logits, start.predict(groups).logits)

@@ -39,21 +39,33 @@ def init(
 
 
 @commands.command()
-def check(job: JobName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Validate a job's settings, data and reward files, without loading a model."""
+def check(
+    job: JobName,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="The number of GPUs to estimate memory for.")] = 1,
+    gpu_memory: Annotated[float, typer.Option(min=1, metavar="GIB", help="The memory of each.")] = 80,
+    as_json: AsJson = False,
+) -> None:
+    """Validate a job's settings, data and reward files, and estimate its memory, without loading a model."""
     import hashlib
+
+    from trainer.cluster import memory
 
     loaded = load_job(job, overrides)
     data = [stage.read_data() for stage in loaded.stages()][-1]
     rows = {split: len(rows) for split, rows in data.items()}
+    estimate = memory.estimate(loaded, gpus, gpu_memory, data.get("train"))
     if as_json:
         digest = hashlib.sha256()
         for split, own in data.items():
             for row in own:
                 digest.update(json.dumps([split, row], sort_keys=True, default=str).encode())
-        print(json.dumps({"method": loaded.method, "rows": rows, "sha256": digest.hexdigest()}, indent=2))
+        found = {"method": loaded.method, "rows": rows, "sha256": digest.hexdigest()}
+        print(json.dumps(found | {"memory": estimate and estimate.record()}, indent=2))
     else:
         print(f"ok: {loaded.method}", *(f"{count} {split} rows" for split, count in rows.items()), sep=", ")
+        for line in estimate.lines() if estimate else ():
+            print(line)
 
 
 @commands.command()

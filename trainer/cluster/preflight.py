@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from kubernetes.utils import parse_quantity
 
-from trainer.cluster import helm, image
+from trainer.cluster import helm, image, memory
 from trainer.cluster.api import Api, ApiError
 from trainer.cluster.plan import Plan, claim_of
 from trainer.cluster.run import ClusterRun, Say
 from trainer.errors import InputError
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.supervisor.pod import OTHER_VOLUMES
+from trainer.text.settings import TextJob
 
 
 def require_image(settings: ClusterSettings) -> None:
@@ -52,6 +53,8 @@ def _check_gpus(api: Api, plan: Plan, say: Say) -> None:
         if wanted
         else None
     )
+    if wanted:
+        _check_memory(plan, nodes or [], say)
     if nodes is None:
         return
     counts = [gpus_of(node, settings.gpu_resource) for node in nodes]
@@ -67,6 +70,19 @@ def _check_gpus(api: Api, plan: Plan, say: Say) -> None:
             f"warning: the nodes have room for {room} of the {plan.shape.nodes} pods with {wanted} "
             f"{settings.gpu_resource}; the job waits until the cluster grows"
         )
+
+
+def _check_memory(plan: Plan, nodes: list[Manifest], say: Say) -> None:
+    """It only warns, being an estimate. NVIDIA's feature discovery labels a node with its GPUs' MiB."""
+    labels = (node["metadata"].get("labels", {}).get("nvidia.com/gpu.memory", "") for node in nodes)
+    gib = min(
+        (round(int(label) / 1024, 1) for label in labels if label.isdigit()), default=memory.USUAL_GPU_GIB
+    )
+    gpus = plan.shape.nodes * plan.shape.gpus_per_node
+    if isinstance(plan.job, TextJob):
+        estimate = memory.estimate(plan.job, gpus, gib, plan.job.read_data().get("train"))
+        for line in estimate.lines() if estimate else ():
+            say(line)
 
 
 def _check_claim(api: Api, plan: Plan) -> None:

@@ -9,9 +9,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainer.engine.method import Stateful
+from trainer.engine.sharding import is_sharded, whole
 from trainer.errors import InputError, RlkError
 from trainer.runs import checkpoints, files
 from trainer.runs.directory import RunDirectory
+
+State = dict[str, dict[str, Tensor]]
 
 
 def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
@@ -27,11 +30,24 @@ def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
         ) from error
 
 
-def save(parts: Mapping[str, Stateful], step: int, folder: Path) -> None:
+def snapshot(parts: Mapping[str, Stateful], *, keep: bool, copy: bool) -> State:
+    """The parts' whole tensors, on the CPU. Every rank helps to gather them, and one should `keep` them.
+
+    Without `copy`, they are good only until training goes on.
+    """
+    taken: State = {name: {} for name in parts}
     for name, part in parts.items():
         state = part.state_dict()
-        own = {key: state[key].contiguous() for key, first in _first_names(state).items() if key == first}
-        save_file(own, folder / f"{name}.safetensors")
+        for key in dict.fromkeys(_first_names(state).values()):
+            tensor = whole(state[key])
+            if keep:
+                taken[name][key] = tensor.to("cpu", copy=copy and not is_sharded(state[key])).contiguous()
+    return taken
+
+
+def save(state: State, step: int, folder: Path) -> None:
+    for name, tensors in state.items():
+        save_file(tensors, folder / f"{name}.safetensors")
     checkpoints.seal(folder, step)
 
 
@@ -72,6 +88,8 @@ def _first_names(state: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name, the first that holds the same tensor: tied weights are stored once."""
     first: dict[object, str] = {}
     return {
-        key: first.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
+        key: key
+        if is_sharded(tensor)
+        else first.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
         for key, tensor in state.items()
     }

@@ -3,8 +3,11 @@
 import os
 import resource
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from trainer.errors import InputError, RlkError
@@ -48,6 +51,17 @@ def make_repeatable(device: torch.device, threads: int) -> None:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = False
+
+
+def capacity(device: torch.device) -> float:
+    """The bytes that this rank has to itself. It is the same whatever else runs, unlike what is free."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such file, or no limit
+            limits.append(int(Path(file).read_text()))
+    return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory_gib(device: torch.device) -> float:

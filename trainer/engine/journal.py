@@ -1,6 +1,8 @@
 """All that a stage writes into its directory while it trains. Only rank 0 has a journal."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,9 @@ class Journal:
     ) -> None:
         self._job, self._run, self._method, self._console = job, run, method, console
         self._fence = fence  # raises if another attempt has taken the directory over
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._saving: Future[None] | None = None
+        self._result_lock = threading.Lock()
 
     def open(self, step: int, steps: int) -> None:
         """Go back to `step`, so that the files have neither a gap nor a repeat."""
@@ -49,6 +54,7 @@ class Journal:
         self._display = StepDisplay(self._console, self._method.headline, step, steps)
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._display.close()
         self._trackers.close()
 
@@ -56,9 +62,11 @@ class Journal:
         self._fence()
         self._run.train_samples.append({"step": record["step"]} | sample for sample in report.samples)
         self._run.metrics.append([record])
-        self._run.update_result(step=record["step"])
+        self._update_result(step=record["step"])
         self._trackers.log(record, report)
         self._display.show(record)
+        if self._saving and self._saving.done():
+            self.finish_saving()
 
     def log_evaluation(self, record: Record, report: Report) -> None:
         self._fence()
@@ -74,18 +82,33 @@ class Journal:
         for name, png in report.pictures.items():
             files.write_bytes(self._run.picture(split, name, step), png)
 
-    def save(self, step: int, evaluations: Sequence[Record]) -> None:
+    def start_saving(self, state: tensors.State, step: int, evaluations: Sequence[Record]) -> None:
+        """Training may go on while a thread writes the checkpoint."""
+        self._trackers.flush()
+        self._saving = self._writer.submit(self._save, state, step, list(evaluations))
+
+    def finish_saving(self) -> None:
+        """Raises what the save did."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _update_result(self, **changes: Any) -> None:
+        with self._result_lock:
+            self._run.update_result(**changes)
+
+    def _save(self, state: tensors.State, step: int, evaluations: Sequence[Record]) -> None:
         def fill(folder: Path) -> None:
-            tensors.save(self._method.parts, step, folder)
+            tensors.save(state, step, folder)
+            state.clear()
             self._fence()
 
         root, train = self._run.checkpoints, self._job.train
         # A checkpoint must never be ahead of the records, even if the machine loses power.
         self._run.metrics.sync()
         self._run.train_samples.sync()
-        self._trackers.flush()
         tensors.write_whole(checkpoints.folder_for(root, step), fill)
-        self._run.update_result(checkpoint=step)
+        self._update_result(checkpoint=step)
         spared = set()
         if train.best:  # a resume from any kept checkpoint needs the best one up to there
             for kept in checkpoints.steps_in(root)[-train.keep_last :]:

@@ -79,23 +79,23 @@ class Loop:
                 self._context.steps_done = self.step
                 self._evaluate_if_due()
                 if self._save_is_due():
-                    self._save()
+                    self._save(wait=self.step == self._last_step)
                 if self.step == self._last_step:
                     return
                 self._context.stop_point()
                 self._take_step()
         except StopRequestedError:
-            self._save()
+            self._save(wait=True)
             raise
 
     def _take_step(self) -> None:
         step, context = self.step + 1, self._context
         randomness.reseed(self._job.seed, "step", step, context.ranks.rank)
-        context.phase_seconds.clear()
         with self._traced(step), context.phase("step"):
             report = self._method.step(step)
         self.step = step
         record: Record = {"step": step, "split": "train"} | report.metrics | context.phase_seconds
+        context.phase_seconds.clear()
         record["peak_memory_gib"] = max(context.ranks.gather(hardware.peak_memory_gib(context.device)))
         if "tokens" in record:
             record["tokens_per_second"] = record["tokens"] / record["step_seconds"]
@@ -128,7 +128,9 @@ class Loop:
 
     def _evaluate(self, split: str) -> Report:
         randomness.reseed(self._job.seed, "evaluate", split, self._context.ranks.rank)
-        return self._method.evaluate(split)
+        report = self._method.evaluate(split)
+        self._context.phase_seconds.clear()  # they belong to no step
+        return report
 
     def _logged(self, split: str, step: int) -> dict[str, Any] | None:
         for record in self._evaluations:
@@ -148,10 +150,16 @@ class Loop:
         by_the_clock = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
         return (every is not None and self.step % every == 0) or self._context.ranks.any(by_the_clock)
 
-    def _save(self) -> None:
+    def _save(self, *, wait: bool) -> None:
+        """Without `wait` it takes as long as a copy of the state, unless the save before is still going."""
         if self._saved_step != self.step:
-            self._on_first(lambda: self._journal.save(self.step, self._evaluations))
+            with self._context.phase("save"):  # logged with the step that waited for it
+                self._on_first(self._journal.finish_saving)
+                state = tensors.snapshot(self._method.parts, keep=self._context.ranks.is_first, copy=not wait)
+                self._on_first(lambda: self._journal.start_saving(state, self.step, self._evaluations))
             self._saved_step, self._saved_at = self.step, time.monotonic()
+        if wait:
+            self._on_first(self._journal.finish_saving)
 
     def _finish(self) -> Outcome:
         best = self._best_step()

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import torch
 
 from trainer.engine.ranks import Ranks
+from trainer.engine.sharding import Shards
 from trainer.runs.records import Record
 
 
@@ -25,6 +26,7 @@ class Context:
     say: Callable[[str], None] = lambda text: None
     # Whether this rank has heard of a stop. Long work may poll it and give up early, before a `stop_point`.
     stop_requested: Callable[[], bool] = lambda: False
+    shards: Shards | None = None  # if the job asks for FSDP, and there are ranks to spread over
     # The engine sets these once the method is built.
     steps: int = 0
     steps_done: int = 0
@@ -73,7 +75,7 @@ class Report:
 
 
 class Stateful(Protocol):
-    """A part of a method that changes in training, and is the same on every rank."""
+    """A part of a method that changes in training, and is the same on every rank or sharded over them."""
 
     def state_dict(self) -> Mapping[str, torch.Tensor]: ...
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.method import Context
+from trainer.engine.sharding import as_part_of, is_sharded, local, part_for
 from trainer.errors import RlkError
 from trainer.spec.job import Extension, Job, OptimizerSettings
 
@@ -38,16 +39,24 @@ class Optimizer:
         self.parameters = {name: weight for name, weight in named_parameters if weight.requires_grad}
         self._settings = settings or job.optimizer
         self._job, self._context = job, context
-        self._inner = _build(self.parameters, self._settings, undecayed)
+        self._held = {name: local(weight) for name, weight in self.parameters.items()}
+        self._inner = _build(self._held, self._settings, undecayed)
         # The gradients are views of one buffer, so summing, clipping and clearing are one call each.
-        sizes = [weight.numel() for weight in self.parameters.values()]
+        # Those of sharded weights come last: FSDP has summed them already.
+        names = sorted(self.parameters, key=lambda name: is_sharded(self.parameters[name]))
+        sizes = [self._held[name].numel() for name in names]
         self.gradient = torch.zeros(sum(sizes), device=context.device)
-        for weight, part in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
+        for name, part in zip(names, self.gradient.split(sizes), strict=True):
+            weight, held = self.parameters[name], self._held[name]
             assert weight.dtype == torch.float32, "steps of 1e-6 would round away"
-            weight.grad = part.view_as(weight)
+            held.grad = part.view_as(held)
+            weight.grad = as_part_of(weight, held.grad)
+        self._unsharded = sum(each.numel() for each in self.parameters.values() if not is_sharded(each))
         self._loss = torch.zeros((), dtype=torch.float64, device=context.device)
 
     def backward(self, loss: Tensor) -> None:
+        if self._context.shards:
+            self._context.shards.announce_backward()
         loss.backward()
         self._loss += loss.detach()
         self._context.ranks.on_progress()
@@ -56,7 +65,10 @@ class Optimizer:
         """Update at the rate of training step `step`. Every rank gets the same figures, or the same error."""
         ranks = self._context.ranks
         loss = ranks.sum_(self._loss).item()
-        norm = _norm(ranks.sum_(self.gradient))
+        squares = _sum_of_squares(ranks.sum_(self.gradient[: self._unsharded]))
+        if self._context.shards:
+            squares += ranks.total(_sum_of_squares(self.gradient[self._unsharded :]))
+        norm = math.sqrt(squares)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise RlkError(
                 f"step {step}: the loss is {loss:g} and the gradient's norm is {norm:g}, so the weights were "
@@ -81,9 +93,9 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{slot}": value
-            for name, weight in self.parameters.items()
-            for slot, value in self._inner.state.get(weight, {}).items()
+            f"{name}/{slot}": as_part_of(self.parameters[name], value) if value.ndim else value
+            for name, held in self._held.items()
+            for slot, value in self._inner.state.get(held, {}).items()
             if value is not None
         }
 
@@ -93,17 +105,18 @@ class Optimizer:
         slots: dict[int, dict[str, Tensor]] = {}
         for key, value in state.items():
             name, _, slot = key.rpartition("/")
-            slots.setdefault(numbers[self.parameters[name]], {})[slot] = value.clone()
+            own = part_for(self.parameters[name], value) if value.ndim else value
+            slots.setdefault(numbers[self._held[name]], {})[slot] = own.clone()
         self._inner.load_state_dict(self._inner.state_dict() | {"state": slots})
 
 
-def _norm(vector: Tensor) -> float:
+def _sum_of_squares(vector: Tensor) -> float:
     # In pieces, since one fp32 sum over millions of squares loses digits.
-    return math.sqrt(torch.stack([piece @ piece for piece in vector.split(2**20)]).double().sum().item())
+    return torch.stack([piece @ piece for piece in vector.split(2**20)]).double().sum().item()
 
 
 def _build(
-    weights: Mapping[str, nn.Parameter], settings: OptimizerSettings, undecayed: Collection[str]
+    weights: Mapping[str, Tensor], settings: OptimizerSettings, undecayed: Collection[str]
 ) -> torch.optim.Optimizer:
     matrices = {name for name, weight in weights.items() if weight.ndim >= 2} - set(undecayed)
     groups = [

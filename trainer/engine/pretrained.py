@@ -51,9 +51,9 @@ class Source:
         except OSError:
             return GenerationConfig()
 
-    def language_model(self, device: torch.device, **options: Any) -> Any:
+    def language_model(self, device: torch.device) -> Any:
         auto_class = AutoModelForSeq2SeqLM if self.config().is_encoder_decoder else AutoModelForCausalLM
-        return self.model(auto_class, device, **options)
+        return self.model(auto_class, device)
 
     def model(
         self,

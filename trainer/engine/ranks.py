@@ -4,9 +4,10 @@ Every rank must make the same calls in the same order, also a rank with no rows 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +30,8 @@ class Ranks:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.on_progress = on_progress
+        self._offers: list[Callable[..., object]] = []
+        self._is_helping = False
         # Flags and Python objects travel between CPUs, so that they never wait for a GPU's queue.
         self._cpu_group: Any = None
         if self.size > 1 and device.type == "cuda":
@@ -62,7 +65,38 @@ class Ranks:
         start = self.rank * size + min(self.rank, extra)
         return items[start : start + size + (self.rank < extra)]
 
+    def offer(self, joining_in: Callable[..., object]) -> Callable[..., None]:
+        """For collective work that only some ranks come to. All ranks make the same offers, in order.
+
+        A rank calls the function returned before each piece of that work. The ranks that wait in any other
+        collective then call `joining_in` with the same arguments, and go back to waiting.
+        """
+        self._offers.append(joining_in)
+        return partial(self._announce, len(self._offers) - 1)
+
+    def withdraw_offers(self) -> None:
+        self._offers.clear()
+
+    def _announce(self, *work: Hashable) -> None:
+        if not self._is_helping:
+            self._agree(work)
+
+    def _help_the_others(self) -> None:
+        while self._offers and (work := self._agree(None)):
+            self._is_helping = True
+            self._offers[work[0]](*work[1:])
+            self._is_helping = False
+
+    def _agree(self, work: Any) -> Any:
+        announced = set(self._exchange(work)) - {None}
+        assert len(announced) <= 1, f"the ranks are out of step: {announced}"
+        return next(iter(announced), None)
+
     def gather(self, value: T) -> list[T]:
+        self._help_the_others()
+        return self._exchange(value)
+
+    def _exchange(self, value: T) -> list[T]:
         gathered = [value] * self.size
         if self.size > 1:
             with _peers():
@@ -90,6 +124,7 @@ class Ranks:
         The order of additions depends on how a tensor is cut into messages. DDP cuts differently after a
         process's first step, so a resumed run would round differently; these cuts never move.
         """
+        self._help_the_others()
         if self.size > 1:
             with _peers():
                 for bucket in tensor.view(-1).split(_BUCKET):

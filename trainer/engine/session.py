@@ -13,6 +13,7 @@ from trainer.engine.journal import Journal
 from trainer.engine.loop import Loop
 from trainer.engine.method import Context, Method, StopRequestedError
 from trainer.engine.ranks import PeerLostError, Ranks
+from trainer.engine.sharding import Shards
 from trainer.runs import provenance, records
 from trainer.runs.attempt import Attempt, Mark
 from trainer.runs.console import Console
@@ -94,7 +95,9 @@ class Session:
         settle("device", lambda: device.type)
         hardware.make_repeatable(device, settle("threads", lambda: hardware.choose_threads(device)))
         dtype = DTYPES[settle("precision", lambda: hardware.choose_precision(device))]
-        context = Context(ranks, dtype, self._say, self._stop_requested)
+        ranks.withdraw_offers()  # they hold the models of the stage before
+        shards = Shards(ranks) if job.train.sharding == "fsdp" and ranks.size > 1 else None
+        context = Context(ranks, dtype, self._say, self._stop_requested, shards)
         randomness.reseed(job.seed, "build")
         method = self._method_named(job.method)(job, context)
         train = job.train

@@ -22,7 +22,14 @@ HARMLESS = (
     "train.max_restarts",
 )
 # These change speed and rounding. The lock counts them as part of the environment.
-ROUNDING = ("train.micro_batch_size", "train.threads", "train.device", "sampling.batch_size")
+ROUNDING = (
+    "train.micro_batch_size",
+    "train.threads",
+    "train.device",
+    "train.sharding",
+    "sampling.batch_size",
+    "sampling.cuda_graphs",
+)
 LENGTH = ("train.steps", "train.epochs")
 
 

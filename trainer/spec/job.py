@@ -58,7 +58,7 @@ class TrainSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: Count | Literal["auto"] = "auto"
-    sharding: Literal["none"] = "none"
+    sharding: Literal["none", "fsdp"] = "none"
     from_checkpoint: FileRef | None = None
     save_every: Count | None = None
     save_every_minutes: Positive | None = 10
@@ -104,6 +104,7 @@ class Job(Section):
 
     # Settings that the user's choice gives to `first` too, where that has only a template's.
     shares_with_first: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    may_shard: ClassVar[bool] = False
 
     format: Literal[1] = 1
     method: str
@@ -135,6 +136,12 @@ class Job(Section):
     def _wandb_is_reported_to(self) -> Self:
         if any(self.wandb.model_dump().values()) and "wandb" not in self.report_to:
             raise ValueError("the `wandb` settings have no effect without `report_to: [wandb]`")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_sharded(self) -> Self:
+        if self.train.sharding != "none" and not self.may_shard:
+            raise ValueError(f"train.sharding: the method {self.method} keeps its model whole on each rank")
         return self
 
     def read_data(self) -> Mapping[str, Sequence[Mapping[str, Any]]]:

@@ -5,18 +5,19 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import dataset_info, snapshot_download
+from huggingface_hub import dataset_info, get_session, hf_hub_url, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
 from trainer.errors import InputError, RlkError
+from trainer.runs import files
 from trainer.spec import refs
 from trainer.spec.fields import ModelRef, Section, walk
-from trainer.spec.job import Job
+from trainer.spec.job import Job, ModelSettings
 from trainer.spec.sources import HubData
 from trainer.spec.yaml_io import dotted
 
@@ -49,6 +50,23 @@ def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str
         for setting, (name, section) in hub_models(job).items()
         if not setting.startswith(skip)
     }
+
+
+def read_config(model: ModelSettings) -> dict[str, Any]:
+    """A model's config.json, or nothing if it is out of reach. It waits for the hub only briefly."""
+    if model.name is None or refs.is_remote(model.name):
+        return {}
+    if folder := refs.local_path(model.name):
+        return files.read_json(folder / "config.json")
+    try:
+        cached = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+        if isinstance(cached, str):
+            return files.read_json(Path(cached))
+        url = hf_hub_url(model.name, "config.json", revision=model.revision)
+        answer = get_session().get(url, headers=build_hf_headers(), timeout=5, follow_redirects=True)
+        return dict(answer.raise_for_status().json())
+    except Exception:  # the hub's, or its HTTP client's
+        return {}
 
 
 def _commit_of(source: HubData) -> str:

@@ -6,10 +6,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import Cache
-from transformers.cache_utils import DynamicLayer
-
-from trainer.text.layout import PADDING, PROMPT, shared_mask
 
 
 @dataclass(frozen=True)
@@ -28,10 +24,15 @@ class Decoder(Protocol):
         """Read the prompts, and predict the first token of each of the G * K sequences."""
 
     def advance(self, tokens: Tensor) -> Output:
-        """Append [G * K] tokens, and predict the next."""
+        """Append a token to each sequence, and predict the next."""
 
-    def keep(self, groups: Tensor) -> None:
-        """Go on with these groups only, in this order. Beam search names a group more than once."""
+    def keep(self, sequences: Tensor) -> None:
+        """Go on with these sequences only, in this order. Beam search, with K = 1, may name one twice."""
+
+
+def stretch_on(device: torch.device) -> int:
+    """For how many tokens the shapes of a decode step stay the same, unless sequences leave."""
+    return 16 if device.type == "cpu" else 32
 
 
 def _left_padded(
@@ -49,11 +50,8 @@ def _last_of_each_row(ids: Tensor) -> Tensor:
     return torch.arange(1, rows + 1, device=ids.device) * width - 1
 
 
-class SharedDecoder:
-    """One row for each prompt, which is read once and has one copy of its keys and values.
-
-    Each step appends a token for every sibling to that row, under the mask of the shared layout.
-    """
+class PlainDecoder:
+    """A row for each sequence, with an ordinary mask and the model's own cache."""
 
     def __init__(
         self,
@@ -61,49 +59,14 @@ class SharedDecoder:
         prompts: Sequence[Sequence[int]],
         siblings: int,
         width: int,
-        new_tokens: int,
-        like: Tensor,
+        device: torch.device,
     ) -> None:
-        self._forward, self._siblings, self._dtype = forward, siblings, like.dtype
-        self._ids, real, self._positions = _left_padded(prompts, width, like.device)
-        taking_turns = torch.arange(1, siblings + 1, device=like.device).repeat(len(prompts), new_tokens - 1)
-        self._owners = torch.cat([torch.where(real, PROMPT, PADDING), taking_turns], dim=1)  # [G, T]
-        self._length = width
-        self._cache = Cache(layer_class_to_replicate=_RoomyLayer)
-
-    def start(self) -> Output:
-        output = self._run(self._ids, self._positions, _last_of_each_row(self._ids))
-        self._positions = self._positions[:, -1:].expand(-1, self._siblings)
-        return Output(*(part.repeat_interleave(self._siblings, 0) for part in (output.logits, output.hidden)))
-
-    def advance(self, tokens: Tensor) -> Output:
-        self._positions = self._positions + 1
-        self._length += self._siblings
-        everywhere = torch.arange(len(tokens), device=tokens.device)
-        return self._run(tokens.view(-1, self._siblings), self._positions, everywhere)
-
-    def keep(self, groups: Tensor) -> None:
-        self._owners, self._positions = self._owners[groups], self._positions[groups]
-        self._cache.batch_select_indices(groups)
-
-    def _run(self, ids: Tensor, positions: Tensor, predicting: Tensor) -> Output:
-        mask = shared_mask(self._owners[:, : self._length], ids.shape[1], self._dtype)
-        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
-        return self._forward(predicting, **inputs, cache=self._cache, use_cache=True)[0]
-
-
-class PlainDecoder:
-    """A row for each sequence, with an ordinary mask and the model's own cache."""
-
-    def __init__(
-        self, forward: Forward, prompts: Sequence[Sequence[int]], siblings: int, width: int, like: Tensor
-    ) -> None:
-        self._forward, self._siblings = forward, siblings
+        self._forward = forward
         repeated = [prompt for prompt in prompts for _ in range(siblings)]
-        self._ids, real, self._positions = _left_padded(repeated, width, like.device)
+        self._ids, real, self._positions = _left_padded(repeated, width, device)
         self._mask = real.long()
         self._cache: Any = None
-        self._live = torch.arange(len(repeated), device=like.device)
+        self._live = torch.arange(len(repeated), device=device)
 
     def start(self) -> Output:
         return self._run()
@@ -114,11 +77,11 @@ class PlainDecoder:
         self._mask = torch.cat([self._mask, torch.ones_like(self._ids)], dim=1)
         return self._run()
 
-    def keep(self, groups: Tensor) -> None:
+    def keep(self, sequences: Tensor) -> None:
         # Not every kind of cache can drop rows, so finished ones stay and only skip the head.
-        self._live = self._live.view(-1, self._siblings)[groups].flatten()
+        self._live = self._live[sequences]
         if len(self._live.unique()) < len(self._live):  # beams that fork need a row each
-            rows, self._live = self._live, torch.arange(len(self._live), device=groups.device)
+            rows, self._live = self._live, torch.arange(len(self._live), device=sequences.device)
             self._ids, self._positions, self._mask = self._ids[rows], self._positions[rows], self._mask[rows]
             self._cache.reorder_cache(rows)
 
@@ -127,37 +90,3 @@ class PlainDecoder:
         predicting = _last_of_each_row(self._ids)[self._live]
         output, self._cache = self._forward(predicting, **inputs, cache=self._cache, use_cache=True)
         return output
-
-
-class _RoomyLayer(DynamicLayer):
-    """One layer's keys and values with room to spare, so that a new token does not copy all earlier ones."""
-
-    keys: Any
-    values: Any
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
-        if start == 0:
-            self._room = [key_states[:, :, :0], value_states[:, :, :0]]
-        if end > self._room[0].shape[2]:
-            self._room = [_lengthened(old[:, :, :start], end + max(256, end // 4)) for old in self._room]
-        for room, new in zip(self._room, (key_states, value_states), strict=True):
-            room[:, :, start:end] = new
-        self.keys, self.values = (room[:, :, :end] for room in self._room)
-        self.is_initialized = True
-        return self.keys, self.values
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        end = self.get_seq_length()
-        self._room = [room[indices] for room in self._room]
-        self.keys, self.values = (room[:, :, :end] for room in self._room)
-
-
-def _lengthened(states: Tensor, length: int) -> Tensor:
-    rows, heads, used, size = states.shape
-    room = states.new_empty(rows, heads, length, size)
-    room[:, :, :used] = states
-    return room

@@ -1,14 +1,15 @@
 """The distribution over the next token. Sampling and scoring both use it, so they cannot disagree."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.text.head import Prediction
 from trainer.text.layout import Group, scored_flags
-from trainer.text.model import Policy
+from trainer.text.model import Scorer
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Tokens:
         if (scored := scored_flags(groups)) is not None:
             ids, mask = ids[scored], mask.index_put((mask,), scored)
         return cls(ids.to(device), mask.nonzero()[:, 1].to(device), mask.to(device))
+
+    def at(self, rows: slice) -> "Tokens":
+        """Some of them, to score. They cannot be `padded`."""
+        return replace(self, ids=self.ids[rows], offsets=self.offsets[rows])
 
     def padded(self, values: Tensor) -> Tensor:
         """[N] to [S, T], with zeros after each completion's end."""
@@ -59,11 +64,15 @@ class Distribution:
         """[N] the log-probability of each token. It has a first derivative only."""
         return _ChosenLogProb.apply(logits, tokens, self)
 
-    def score(self, model: Policy, groups: Sequence[Group]) -> Tensor:
+    def chosen(self, prediction: Prediction, tokens: Tokens) -> Tensor:
+        """[N] the same, without ever holding all the logits."""
+        return prediction.reduce(lambda logits, rows: self.log_probs(logits, tokens.at(rows)))
+
+    def score(self, model: Scorer, groups: Sequence[Group]) -> Tensor:
         """[S, T] the log-probability of each completion token under `model`."""
-        logits = model.predict(groups).logits
-        tokens = Tokens.of(groups, logits.device)
-        return tokens.padded(self.log_probs(logits, tokens))
+        prediction = model.predict(groups)
+        tokens = Tokens.of(groups, prediction.hidden.device)
+        return tokens.padded(self.chosen(prediction, tokens))
 
 
 class _ChosenLogProb(torch.autograd.Function):

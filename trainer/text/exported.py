@@ -24,7 +24,7 @@ class ExportedPolicy:
     ) -> None:
         """`steer` wraps the exported language model in the method's own policy."""
         self.task = task_of_export(job, context, folder, splits)
-        model = self.task.load_export()
+        model = self.task.load_frozen()
         self.policy: Policy = steer(self.task, model) if steer else model
 
     def evaluate(self, split: str) -> Report:

@@ -1,20 +1,11 @@
-"""Lay prompts and completions out as a batch for one forward pass.
+"""Prompts with their completions, and the plain way to lay them out for one forward pass."""
 
-The plain layout gives each completion a row with its own copy of the prompt. The shared layout puts a
-prompt once in a row, followed by several of its completions; a mask lets each see only the prompt and
-itself, and each one's positions continue from the prompt. The packed layout uses the same mask to fill
-rows with whole unrelated sequences, in place of padding. The model computes the same numbers in all three.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-
-PROMPT, PADDING = 0, -1  # a position's owner; completions are numbered from 1 in their row
-_PACKED_ROW = 128  # long enough to level rows of short sequences, and short enough for attention to be cheap
 
 
 @dataclass(frozen=True)
@@ -45,59 +36,25 @@ class Layout:
     predicting: Tensor  # [N] for each completion token, the flat position whose output predicts it
 
 
-def lay_out(groups: Sequence[Group], share: bool, device: torch.device, dtype: torch.dtype) -> Layout:
-    rows = [row for group in groups for row in _rows_of(group, share)]
-    width = max(len(row.prompt) + sum(len(completion) - 1 for completion in row.completions) for row in rows)
-    ids, positions, owners, predicting = [], [], [], []
-    for number, row in enumerate(rows):
-        start, length = number * width, len(row.prompt)
-        row_ids, row_positions, row_owners = list(row.prompt), list(range(length)), [PROMPT] * length
-        for owner, completion in enumerate(row.completions, 1):
-            fed = completion[:-1]  # nothing is predicted from the last token
-            predicting += [start + length - 1, *range(start + len(row_ids), start + len(row_ids) + len(fed))]
-            row_ids += fed
-            row_positions += range(length, length + len(fed))
-            row_owners += [owner] * len(fed)
-        padding = width - len(row_ids)
-        ids.append(row_ids + [0] * padding)
-        positions.append(row_positions + [0] * padding)
-        owners.append(row_owners + [PADDING] * padding)
-    owned = torch.tensor(owners, device=device)
-    is_shared = any(len(row.completions) > 1 for row in rows)
-    inputs = {
-        "input_ids": torch.tensor(ids, device=device),
-        "position_ids": torch.tensor(positions, device=device),
-        "attention_mask": shared_mask(owned, width, dtype) if is_shared else (owned != PADDING).long(),
-    }
-    return Layout(inputs, torch.tensor(predicting, device=device))
-
-
-def pack(groups: Sequence[Group], device: torch.device, dtype: torch.dtype) -> Layout:
+def in_rows(groups: Sequence[Group], device: torch.device) -> Layout:
+    """A row for each completion, with its own copy of the prompt. Nothing is predicted from a last token."""
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
-    sequences = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
-    lengths = [len(sequence) for sequence in sequences]
-    # Longest first into the emptiest row, which leaves the rows nearly level.
-    used = [0] * max(1, sum(lengths) // max(_PACKED_ROW, 2 * max(lengths)))
-    places = {}
-    for number in sorted(range(len(pairs)), key=lambda number: -lengths[number]):
-        row = used.index(min(used))
-        places[number] = (row, used[row])
-        used[row] += lengths[number]
-    width = max(used)
-    ids, positions, owners = ([[fill] * width for _ in used] for fill in (0, 0, PADDING))
-    predicting: list[int] = []
-    for number, (prompt, _) in enumerate(pairs):
-        (row, start), length = places[number], lengths[number]
-        span = slice(start, start + length)
-        ids[row][span], positions[row][span] = sequences[number], range(length)
-        owners[row][span] = [number + 1] * length
-        predicting += range(row * width + start + len(prompt) - 1, row * width + start + length)
-    inputs = {
-        "input_ids": torch.tensor(ids, device=device),
-        "position_ids": torch.tensor(positions, device=device),
-        "attention_mask": shared_mask(torch.tensor(owners, device=device), width, dtype),
-    }
-    return Layout(inputs, torch.tensor(predicting, device=device))
+    rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+    width = max(map(len, rows))
+    ids, real = right_padded(rows, width, device)
+    predicting = [
+        number * width + position
+        for number, (prompt, _) in enumerate(pairs)
+        for position in range(len(prompt) - 1, len(rows[number]))
+    ]
+    return Layout({"input_ids": ids, "attention_mask": real.long()}, torch.tensor(predicting, device=device))
+
+
+def right_padded(rows: Sequence[Sequence[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids, and whether each is real."""
+    ids = torch.tensor([list(row) + [0] * (width - len(row)) for row in rows], device=device)
+    lengths = torch.tensor([len(row) for row in rows], device=device)
+    return ids, torch.arange(width, device=device) < lengths[:, None]
 
 
 def scored_flags(groups: Sequence[Group]) -> Tensor | None:
@@ -105,24 +62,3 @@ def scored_flags(groups: Sequence[Group]) -> Tensor | None:
     if all(group.scored is None for group in groups):
         return None
     return torch.tensor([flag for group in groups for flags in group.flags() for flag in flags])
-
-
-def shared_mask(owners: Tensor, queries: int, dtype: torch.dtype) -> Tensor:
-    """[R, T] owners to the additive mask [R, 1, queries, T] of the last `queries` positions."""
-    length = owners.shape[1]
-    keys = owners[:, None, :]
-    visible = (keys == PROMPT) | (keys == owners[:, length - queries :, None])
-    visible = visible.tril(length - queries)
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
-
-
-def _rows_of(group: Group, share: bool) -> Iterator[Group]:
-    """Attention costs the square of a row's length, so a row takes only so many completion tokens."""
-    room = max(512, 2 * len(group.prompt)) if share else 0
-    row: list[Sequence[int]] = []
-    for completion in group.completions:
-        if row and sum(map(len, row)) + len(completion) > room:
-            yield Group(group.prompt, row)
-            row = []
-        row.append(completion)
-    yield Group(group.prompt, row)

@@ -1,130 +1,123 @@
 """A causal or encoder-decoder model, with the two things that RL asks of it: score, and decode."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainer.engine.sharding import Shards
 from trainer.text import seq2seq
-from trainer.text.decoding import Decoder, Output, PlainDecoder, SharedDecoder
-from trainer.text.layout import Group, lay_out, pack, scored_flags
+from trainer.text.decoding import Decoder, Output, PlainDecoder
+from trainer.text.head import Head, Prediction, is_separable
+from trainer.text.layout import Group, in_rows, scored_flags
+from trainer.text.sharded_copy import ShardedCopy
+from trainer.text.shared_decoder import SharedDecoder
+from trainer.text.tiles import in_one_row
 from trainer.text.working_copy import WorkingCopy
 
 
-class Policy(Protocol):
-    """What a task needs of a model. A method steers decoding by wrapping a `LanguageModel` in one."""
+class Scorer(Protocol):
+    def predict(self, groups: Sequence[Group]) -> Prediction: ...
 
-    def predict(self, groups: Sequence[Group]) -> Output: ...
+
+class Policy(Scorer, Protocol):
+    """What a task needs of a model. A method steers decoding by wrapping a `LanguageModel` in one."""
 
     def decoder(
         self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
     ) -> Decoder: ...
 
 
-class LanguageModel:
-    """`master` holds the fp32 weights that are trained, saved and exported; `module` computes."""
+@dataclass(frozen=True)
+class Execution:
+    """How a model computes. None of it changes the maths."""
 
-    def __init__(self, master: Any, dtype: torch.dtype, *, shares_prefix: bool) -> None:
-        self.master, self.shares_prefix = master, shares_prefix
-        self._copy = None if dtype == torch.float32 else WorkingCopy(master, dtype)
-        self.module = self._copy.module if self._copy else master
+    dtype: torch.dtype = torch.float32
+    shares_prefix: bool = False  # the fast path
+    cuda_graphs: bool = False
+    shards: Shards | None = None
+
+
+class LanguageModel:
+    """`master` is the fp32 model that is trained, saved and exported; `module` computes."""
+
+    def __init__(self, master: Any, execution: Execution) -> None:
+        self.execution, self.is_seq2seq = execution, bool(master.config.is_encoder_decoder)
+        self.vocabulary, self.hidden_size = master.get_output_embeddings().weight.shape
+        self._head_is_separable = is_separable(master)
+        dtype, shards, planned = execution.dtype, execution.shards, execution.shares_prefix
+        self._copy = (
+            ShardedCopy(master, dtype, shards, self._idle_pass, planned=planned)
+            if shards
+            else WorkingCopy(master, dtype, planned=planned)
+        )
+        self.module, self.device = self._copy.module, self._copy.device
 
     @classmethod
-    def frozen(cls, master: Any, dtype: torch.dtype, *, shares_prefix: bool) -> "LanguageModel":
+    def frozen(cls, master: Any, execution: Execution) -> "LanguageModel":
         """A model that is never trained, and so keeps only the weights that it computes with."""
-        model = cls(master.requires_grad_(False), dtype, shares_prefix=shares_prefix)
-        model.master, model._copy = model.module, None
+        model = cls(master.requires_grad_(False), execution)
+        model._copy.freeze()
         return model
 
+    @property
+    def master(self) -> Any:
+        return self._copy.master
+
+    def named_parameters(self, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
+        """The fp32 weights, or this rank's shards of them."""
+        return ((prefix + name, weight) for name, weight in self._copy.weights.items())
+
     def refresh(self, *, frozen_too: bool = False) -> None:
-        """Call after the master weights change."""
-        if self._copy:
-            self._copy.refresh(frozen_too=frozen_too)
+        """Call on every rank after the weights change."""
+        self._copy.refresh(frozen_too=frozen_too)
 
-    def predict(self, groups: Sequence[Group], *, logits: bool = True, packed: bool = False) -> Output:
-        """The output before each scored completion token, for all completions end to end.
-
-        Without `logits` the head does no work, and the output's logits have no rows. `packed` suits
-        groups of one completion and of unlike lengths; a model that takes no custom mask is padded anyway.
-        """
-        like = self._head.weight
-        if self.is_seq2seq:
-            layout = seq2seq.lay_out(self.module, groups)
-        elif packed and self.shares_prefix:
-            layout = pack(groups, like.device, like.dtype)
-        else:
-            layout = lay_out(groups, self.shares_prefix, like.device, like.dtype)
-        scored = scored_flags(groups)
-        predicting = layout.predicting if scored is None else layout.predicting[scored.to(like.device)]
-        return self._forward(predicting, logits, **layout.inputs, use_cache=False)[0]
+    def predict(self, groups: Sequence[Group]) -> Prediction:
+        """The state before each scored completion token, for all completions end to end."""
+        hidden, logits = self._copy.run(partial(self._read, groups))
+        if not self._head_is_separable:
+            return Prediction(hidden, logits.__getitem__, self.vocabulary)
+        head = Head(self.module)
+        return Prediction(hidden, lambda rows: head(hidden[rows]), self.vocabulary)
 
     def decoder(
-        self,
-        prompts: Sequence[Sequence[int]],
-        siblings: int,
-        width: int,
-        new_tokens: int,
-        *,
-        logits: bool = True,
+        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
     ) -> Decoder:
-        forward = partial(self._forward, logits=logits)
+        module = self._copy.to_decode()
         if self.is_seq2seq:
-            return seq2seq.Seq2SeqDecoder(forward, self.module, prompts, siblings, width)
-        if self.shares_prefix:
-            return SharedDecoder(forward, prompts, siblings, width, new_tokens, self._head.weight)
-        return PlainDecoder(forward, prompts, siblings, width, self._head.weight)
+            return seq2seq.Seq2SeqDecoder(partial(_forward, module), module, prompts, siblings, width)
+        if not self.execution.shares_prefix:
+            return PlainDecoder(partial(_forward, module), prompts, siblings, width, self.device)
+        shape, graphs = (siblings, width, new_tokens), self.execution.cuda_graphs
+        return SharedDecoder(module.base_model, Head(module), prompts, *shape, cuda_graphs=graphs)
 
-    @property
-    def is_seq2seq(self) -> bool:
-        return bool(self.master.config.is_encoder_decoder)
+    def _read(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
+        """The hidden states, and their logits if the head cannot run apart."""
+        if self.is_seq2seq:
+            layout = seq2seq.lay_out(self.module, groups)
+        else:
+            layout = (in_one_row if self.execution.shares_prefix else in_rows)(groups, self.device)
+        scored = scored_flags(groups)
+        predicting = layout.predicting if scored is None else layout.predicting[scored.to(self.device)]
+        wanted = not self._head_is_separable
+        output, _ = _forward(self.module, predicting, wanted, **layout.inputs, use_cache=False)
+        return output.hidden, output.logits
 
-    @property
-    def hidden_size(self) -> int:
-        return self._head.weight.shape[1]
-
-    @property
-    def _head(self) -> Any:
-        return self.module.get_output_embeddings()
-
-    def _forward(self, predicting: Tensor, logits: bool, **inputs: Any) -> tuple[Output, Any]:
-        """Positions are picked at the head's input, so what the model does to its logits still applies."""
-        picked = []
-
-        def pick(head: Any, arguments: tuple[Tensor]) -> Tensor:
-            picked.append(arguments[0].flatten(0, 1).index_select(0, predicting))
-            return picked[0][None] if logits else picked[0][None, :0]
-
-        with self._head.register_forward_pre_hook(pick):
-            result = self.module(**inputs)
-        return Output(result.logits.squeeze(0), picked[0]), getattr(result, "cache", None)
+    def _idle_pass(self) -> Tensor:
+        return self.predict([Group([0], [[0]])]).logits.sum()
 
 
-def why_not_shared(master: Any, longest: int) -> str | None:
-    """Why this fp32 model must take the plain path for sequences of up to `longest` tokens, if it must."""
-    config = master.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    if window and window < longest:
-        return f"it attends within a window of {window} tokens"
-    if "local" in getattr(config, "attention_layers", ()):
-        return "it has local attention layers"
-    if {"linear_attention", "mamba", "conv"} & set(getattr(config, "layer_types", None) or ()):
-        return "it has recurrent layers"
-    try:
-        agrees = _shared_path_agrees(master)
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        return f"it does not take a custom attention mask ({type(error).__name__})"
-    return None if agrees else "it gives other logits when completions share a prompt"
+def _forward(module: Any, predicting: Tensor, logits: bool = True, **inputs: Any) -> tuple[Output, Any]:
+    """Positions are picked at the head's input, so what the model does to its logits still applies."""
+    picked = []
 
+    def pick(head: Any, arguments: tuple[Tensor]) -> Tensor:
+        picked.append(arguments[0].flatten(0, 1).index_select(0, predicting))
+        return picked[0][None] if logits else picked[0][None, :0]
 
-@torch.no_grad()
-def _shared_path_agrees(master: Any) -> bool:
-    shared, plain = (LanguageModel(master, torch.float32, shares_prefix=share) for share in (True, False))
-    groups = [Group([1, 2, 3], [[3, 1], [2, 3]]), Group([2], [[1, 1], [3, 2]])]
-    decoder = shared.decoder([group.prompt for group in groups], siblings=2, width=3, new_tokens=2)
-    firsts = torch.tensor([3, 2, 1, 3], device=master.device)
-    decoded = torch.stack([decoder.start().logits, decoder.advance(firsts).logits], dim=1).flatten(0, 1)
-    expected = plain.predict(groups).logits.log_softmax(-1)
-    candidates = (shared.predict(groups).logits, decoded)
-    return all(torch.allclose(logits.log_softmax(-1), expected, atol=2e-3, rtol=0) for logits in candidates)
+    with module.get_output_embeddings().register_forward_pre_hook(pick):
+        result = module(**inputs)
+    return Output(result.logits.squeeze(0), picked[0]), getattr(result, "cache", None)

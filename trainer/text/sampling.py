@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from trainer.text.decoding import Decoder, Output
+from trainer.text.decoding import Decoder, stretch_on
 from trainer.text.distribution import Distribution
 
 
@@ -20,28 +19,21 @@ class Completion:
     stopped: bool
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What a method may consult to change the scores of the next token."""
-
-    output: Output
-    offset: int
-    sequences: Tensor  # [N] which of the sequences the rows are; finished groups have left
-    drawn: Tensor  # [S, offset] every sequence's tokens so far
-
-
 @torch.no_grad()
 def sample(
     decoder: Decoder,
     distribution: Distribution,
     generators: Sequence[np.random.Generator],
-    siblings: int,
     new_tokens: int,
     *,
-    adjust: Callable[[Tensor, Turn], Tensor] | None = None,
+    adjust: Callable[[Tensor], Tensor] | None = None,
     give_up: Callable[[], bool] = lambda: False,
+    look_every: int | None = None,
 ) -> list[Completion]:
-    """Draw one completion with each generator; each run of `siblings` generators belongs to one prompt."""
+    """Draw a completion for each of the decoder's sequences, each with its own generator.
+
+    Finished sequences leave after each `look_every` tokens. Only that look makes the host wait for a GPU.
+    """
     output = decoder.start()
     device, count = output.logits.device, len(generators)
     noise = _Noise(generators, output.logits.shape[1], new_tokens, device)
@@ -51,20 +43,24 @@ def sample(
     lengths = torch.zeros(count, dtype=torch.long, device=device)
     stopped = torch.zeros(count, dtype=torch.bool, device=device)
     live = torch.arange(count, device=device)
+    look_every = look_every or (1 if device.type == "cpu" else stretch_on(device))
     for offset in range(new_tokens):
         scores = distribution.scores(output.logits, torch.full_like(live, offset))
         if adjust:
-            scores = adjust(scores, Turn(output, offset, live, ids[:, :offset]))
+            scores = adjust(scores)
         tokens, log_probs[live, offset] = draw(scores, noise.at(offset)[live])
         ids[live, offset] = tokens
         lengths[live] += ~stopped[live]
-        stopped[live] |= torch.isin(tokens, stop_ids)
-        going = (~stopped[live].view(-1, siblings).all(1)).nonzero()[:, 0]
-        if len(going) == 0 or offset + 1 == new_tokens or give_up():
+        stopped[live] |= (tokens[:, None] == stop_ids).any(1)
+        if offset + 1 == new_tokens or give_up():
             break
-        if len(going) * siblings < len(live):
-            decoder.keep(going)
-            live, tokens = (part.view(-1, siblings)[going].flatten() for part in (live, tokens))
+        if (offset + 1) % look_every == 0:
+            going = (~stopped[live]).nonzero()[:, 0]
+            if len(going) == 0:
+                break
+            if len(going) < len(live):
+                decoder.keep(going)
+                live, tokens = live[going], tokens[going]
         output = decoder.advance(tokens)
     rows = zip(ids.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
     return [Completion(row[:length], scores[:length], done) for row, scores, length, done in rows]
@@ -78,13 +74,16 @@ def draw(scores: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     would need one, but there any rounding in the logits moves every boundary, and flips most rare tokens.
     Here a token flips only when two contenders are within the rounding of each other.
     """
-    side = noise.shape[-1]
+    side, vocabulary = noise.shape[-1], scores.shape[1]
     probabilities = scores.softmax(-1)
-    blocks = pad(probabilities, (0, side * side - scores.shape[1])).view(-1, side, side)
-    block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
-    rows = torch.arange(len(scores), device=scores.device)
-    inside = (blocks[rows, block] / noise[:, 1]).argmax(-1)
-    return block * side + inside, blocks[rows, block, inside].log()
+    whole = (vocabulary - 1) // side * side  # the last block may be short
+    blocks = probabilities[:, :whole].unflatten(1, (whole // side, side))
+    sums = torch.cat([blocks.sum(-1), probabilities[:, whole:].sum(-1, keepdim=True)], dim=1)
+    block = (sums / noise[:, 0, : sums.shape[1]]).argmax(-1, keepdim=True)
+    members = block * side + torch.arange(side, device=scores.device)
+    chances = probabilities.gather(1, members.clamp(max=vocabulary - 1)) * (members < vocabulary)
+    inside = (chances / noise[:, 1]).argmax(-1, keepdim=True)
+    return members.gather(1, inside)[:, 0], chances.gather(1, inside)[:, 0].log()
 
 
 class _Noise:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.text.decoding import Forward, Output
-from trainer.text.layout import Group, Layout
+from trainer.text.layout import Group, Layout, right_padded
 
 
 def lay_out(module: Any, groups: Sequence[Group]) -> Layout:
@@ -40,22 +40,14 @@ class Seq2SeqDecoder:
         output, self._cache = self._forward(everywhere, **inputs, cache=self._cache, use_cache=True)
         return output
 
-    def keep(self, groups: Tensor) -> None:
-        rows = torch.arange(len(self._mask), device=groups.device).view(-1, self._siblings)[groups].flatten()
-        self._states, self._mask = self._states[rows], self._mask[rows]
-        self._cache.batch_select_indices(rows)
+    def keep(self, sequences: Tensor) -> None:
+        self._states, self._mask = self._states[sequences], self._mask[sequences]
+        self._cache.batch_select_indices(sequences)
 
 
 def start_id(module: Any) -> int:
     configured = getattr(module.config, "decoder_start_token_id", None)
     return module.generation_config.decoder_start_token_id if configured is None else configured
-
-
-def right_padded(rows: Sequence[Sequence[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids, and whether each is real."""
-    ids = torch.tensor([list(row) + [0] * (width - len(row)) for row in rows], device=device)
-    lengths = torch.tensor([len(row) for row in rows], device=device)
-    return ids, torch.arange(width, device=device) < lengths[:, None]
 
 
 def _read(module: Any, prompts: Sequence[Sequence[int]], width: int, owners: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -122,6 +123,7 @@ class SamplingSettings(Section):
     temperature: Positive = 1.0
     batch_size: Count = 128
     share_prefix: bool = True
+    cuda_graphs: bool = False
 
     @model_validator(mode="after")
     def _lengths_are_in_order(self) -> Self:
@@ -154,6 +156,21 @@ class EvaluationSettings(Section):
         return least, self.max_new_tokens or sampling.max_new_tokens
 
 
+@dataclass(frozen=True)
+class Load:
+    """What a method keeps in memory, for `Sizing`."""
+
+    trained: int = 1  # models with an optimiser
+    delayed: int = 0  # fp32 copies that decode beside the policy
+    reference: bool = False
+    vectors: int = 0  # as long as the trained weights
+    q_heads: int = 0
+    head_width: int | None = None
+    activations: int = 1  # in multiples of one model's pass
+    samples: bool = False  # whether a step decodes
+    siblings: int = 1
+
+
 class TextJob(Job):
     """A job whose model completes prompts."""
 
@@ -161,6 +178,8 @@ class TextJob(Job):
     empty_prompts: ClassVar[bool] = False
     # Whether there is something to train with the whole language model frozen.
     has_own_heads: ClassVar[bool] = False
+    may_shard: ClassVar[bool] = True
+    may_recompute: ClassVar[bool] = True
 
     model: TextModelSettings
     data: DataSettings
@@ -188,6 +207,8 @@ class TextJob(Job):
             raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
         if self.model.trainable_layers == 0 and not self.has_own_heads:
             raise ValueError("model.trainable_layers: 0 leaves nothing to train")
+        if self.model.gradient_checkpointing and not self.may_recompute:
+            raise ValueError(f"model.gradient_checkpointing: the method {self.method} needs its activations")
         least, most = self.evaluation.lengths(self.sampling)
         if least > most:
             raise ValueError(
@@ -195,6 +216,9 @@ class TextJob(Job):
                 "set evaluation.min_new_tokens and evaluation.max_new_tokens"
             )
         return self
+
+    def load(self) -> Load:
+        return Load(reference=self.evaluates_against_its_start())
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
         from_train = split == "val" and isinstance(self.data.val, float)

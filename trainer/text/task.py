@@ -8,26 +8,29 @@ import torch
 
 from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
-from trainer.engine import randomness
+from trainer.engine import hardware, randomness
 from trainer.engine.method import Context, Report
 from trainer.engine.pretrained import Source
 from trainer.rewards.weighted import mean
 from trainer.runs.records import Record
 from trainer.text import rewards
 from trainer.text.alarms import Alarms
+from trainer.text.architecture import Architecture
 from trainer.text.codec import Codec
 from trainer.text.episodes import Episode, Example, group_of, summarise
 from trainer.text.layout import Group
 from trainer.text.metrics import Metrics
-from trainer.text.metrics.likelihood import Evaluation, tokens_per_pass
-from trainer.text.model import LanguageModel, Policy, why_not_shared
+from trainer.text.metrics.likelihood import Evaluation
+from trainer.text.model import Execution, LanguageModel, Policy, Scorer
 from trainer.text.order import Order
 from trainer.text.prompts import check_prompt, is_chat
 from trainer.text.references import references_of
 from trainer.text.rewards.batch import Batch
 from trainer.text.sampling import Completion
 from trainer.text.score_settings import PerplexitySettings
+from trainer.text.self_check import why_not_shared
 from trainer.text.settings import EvaluationSettings, TextJob
+from trainer.text.sizing import TOKENS_PER_PASS, Sizing
 from trainer.text.tuning import TunedModel
 from trainer.text.writing import Writer
 
@@ -65,32 +68,34 @@ class Task:
         if job.metrics and not job.eval_splits():
             context.say("the job has no val or test data, so its metrics are not computed")
         self._alarms = Alarms(job, context)
-        self._shares_prefix: bool | None = None
-        self._reference: LanguageModel | None = None
+        self._execution: Execution | None = None
+        self._reference: Scorer | None = None
 
-    def sequences_per_pass(self) -> int:
-        """A micro-batch of about 4,096 tokens on a GPU and 2,560 on a CPU."""
-        return max(1, tokens_per_pass(self._context) // self.longest)
-
-    def load_policy(self, *, eager: bool = False, prepare: Callable[[Any], None] | None = None) -> TunedModel:
-        """A new copy of the starting model to train. Only `eager` attention has a second derivative."""
-        master = self._load(self._source, **({"attn_implementation": "eager"} if eager else {}))
-        shares_prefix = self._can_share_prefix(master)
-        policy = TunedModel(
-            master, self._context.dtype, self._job.model, shares_prefix=shares_prefix, prepare=prepare
+    def micro_batch_size(self, policy: LanguageModel, longest: int | None = None) -> int:
+        """The largest that is of use and, by estimate, fits. `longest` is that of the training sequences."""
+        context, longest = self._context, longest or self.longest
+        model = Architecture.of(policy.master.config.to_dict())
+        if model is None:
+            return max(1, TOKENS_PER_PASS[context.device.type] // longest)
+        sizing = Sizing(
+            self._job, model, longest, context.ranks.size, context.device.type, context.dtype.itemsize
         )
+        return max(1, sizing.fitting(hardware.capacity(context.device)))
+
+    def load_policy(self, prepare: Callable[[Any], None] | None = None) -> TunedModel:
+        """A new copy of the starting model to train."""
+        master = self._load(self._source)
+        policy = TunedModel(master, self._execution_of(master), self._job.model, prepare=prepare)
         self._reference = self._reference or policy.as_it_started()
         return policy
 
-    def load_export(self) -> LanguageModel:
-        master = self._load(self._source)
-        return LanguageModel.frozen(master, self._context.dtype, shares_prefix=self._can_share_prefix(master))
+    def load_frozen(self, source: Source | None = None) -> LanguageModel:
+        master = self._load(source or self._source)
+        return LanguageModel.frozen(master, self._execution_of(master))
 
-    def load_reference(self) -> LanguageModel:
+    def load_reference(self) -> Scorer:
         """Always the job's starting weights, whatever checkpoint the policy goes on to load."""
-        if self._reference is None:
-            master, shares_prefix = self._load(self._start), bool(self._shares_prefix)
-            self._reference = LanguageModel.frozen(master, self._context.dtype, shares_prefix=shares_prefix)
+        self._reference = self._reference or self.load_frozen(self._start)
         return self._reference
 
     def batch(self, step: int, refill: int = 0) -> list[Example]:
@@ -207,19 +212,25 @@ class Task:
         groups = (group for split in self._references.values() for group in split)
         return max([written, *(len(group.prompt) + max(map(len, group.completions)) for group in groups)])
 
-    def _load(self, source: Source, **options: Any) -> Any:
+    def _load(self, source: Source) -> Any:
+        """A model that is to be sharded goes to the device a block at a time, so it need never fit whole."""
+        device = torch.device("cpu") if self._context.shards else self._context.device
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
             torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
-            return source.language_model(self._context.device, **options)
+            return source.language_model(device)
 
-    def _can_share_prefix(self, master: Any) -> bool:
-        if self._shares_prefix is None:
-            self._shares_prefix = self._job.sampling.share_prefix and not master.config.is_encoder_decoder
+    def _execution_of(self, master: Any) -> Execution:
+        """The first model decides for all, since they are copies of one."""
+        if self._execution is None:
+            sampling, context = self._job.sampling, self._context
+            shares = sampling.share_prefix and not master.config.is_encoder_decoder
             longest = self.longest if self._knows_longest else _ANY_LENGTH
-            if self._shares_prefix and (reason := why_not_shared(master, longest)):
-                self._context.say(f"taking the slower plain path for {self._source.name}: {reason}")
-                self._shares_prefix = False
-        return self._shares_prefix
+            if shares and (reason := why_not_shared(master, longest)):
+                context.say(f"taking the slower plain path for {self._source.name}: {reason}")
+                shares = False
+            shares = not context.ranks.any(not shares)
+            self._execution = Execution(context.dtype, shares, sampling.cuda_graphs, context.shards)
+        return self._execution
 
     def _play(
         self, policy: Policy, writer: Writer, batch: Sequence[Example], siblings: int, key: Key, first: int

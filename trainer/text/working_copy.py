@@ -1,19 +1,30 @@
-"""A bf16 copy of a model to compute with, tied to the fp32 weights that are trained.
+"""The copy of a model that computes, tied to the fp32 weights that are trained.
 
-Autocast would convert every weight again for each decoded token. The copy is converted once a step, and
-hands each gradient over to its fp32 weight as soon as it is made.
+In fp32 it shares those weights. In bf16, autocast would convert every weight again for each decoded token;
+the copy is converted once a step, and hands each gradient over to its fp32 weight as soon as it is made.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from trainer.text import cpu_attention
+from trainer.text import attention
+from trainer.text.prepacked import prepack
+
+T = TypeVar("T")
+
+
+def copy_of(model: Any, weight_for: Callable[[nn.Parameter], nn.Parameter], *, planned: bool = False) -> Any:
+    """Buffers are copied as they are: rotary frequencies must stay in fp32."""
+    made = copy.deepcopy(model, {id(weight): weight_for(weight) for weight in model.parameters()})
+    if planned:
+        made.set_attn_implementation(attention.NAME)
+    return made
 
 
 @dataclass
@@ -31,52 +42,80 @@ class _Link:
             working.copy_(master - mean_row)
 
     def hand_over(self, working: Tensor) -> None:
-        assert working.grad is not None
+        gradient, working.grad = working.grad, None
+        assert gradient is not None
         if self.master.grad is None:
             self.master.grad = torch.zeros_like(self.master)
-        for total, part in _in_pieces(self.master.grad, working.grad):
+        if gradient.is_sparse:
+            self.master.grad.index_add_(0, gradient._indices()[0], gradient._values().float())
+            return
+        for total, part in _in_pieces(self.master.grad, gradient):
             total.add_(part)
-        working.grad = None
 
 
 class WorkingCopy:
-    def __init__(self, master: Any, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, master: Any, dtype: torch.dtype, *, planned: bool) -> None:
+        self.master, self.device, self._dtype = master, master.device, dtype
+        self.weights = dict(master.named_parameters())
         self._links: list[_Link] = []
-        # Buffers are copied as they are: rotary frequencies must stay in fp32.
-        self.module = copy.deepcopy(
-            master, {id(weight): self._link(weight) for weight in master.parameters()}
-        )
-        if master.config.model_type == "gpt2":
-            self._tune_gpt2(master)
-        is_fused = master.config._attn_implementation == "sdpa"
-        if master.device.type == "cpu" and is_fused and not master.config.is_encoder_decoder:
-            self.module.set_attn_implementation(cpu_attention.NAME)
+        is_exact = dtype == torch.float32
+        self.module = copy_of(master, (lambda weight: weight) if is_exact else self._link, planned=planned)
+        if not is_exact:
+            self._tune()
+        self._prepacked = prepack(self.module)
         self.refresh(frozen_too=True)
+
+    def run(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def to_decode(self) -> Any:
+        return self.module
+
+    def to_export(self) -> dict[str, nn.Parameter]:
+        return self.weights
+
+    def freeze(self) -> None:
+        """Keep only the weights that it computes with."""
+        if self._links:
+            self.master, self.weights, self._links = self.module, {}, []
 
     @torch.no_grad()
     def refresh(self, *, frozen_too: bool) -> None:
         for link in self._links:
             if frozen_too or link.master.requires_grad:
                 link.refresh()
+        for each in self._prepacked:
+            if frozen_too or any(layer.weight.requires_grad for layer in each.layers):
+                each.forget()
 
     def _link(self, master: nn.Parameter, *, centred: bool = False) -> nn.Parameter:
         working = nn.Parameter(torch.empty_like(master, dtype=self._dtype), master.requires_grad)
-        link = _Link(master, working, centred)
-        if master.requires_grad:
-            working.register_post_accumulate_grad_hook(link.hand_over)
-        self._links.append(link)
-        return working
+        self._links.append(_Link(master, working, centred))
+        return _handing_over(working, self._links[-1])
 
-    def _tune_gpt2(self, master: Any) -> None:
+    def _tune(self) -> None:
+        embedding = self.module.get_input_embeddings()
+        if isinstance(embedding, nn.Embedding) and self.device.type == "cpu":
+            # A pass reads few rows, so their gradient is sparse. A tied head keeps a dense one of its own.
+            link = next(link for link in self._links if link.working is embedding.weight)
+            alias = nn.Parameter(link.working.data, link.master.requires_grad)
+            embedding.weight, embedding.sparse = _handing_over(alias, link), True
+        if self.master.config.model_type != "gpt2":
+            return
         for parent in list(self.module.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, NewGELUActivation):
                     setattr(parent, name, nn.GELU(approximate="tanh"))  # the same function in one kernel
         # GPT-2's logits lie near -100, where bf16 is coarse. Taking the mean row from the head moves them
         # to 0 and changes neither the softmax nor, as its gradient sums to 0 over the rows, the gradient.
-        if (head := master.get_output_embeddings()) is not None:
-            self.module.get_output_embeddings().weight = self._link(head.weight, centred=True)
+        head = self.master.get_output_embeddings()
+        self.module.get_output_embeddings().weight = self._link(head.weight, centred=True)
+
+
+def _handing_over(working: nn.Parameter, link: _Link) -> nn.Parameter:
+    if working.requires_grad:
+        working.register_post_accumulate_grad_hook(link.hand_over)
+    return working
 
 
 def _in_pieces(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from trainer.text import beams
 from trainer.text.codec import Codec
 from trainer.text.distribution import Distribution
 from trainer.text.model import Policy
-from trainer.text.sampling import Completion, Turn, sample
+from trainer.text.sampling import Completion, sample
 from trainer.text.settings import EvaluationSettings, SamplingSettings
 
 
@@ -43,14 +43,13 @@ class Writer:
                 decoder,
                 self.distribution,
                 generators,
-                siblings,
                 new_tokens,
                 adjust=self._narrow,
                 give_up=give_up,
             )
         return [self._until_stop(completion) for completion in found]
 
-    def _narrow(self, scores: Tensor, turn: Turn) -> Tensor:
+    def _narrow(self, scores: Tensor) -> Tensor:
         if self._changes.temperature == 0:
             return torch.full_like(scores, -torch.inf).scatter_(1, scores.argmax(1, keepdim=True), 0.0)
         if self._changes.top_k:

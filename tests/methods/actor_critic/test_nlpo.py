@@ -78,7 +78,7 @@ def test_four_steps_equal_two_a_restart_and_two_more(project):
 @pytest.mark.parametrize("decoding", ["{beams: 3}", "{temperature: 0}", "{temperature: 2}"])
 def test_evaluation_decodes_under_the_mask(project, decoding):
     method = build("nlpo.yaml", f"evaluation={decoding}")
-    method.policy.master.lm_head.weight = torch.nn.Parameter(-method.policy.master.lm_head.weight)
+    method.policy.module.lm_head.weight = torch.nn.Parameter(-method.policy.master.lm_head.weight)
     examples, samples = method.task.examples["val"], method.evaluate("val").samples
     groups = [
         Group(each.ids, [sample["completion_ids"]]) for each, sample in zip(examples, samples, strict=True)

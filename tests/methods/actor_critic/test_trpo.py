@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parameters_to_vector
 
 from tests.support.running import build
@@ -19,7 +20,9 @@ def test_fisher_product_is_the_hessian_of_the_kl(project, model):
     settings = (f"model.name=models/{model}", "train.batch_size=3")
     method = build("trpo.yaml", *settings, micro_batch_size=2)
     batch, vector = batch_of(method), torch.randn_like(method.flat.gradient)
-    scores = method.task.distribution.scores(method.policy.predict(batch.groups).logits, batch.tokens.offsets)
+    with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
+        logits = method.policy.predict(batch.groups).logits
+    scores = method.task.distribution.scores(logits, batch.tokens.offsets)
     scores, weights = scores.clamp(min=-1e4), list(method.policy.master.parameters())
     kl = maths.exact_kl(scores, scores.detach()).mean()
     slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, weights, create_graph=True)])

@@ -13,7 +13,7 @@ from trainer.errors import InputError
 from trainer.methods.ilql import maths
 from trainer.methods.ilql.trajectories import TrainingSet, trajectory_of
 from trainer.text.codec import Codec
-from trainer.text.layout import lay_out
+from trainer.text.layout import in_rows
 
 BOS = 99
 
@@ -43,7 +43,7 @@ def spelt(trajectory):
 
 def test_actions_are_read_where_they_are_predicted_and_successors_skip_prompts():
     group = trajectory_of([[10, 11], [12, 13], [14], [15, 16]], None, "right", BOS).group()
-    layout = lay_out([group], False, torch.device("cpu"), torch.float32)
+    layout = in_rows([group], torch.device("cpu"))
     positions = layout.predicting[torch.tensor(group.scored[0])]
     assert positions.tolist() == [1, 2, 4, 5]
     # With each state valued at its position, a target shows the successor: 2, 4, 5, and then none.

@@ -17,18 +17,18 @@ class Critic:
     def __init__(self, task: Task, policy: LanguageModel, *, separate: bool) -> None:
         self.trunk = task.load_policy(prepare=_freeze_language_head) if separate else None
         # From zero: on GPT-2's hidden states, a random head starts with values far larger than the rewards.
-        self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.master.device))
+        self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.device))
 
     def values(self, groups: Sequence[Group], policy_hidden: Tensor | None) -> Tensor:
         """[N] the value of the state before each token. Only a shared critic reads `policy_hidden`."""
-        hidden = self.trunk.predict(groups, logits=False).hidden if self.trunk else policy_hidden
+        hidden = self.trunk.predict(groups).hidden if self.trunk else policy_hidden
         assert hidden is not None
         return hidden.float() @ self.head[0]
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         yield "critic.head", self.head
         if self.trunk:
-            yield from self.trunk.master.named_parameters("critic.trunk")
+            yield from self.trunk.named_parameters("critic.trunk.")
 
     def refresh(self) -> None:
         if self.trunk:

@@ -21,7 +21,7 @@ class JointLoss(ActorCritic):
         """For each token: `policy_loss`, `value_loss`, and anything else whose mean is reported."""
 
     def optimized_parameters(self) -> Iterable[tuple[str, nn.Parameter]]:
-        return [*self.policy.master.named_parameters("policy"), *self.critic.named_parameters()]
+        return [*self.policy.named_parameters("policy."), *self.critic.named_parameters()]
 
     def accumulate(self, minibatch: Experience) -> dict[str, float]:
         """Add this rank's part of the gradient to the optimiser's, and return the terms' means."""
@@ -35,13 +35,10 @@ class JointLoss(ActorCritic):
         return figures
 
     def _backward(self, batch: Experience, tokens_in_minibatch: int) -> dict[str, float]:
-        settings, groups, tokens = self.job.algorithm, batch.groups, batch.tokens
+        settings, groups = self.job.algorithm, batch.groups
         output = self.policy.predict(groups)
-        logits = self.restrict(output.logits, batch.episodes)
-        log_probs = self.task.distribution.log_probs(logits, tokens)
+        log_probs, entropy = self.as_drawn(output, batch.episodes, entropy=bool(settings.entropy_coef))
         terms = self.terms(batch, log_probs, self.critic.values(groups, output.hidden))
         loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
-        if settings.entropy_coef:
-            loss = loss - settings.entropy_coef * self.entropy(logits, tokens)
-        self.optimizer.backward(loss.sum() / tokens_in_minibatch)
+        self.optimizer.backward((loss - settings.entropy_coef * entropy).sum() / tokens_in_minibatch)
         return {name: term.sum().item() for name, term in terms.items()}

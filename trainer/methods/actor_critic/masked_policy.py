@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer.methods.actor_critic import masking
 from trainer.methods.actor_critic.settings import MaskSettings
 from trainer.text.decoding import Decoder, Output
+from trainer.text.head import Prediction
 from trainer.text.layout import Group
 from trainer.text.model import LanguageModel
 from trainer.text.task import Task
@@ -30,7 +31,7 @@ class MaskedPolicy:
         self._record = record
         self.masks: list[list[Tensor]] = []
 
-    def predict(self, groups: Sequence[Group]) -> Output:
+    def predict(self, groups: Sequence[Group]) -> Prediction:
         """Unmasked, as the KL penalty and perplexity need it."""
         return self._models[0].predict(groups)
 
@@ -40,7 +41,7 @@ class MaskedPolicy:
         decoders = [model.decoder(prompts, siblings, width, new_tokens) for model in self._models]
         records: list[list[Tensor]] = [[] for _ in range(len(prompts) * siblings if self._record else 0)]
         self.masks += records
-        return _MaskedDecoder(self, decoders, siblings, records)
+        return _MaskedDecoder(self, decoders, records)
 
     def allowed(self, mask_logits: Tensor, offset: int) -> Tensor:
         offsets = torch.full((len(mask_logits),), offset, device=mask_logits.device)
@@ -53,9 +54,9 @@ class MaskedPolicy:
 
 class _MaskedDecoder:
     def __init__(
-        self, policy: MaskedPolicy, decoders: Sequence[Decoder], siblings: int, records: list[list[Tensor]]
+        self, policy: MaskedPolicy, decoders: Sequence[Decoder], records: list[list[Tensor]]
     ) -> None:
-        self._policy, self._decoders, self._siblings, self._records = policy, decoders, siblings, records
+        self._policy, self._decoders, self._records = policy, decoders, records
         self._offset = 0
 
     def start(self) -> Output:
@@ -65,12 +66,11 @@ class _MaskedDecoder:
         self._offset += 1
         return self._masked(*(decoder.advance(tokens) for decoder in self._decoders))
 
-    def keep(self, groups: Tensor) -> None:
+    def keep(self, sequences: Tensor) -> None:
         for decoder in self._decoders:
-            decoder.keep(groups)
+            decoder.keep(sequences)
         if self._records:
-            size = self._siblings
-            self._records = [self._records[g * size + n] for g in groups.tolist() for n in range(size)]
+            self._records = [self._records[number] for number in sequences.tolist()]
 
     def _masked(self, own: Output, mask_models: Output) -> Output:
         allowed = self._policy.allowed(mask_models.logits, self._offset)

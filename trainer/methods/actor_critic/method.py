@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from trainer.rewards.weighted import mean
 from trainer.text.distribution import Tokens
 from trainer.text.episodes import Episode, summarise
 from trainer.text.exported import ExportedPolicy
+from trainer.text.head import Prediction
 from trainer.text.task import Task
 
 Metrics = dict[str, float | None]
@@ -43,13 +43,12 @@ class KlCoefficient:
 
 class ActorCritic(Method):
     headline = ("reward", "kl")
-    eager_attention: ClassVar[bool] = False
 
     def __init__(self, job: ActorCriticJob, context: Context) -> None:
         self.job, self.context, settings = job, context, job.algorithm
         self.libraries = job.libraries()
         self.task = Task(job, context, Source.of(job.model), job.data.splits())
-        self.policy = self.task.load_policy(eager=self.eager_attention)
+        self.policy = self.task.load_policy()
         self.reference = self.task.load_reference() if settings.kl_coef else None
         self.critic = Critic(self.task, self.policy, separate=settings.critic == "separate")
         self.kl_coef = KlCoefficient(settings.kl_coef, settings.kl_target)
@@ -70,8 +69,7 @@ class ActorCritic(Method):
         """Train on the whole step's experience. Every rank gets the same figures."""
 
     def auto_micro_batch_size(self) -> int:
-        # A separate critic keeps as many activations as the policy does.
-        return max(1, self.task.sequences_per_pass() // (2 if self.critic.trunk else 1))
+        return self.task.micro_batch_size(self.policy)
 
     def step(self, step: int) -> Report:
         own = self.roll_out(step)
@@ -104,9 +102,25 @@ class ActorCritic(Method):
     def roll_out(self, step: int) -> list[Episode]:
         return [episode for (episode,) in self.task.roll_out(self.policy, step, siblings=1)]
 
-    def restrict(self, logits: Tensor, episodes: Sequence[Episode]) -> Tensor:
-        """The logits of the distribution that these episodes were drawn from."""
-        return logits
+    def restricted(self, prediction: Prediction, episodes: Sequence[Episode]) -> Prediction:
+        """With the logits of the distribution that these episodes were drawn from."""
+        return prediction
+
+    def as_drawn(self, prediction: Prediction, episodes: Sequence[Episode], *, entropy: bool) -> Tensor:
+        """[2, N] each token's log-probability in that distribution, and its entropy or else 0."""
+        distribution, tokens = self.task.distribution, Tokens.of(groups_of(episodes), self.context.device)
+
+        def entropy_of(logits: Tensor, offsets: Tensor) -> Tensor:
+            return maths.entropy(distribution.scores(logits, offsets))
+
+        def both(logits: Tensor, rows: slice) -> Tensor:
+            chosen = distribution.log_probs(logits, tokens.at(rows))
+            spread = (
+                by_rows(entropy_of, logits, tokens.offsets[rows]) if entropy else torch.zeros_like(chosen)
+            )
+            return torch.stack([chosen, spread])
+
+        return self.restricted(prediction, episodes).reduce(both)
 
     def observe(self, own: Sequence[Episode]) -> tuple[list[Episode], Tensor]:
         """All ranks' episodes, and [4, N] their tokens' log-probability, value, k_t and entropy."""
@@ -125,14 +139,13 @@ class ActorCritic(Method):
         groups, distribution = groups_of(episodes), self.task.distribution
         tokens = Tokens.of(groups, self.context.device)
         output = self.policy.predict(groups)
-        whole = distribution.log_probs(output.logits, tokens)
-        kl = torch.zeros_like(whole)
+        log_probs, entropy = self.as_drawn(output, episodes, entropy=True)
+        kl = torch.zeros_like(log_probs)
         if self.reference:
-            kl = whole - distribution.log_probs(self.reference.predict(groups).logits, tokens)
-        logits = self.restrict(output.logits, episodes)
-        log_probs = whole if logits is output.logits else distribution.log_probs(logits, tokens)
-        values = self.critic.values(groups, output.hidden)
-        return torch.stack([log_probs, values, kl, self.entropy(logits, tokens)])
+            is_whole = self.restricted(output, episodes) is output
+            whole = log_probs if is_whole else distribution.chosen(output, tokens)
+            kl = whole - distribution.chosen(self.reference.predict(groups), tokens)
+        return torch.stack([log_probs, self.critic.values(groups, output.hidden), kl, entropy])
 
     def _advantages(self, episodes: Sequence[Episode], tokens: Tokens, values: Tensor, kl: Tensor) -> Tensor:
         settings, given = self.job.algorithm, [episode.scored.reward for episode in episodes]
@@ -149,10 +162,6 @@ class ActorCritic(Method):
         if not self.job.algorithm.normalize_advantages:
             return whole
         return replace(whole, advantages=maths.standardised(whole.advantages))
-
-    def entropy(self, logits: Tensor, tokens: Tokens) -> Tensor:
-        scores = self.task.distribution.scores
-        return by_rows(lambda part, offsets: maths.entropy(scores(part, offsets)), logits, tokens.offsets)
 
     def token_means(self, sums: Sequence[Mapping[str, float]], batch: Experience) -> dict[str, float]:
         """From the sums over each of this rank's micro-batches, to means over all of `batch`."""

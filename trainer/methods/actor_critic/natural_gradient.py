@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.methods.actor_critic.method import by_rows
 from trainer.text.distribution import Distribution, Tokens
@@ -47,11 +48,12 @@ class FlatPolicy(nn.Module):
         self._policy, self._distribution = policy, distribution
         self.module = policy.module
         # An embedding hides its padding row from backward passes only, which would make F asymmetric.
+        # Nor does a sparse gradient pass through a forward-mode derivative.
         for layer in self.module.modules():
             if isinstance(layer, type(self.module.get_input_embeddings())):
-                layer.padding_idx = None
+                layer.padding_idx, layer.sparse = None, False
         self._weights = [weight for weight in policy.master.parameters() if weight.requires_grad]
-        self.gradient = torch.zeros(sum(map(torch.numel, self._weights)), device=policy.master.device)
+        self.gradient = torch.zeros(sum(map(torch.numel, self._weights)), device=policy.device)
         for weight, part in self._cut(self.gradient).items():
             weight.grad = part
 
@@ -69,7 +71,8 @@ class FlatPolicy(nn.Module):
     def add_fisher_product(self, groups: Sequence[Group], vector: Tensor, divisor: int) -> None:
         """Add J' M J v of these groups' tokens, over `divisor`, to the gradient."""
         parts, master = self._cut(vector), self._policy.master
-        with forward_ad.dual_level():
+        # The fused attention kernels have no forward-mode derivative.
+        with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
             duals = {
                 f"module.{name}": forward_ad.make_dual(weight, parts[master.get_parameter(name)].to(weight))
                 for name, weight in self.module.named_parameters()

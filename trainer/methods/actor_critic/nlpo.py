@@ -1,7 +1,7 @@
 """NLPO (Ramamurthy et al., 2023): PPO over the tokens that a delayed copy of the policy allows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from trainer.methods.actor_critic.ppo import Ppo
 from trainer.methods.actor_critic.settings import ActorCriticJob, NlpoJob
 from trainer.text.episodes import Episode
 from trainer.text.exported import ExportedPolicy
+from trainer.text.head import Prediction
 from trainer.text.model import LanguageModel
 from trainer.text.task import Task
 
@@ -45,9 +46,14 @@ class Nlpo(Ppo):
             for (episode,), masks in zip(groups, masked.masks, strict=True)
         ]
 
-    def restrict(self, logits: Tensor, episodes: Sequence[Episode]) -> Tensor:
-        allowed = masking.unpack(_masks_of(episodes).to(logits.device), logits.shape[1])
-        return logits.where(allowed, -torch.inf)
+    def restricted(self, prediction: Prediction, episodes: Sequence[Episode]) -> Prediction:
+        masks = _masks_of(episodes).to(self.context.device)
+
+        def logits_at(rows: slice) -> Tensor:
+            allowed = masking.unpack(masks[rows], prediction.vocabulary)
+            return prediction.logits_at(rows).where(allowed, -torch.inf)
+
+        return replace(prediction, logits_at=logits_at)
 
     def update(self, experience: Experience, step: int) -> Metrics:
         if step % self.job.algorithm.mask.refresh_every == 0:
@@ -69,9 +75,7 @@ class Nlpo(Ppo):
         def steer(task: Task, policy: LanguageModel) -> MaskedPolicy:
             assert isinstance(job, NlpoJob)
             source = Source(str(folder / MASK_FOLDER), trust_remote_code=job.model.trust_remote_code)
-            master = source.language_model(context.device)
-            mask_model = LanguageModel.frozen(master, context.dtype, shares_prefix=policy.shares_prefix)
-            return MaskedPolicy(policy, mask_model, task, job.algorithm.mask)
+            return MaskedPolicy(policy, task.load_frozen(source), task, job.algorithm.mask)
 
         return ExportedPolicy(job, context, folder, splits, steer)
 

@@ -1,10 +1,11 @@
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from trainer.spec.fields import Count, Fraction, NonNegative, Positive, Section
 from trainer.spec.job import OptimizerSettings
-from trainer.text.settings import PromptJob
+from trainer.text.settings import Load, PromptJob
 
 
 class ActorCriticSettings(Section):
@@ -79,6 +80,11 @@ class ActorCriticJob(PromptJob):
             )
         return self
 
+    def load(self) -> Load:
+        models = 2 if self.algorithm.critic == "separate" else 1
+        reference = bool(self.algorithm.kl_coef) or self.evaluates_against_its_start()
+        return Load(trained=models, reference=reference, activations=models, samples=True)
+
 
 class JointLossJob(ActorCriticJob):
     algorithm: JointLossSettings
@@ -91,6 +97,9 @@ class PpoJob(JointLossJob):
 class NlpoJob(PpoJob):
     algorithm: NlpoSettings = NlpoSettings()
 
+    def load(self) -> Load:
+        return replace(super().load(), delayed=1)
+
 
 class A2cJob(JointLossJob):
     algorithm: A2cSettings = A2cSettings()
@@ -100,10 +109,15 @@ class A2cJob(JointLossJob):
 
 
 class TrpoJob(ActorCriticJob):
+    # Forward-mode derivatives pass through neither.
+    may_shard: ClassVar[bool] = False
+    may_recompute: ClassVar[bool] = False
+
     algorithm: TrpoSettings = TrpoSettings()
 
-    @model_validator(mode="after")
-    def _keeps_its_activations(self) -> Self:
-        if self.model.gradient_checkpointing:
-            raise ValueError("model.gradient_checkpointing cannot recompute TRPO's forward-mode derivatives")
-        return self
+    def load(self) -> Load:
+        """Conjugate gradients take five vectors, two in the place of the optimiser's moments.
+
+        In a Fisher product each activation has a derivative beside it, with intermediates of its own.
+        """
+        return replace(super().load(), vectors=3, activations=3)

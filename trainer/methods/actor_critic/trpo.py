@@ -24,7 +24,6 @@ from trainer.methods.actor_critic.settings import TrpoJob
 
 class Trpo(ActorCritic):
     job: TrpoJob
-    eager_attention = True  # the fused kernels have no forward-mode derivative
 
     def __init__(self, job: TrpoJob, context: Context) -> None:
         super().__init__(job, context)
@@ -32,10 +31,6 @@ class Trpo(ActorCritic):
 
     def optimized_parameters(self) -> Iterable[tuple[str, nn.Parameter]]:
         return self.critic.named_parameters()
-
-    def auto_micro_batch_size(self) -> int:
-        # In a Fisher product each activation has a derivative beside it, with intermediates of its own.
-        return max(1, self.task.sequences_per_pass() // 3)
 
     def update(self, experience: Experience, step: int) -> Metrics:
         return self._improve_policy(experience, step) | self._fit_critic(experience, step)
@@ -113,7 +108,7 @@ class Trpo(ActorCritic):
             for part in minibatch.micro_batches(self.context):
                 # Only the head of a shared critic learns: moving the trunk would leave the trust region.
                 with torch.no_grad():
-                    shared = None if self.critic.trunk else self.policy.predict(part.groups, logits=False)
+                    shared = None if self.critic.trunk else self.policy.predict(part.groups)
                 values = self.critic.values(part.groups, shared.hidden if shared else None)
                 loss = maths.value_loss(values, part.values, part.returns)
                 self.optimizer.backward(loss.sum() / minibatch.token_count)

@@ -52,8 +52,9 @@ class _GaveUpError(Exception):
 
 
 class Denoiser:
-    def __init__(self, backbone: Backbone, guidance: float, context: Context, sharded: bool = False) -> None:
-        self.backbone, self._guidance, self._context, self._sharded = backbone, guidance, context, sharded
+    def __init__(self, backbone: Backbone, guidance: float, context: Context) -> None:
+        self.backbone, self._guidance, self._context = backbone, guidance, context
+        self._announce_pass = context.shards.passes(self._idle_pass) if context.shards else lambda: None
         with torch.no_grad():
             self._no_prompt = backbone.no_prompt()
 
@@ -67,16 +68,9 @@ class Denoiser:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Every rank denoises inside this block, as much or as little as it needs, with no collective call.
-
-        A pass through a sharded network needs all ranks, so one that is done makes idle passes until all are.
-        """
+        """Every rank denoises inside this block, as much as it needs, or until it hears of a stop."""
         with suppress(_GaveUpError):
             yield
-        while self._sharded and self._context.ranks.any(False):
-            blank = torch.zeros((1, *self.backbone.latent_shape), device=self._context.device)
-            with torch.no_grad():
-                self.backbone.predict(blank, blank.new_ones(1), self._no_prompt)
         self._context.stop_point()
 
     @torch.no_grad()
@@ -117,6 +111,10 @@ class Denoiser:
             self._context.ranks.on_progress()
         return images
 
+    def _idle_pass(self) -> Tensor:
+        blank = torch.zeros((1, *self.backbone.latent_shape), device=self._context.device)
+        return self.backbone.predict(blank, blank.new_ones(1), self._no_prompt).velocity.sum()
+
     def _encode(self, prompts: Sequence[str]) -> tuple[Condition, Tensor]:
         """Each different prompt once, and for each of `prompts` its row there."""
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
@@ -128,8 +126,7 @@ class Denoiser:
     def _guided(self, latents: Tensor, sigma: Tensor, condition: Condition) -> Prediction:
         if self._context.stop_requested():
             raise _GaveUpError
-        if self._sharded:
-            self._context.ranks.any(True)
+        self._announce_pass()
         self._context.ranks.on_progress()
         if self._guidance == 1:
             return self.backbone.predict(latents, sigma, condition)

@@ -26,13 +26,13 @@ def folder_of(name: str, revision: str) -> Path:
 def open_denoiser(folder: Path, job: DiffusionJob, context: Context) -> Denoiser:
     backbone = _load(folder, job, context)
     backbone.network.requires_grad_(False)
-    sharded = job.train.sharding == "fsdp" and context.ranks.size > 1
-    if sharded:
-        _shard(backbone, context)
+    if context.shards:
+        for module in (*backbone.blocks(), backbone.network):
+            context.shards.shard(module)
     else:
         backbone.network.to(context.device)
     guidance = backbone.usual_guidance if job.sampling.guidance is None else job.sampling.guidance
-    return Denoiser(backbone, guidance, context, sharded)
+    return Denoiser(backbone, guidance, context)
 
 
 def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
@@ -49,12 +49,3 @@ def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
     if sampling.guidance not in (None, 1) and not network.config.guidable:
         raise InputError("sampling.guidance needs a backbone trained with algorithm.label_dropout above 0")
     return FlowBackbone(network)
-
-
-def _shard(backbone: Backbone, context: Context) -> None:
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = DeviceMesh.from_group(context.ranks.new_group(), context.device.type)
-    for module in (*backbone.blocks(), backbone.network):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -158,11 +158,9 @@ class ScheduleSettings(Section):
     clip: Positive = 0.2
 
 
-class DiffusionTrain(TrainSettings):
-    sharding: Literal["none", "fsdp"] = "none"  # type: ignore[assignment]
-
-
 class DiffusionJob(Job):
+    may_shard: ClassVar[bool] = True
+
     model: BackboneSettings = BackboneSettings()
     data: PromptData
     rewards: Annotated[list[ImageReward], Field(min_length=1)]
@@ -172,7 +170,7 @@ class DiffusionJob(Job):
     optimizer: OptimizerSettings = OptimizerSettings(
         lr=1e-6, betas=(0.9, 0.99), eps=1e-5, schedule="constant"
     )
-    train: DiffusionTrain = DiffusionTrain()
+    train: TrainSettings = TrainSettings()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -1,7 +1,7 @@
 """Advantage-guided decoding, as a wrapper around any of the shared decoders."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from trainer.methods.ilql.settings import IlqlJob, MaskRule
 from trainer.runs.records import Record
 from trainer.text.codec import Codec
 from trainer.text.decoding import Decoder, Output
+from trainer.text.head import Prediction
 from trainer.text.layout import Group
 from trainer.text.model import LanguageModel
 from trainer.text.task import Task
@@ -72,9 +73,14 @@ class GuidedPolicy:
     beta: float
     mask: LogitMask | None = None
 
-    def predict(self, groups: Sequence[Group]) -> Output:
+    def predict(self, groups: Sequence[Group]) -> Prediction:
         """For metrics of likelihood. It has no mask, under which a reference could be impossible."""
-        return self.steer(self.model.predict(groups), None)
+        plain = self.model.predict(groups)
+
+        def logits_at(rows: slice) -> Tensor:
+            return self.steer(Output(plain.logits_at(rows), plain.hidden[rows]), None).logits
+
+        return replace(plain, logits_at=logits_at)
 
     def decoder(
         self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
@@ -105,8 +111,8 @@ class _GuidedDecoder:
     def advance(self, tokens: Tensor) -> Output:
         return self.policy.steer(self.inner.advance(tokens), tokens)
 
-    def keep(self, groups: Tensor) -> None:
-        self.inner.keep(groups)
+    def keep(self, sequences: Tensor) -> None:
+        self.inner.keep(sequences)
 
 
 class Sweep:
@@ -115,8 +121,7 @@ class Sweep:
     def __init__(self, job: IlqlJob, task: Task, model: LanguageModel, guide: Guide) -> None:
         self._task, mask = task, None
         if rules := job.evaluation.logit_mask:
-            vocabulary, _ = model.master.get_output_embeddings().weight.shape
-            mask = LogitMask(rules, task.codec, vocabulary, model.master.device)
+            mask = LogitMask(rules, task.codec, model.vocabulary, model.device)
             least, _ = job.evaluation.lengths(job.sampling)
             mask.check_leaves_a_token(task.codec.stop_ids if least else [])
         self._policies = [GuidedPolicy(model, guide, beta, mask) for beta in job.evaluation.betas()]

@@ -1,7 +1,9 @@
 """One ILQL step: a batch of scored samples, one update, and now and then a move of the target heads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ from trainer.methods.ilql.trajectories import TrainingSet
 from trainer.text.distribution import Tokens
 from trainer.text.exported import task_of_export
 from trainer.text.layout import Group
-from trainer.text.metrics.likelihood import RAW, tokens_per_pass
+from trainer.text.metrics.likelihood import RAW
 from trainer.text.order import Order
 from trainer.text.task import Task
 
@@ -43,13 +45,12 @@ class Ilql(Method):
         self.policy = self.task.load_policy()
         self.heads = self._new_heads()
         self.sweep = Sweep(job, self.task, self.policy, self.heads.guide)
-        weights = [*self.policy.master.named_parameters("policy"), *self.heads.named_parameters("heads")]
+        weights = [*self.policy.named_parameters("policy."), *self.heads.named_parameters("heads")]
         self.optimizer = Optimizer(weights, job, context)
         self.parts = {"policy": self.policy, "heads": self.heads, "optimizer": self.optimizer}
 
     def auto_micro_batch_size(self) -> int:
-        """Half the usual number of tokens, since each Q head has logits of its own."""
-        return max(1, tokens_per_pass(self.context) // (2 * self._longest))
+        return self.task.micro_batch_size(self.policy, self._longest)
 
     def step(self, step: int) -> Report:
         job, context = self.job, self.context
@@ -94,14 +95,18 @@ class Ilql(Method):
     def estimate(self, groups: Sequence[Group]) -> maths.Estimates:
         """Every head runs at the actions only, and over the whole vocabulary only for a softmax."""
         guide, dtype = self.heads.guide, self.context.dtype
-        output, taken = self.policy.predict(groups, packed=True), Tokens.of(groups, self.context.device)
+        output, taken = self.policy.predict(groups), Tokens.of(groups, self.context.device)
         states = guide.states(output.hidden)
+
+        def over_all_tokens(head: Any) -> Tensor:
+            return RAW.chosen(replace(output, logits_at=lambda rows: head(states[rows], dtype)), taken)
+
         return maths.Estimates(
             q=values_at(self.heads.q, states, taken.ids),
             target_q=values_at(guide.targets, states.detach(), taken.ids),
             v=guide.v(states)[:, 0],
-            q_log_probs=torch.stack([RAW.log_probs(head(states, dtype), taken) for head in self.heads.q]),
-            log_probs=RAW.log_probs(output.logits, taken),
+            q_log_probs=torch.stack([over_all_tokens(head) for head in self.heads.q]),
+            log_probs=RAW.chosen(output, taken),
         )
 
     def evaluate(self, split: str) -> Report:
@@ -115,11 +120,11 @@ class Ilql(Method):
     def open_export(cls, job: IlqlJob, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
         guide = Guide.load(folder).to(context.device)
         task = task_of_export(job, context, folder, splits)
-        return Sweep(job, task, task.load_export(), guide)
+        return Sweep(job, task, task.load_frozen(), guide)
 
     def _new_heads(self) -> Heads:
         settings, context = self.job.algorithm, self.context
-        vocabulary, hidden = self.policy.master.get_output_embeddings().weight.shape
+        vocabulary, hidden = self.policy.vocabulary, self.policy.hidden_size
         randomness.reseed(self.job.seed, "heads")
         guide = Guide(hidden, settings.head_width or 2 * hidden, vocabulary, settings.q_heads)
         guide.mean, guide.spread = context.ranks.from_first(lambda: scale_of(self._some_states()))
@@ -130,7 +135,7 @@ class Ilql(Method):
         count = min(_CALIBRATION_SAMPLES, self.train_rows)
         rows = randomness.batch_rows(self.job.seed, 1, count, self.train_rows)
         groups = (self.data.trajectories[row].group() for row in rows)
-        return torch.cat([self.policy.predict([group], logits=False).hidden.cpu() for group in groups])
+        return torch.cat([self.policy.predict([group]).hidden.cpu() for group in groups])
 
     def _warn_if_targets_lag(self) -> None:
         settings = self.job.algorithm

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,7 +8,7 @@ from trainer.data.rows import Row
 from trainer.methods.ilql.samples import read_held_out, samples_of
 from trainer.spec.fields import Count, Fraction, Natural, NonNegative, Section
 from trainer.spec.job import OptimizerSettings
-from trainer.text.settings import DataSettings, EvaluationSettings, TextJob
+from trainer.text.settings import DataSettings, EvaluationSettings, Load, TextJob
 
 Token = Natural | str  # an id, or text that is one token
 
@@ -63,6 +64,9 @@ class IlqlJob(TextJob):
     algorithm: IlqlSettings = IlqlSettings()
     evaluation: GuidedSettings = GuidedSettings()
     optimizer: OptimizerSettings = OptimizerSettings(lr=5e-5, betas=(0.9, 0.95), max_grad_norm=None)
+
+    def load(self) -> Load:
+        return replace(super().load(), q_heads=self.algorithm.q_heads, head_width=self.algorithm.head_width)
 
     def read_split(self, split: str) -> Sequence[Row]:
         if split != "train":

@@ -18,7 +18,7 @@ from trainer.methods.rloo.settings import RlooJob
 from trainer.rewards.weighted import mean
 from trainer.text.episodes import Episode, group_of, summarise
 from trainer.text.exported import ExportedPolicy
-from trainer.text.model import LanguageModel
+from trainer.text.model import Scorer
 from trainer.text.task import Task
 
 Groups = Sequence[Sequence[Episode]]
@@ -46,12 +46,12 @@ class Rloo(Method):
         self.task = Task(job, context, Source.of(job.model), job.data.splits())
         self.policy = self.task.load_policy()
         self.reference = self.task.load_reference() if job.algorithm.kl_coef else None
-        self.optimizer = Optimizer(self.policy.master.named_parameters(), job, context)
+        self.optimizer = Optimizer(self.policy.named_parameters(), job, context)
         self.parts = {"policy": self.policy, "optimizer": self.optimizer}
         self.train_rows = len(self.task.examples["train"])
 
     def auto_micro_batch_size(self) -> int:
-        return max(self.job.algorithm.k, self.task.sequences_per_pass())
+        return self.task.micro_batch_size(self.policy)
 
     def step(self, step: int) -> Report:
         settings, context = self.job.algorithm, self.context
@@ -191,7 +191,7 @@ class Rloo(Method):
         self.optimizer.backward(losses @ log_probs.new_tensor(weights))
         return clipped.tolist()
 
-    def _log_probs(self, model: LanguageModel, groups: Groups) -> Tensor:
+    def _log_probs(self, model: Scorer, groups: Groups) -> Tensor:
         """[S, T]. A group larger than a micro-batch comes alone, and is scored in pieces."""
         size, score = self.context.micro_batch_size, self.task.distribution.score
         if len(groups[0]) <= size:

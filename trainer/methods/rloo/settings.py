@@ -4,7 +4,7 @@ from pydantic import Field, model_validator
 
 from trainer.spec.fields import Count, Natural, NonNegative, Positive, Section
 from trainer.spec.job import OptimizerSettings
-from trainer.text.settings import PromptJob
+from trainer.text.settings import Load, PromptJob
 
 _BY_TOKEN = {"baseline": "mean", "ratio": "token", "kl_in": "loss"}
 # What each variant changes of the defaults below.
@@ -57,3 +57,7 @@ class RlooJob(PromptJob):
         if algorithm.mask_truncated and sampling.min_new_tokens == sampling.max_new_tokens:
             raise ValueError("algorithm.mask_truncated would mask everything; lower sampling.min_new_tokens")
         return self
+
+    def load(self) -> Load:
+        reference = bool(self.algorithm.kl_coef) or self.evaluates_against_its_start()
+        return Load(reference=reference, samples=True, siblings=self.algorithm.k)

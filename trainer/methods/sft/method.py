@@ -11,10 +11,9 @@ from trainer.engine.pretrained import Source
 from trainer.methods.sft.settings import SftJob
 from trainer.methods.sft.targets import Target, count_targets, targets_of
 from trainer.runs.records import Record
-from trainer.text.distribution import Tokens
 from trainer.text.exported import task_of_export
 from trainer.text.layout import Group
-from trainer.text.metrics.likelihood import RAW, log_likelihoods, tokens_per_pass
+from trainer.text.metrics.likelihood import RAW, log_likelihoods
 from trainer.text.model import Policy
 from trainer.text.order import Order
 from trainer.text.task import Task
@@ -45,12 +44,12 @@ class Sft(Method):
         self._longest = max(target.group.size for target in measured)
         self.task.longest = max(self._longest, self.task.longest if job.eval_splits() else 0)
         self.policy = self.task.load_policy()
-        self.optimizer = Optimizer(self.policy.master.named_parameters(), job, context)
+        self.optimizer = Optimizer(self.policy.named_parameters(), job, context)
         self.parts = {"policy": self.policy, "optimizer": self.optimizer}
         self.train_rows = len(self.targets)
 
     def auto_micro_batch_size(self) -> int:
-        return max(1, tokens_per_pass(self.context) // self._longest)
+        return self.task.micro_batch_size(self.policy, self._longest)
 
     def step(self, step: int) -> Report:
         batch = [self.targets[row].group for row in self._order.rows(step)]
@@ -58,9 +57,7 @@ class Sft(Method):
         with self.context.phase("train"):
             for groups in self._micro_batches(self.context.ranks.share(batch)):
                 if not self.context.stop_requested():
-                    logits = self.policy.predict(groups, packed=True).logits
-                    log_probs = RAW.log_probs(logits, Tokens.of(groups, logits.device))
-                    self.optimizer.backward(-log_probs.sum() / tokens)
+                    self.optimizer.backward(-RAW.score(self.policy, groups).sum() / tokens)
         self.context.stop_point()
         with self.context.phase("update"):
             update = self.optimizer.step(step)
@@ -72,7 +69,7 @@ class Sft(Method):
         most, part = self.context.micro_batch_size, list[Group]()
         for done, group in enumerate(sorted(groups, key=lambda group: -group.size)):
             saved = 0
-            if part and not self.policy.shares_prefix:
+            if part and not self.policy.execution.shares_prefix:
                 saved = (part[0].size - group.size) * min(len(groups) - done, most - len(part))
             if len(part) == most or saved > _TOKENS_WORTH_A_PASS:
                 yield part
@@ -115,7 +112,7 @@ class _Exported:
     def __init__(self, job: SftJob, context: Context, folder: Path, splits: Sequence[str]) -> None:
         self._task = task_of_export(job, context, folder, splits)
         self._held_out = HeldOut(job, context, self._task)
-        self._policy = self._task.load_export()
+        self._policy = self._task.load_frozen()
 
     def evaluate(self, split: str) -> Report:
         return self._held_out.evaluate(self._policy, split)

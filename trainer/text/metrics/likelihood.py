@@ -10,8 +10,9 @@ import torch
 from trainer.engine.method import Context
 from trainer.text.distribution import Distribution
 from trainer.text.layout import Group
-from trainer.text.model import Policy
+from trainer.text.model import Scorer
 from trainer.text.rewards.batch import Batch
+from trainer.text.sizing import TOKENS_PER_PASS
 
 RAW = Distribution(stop_ids=())
 
@@ -23,8 +24,8 @@ class Evaluation:
     batch: Batch
     completions: list[Group]  # a group for each row
     references: list[Group]
-    policy: Policy
-    start_model: Callable[[], Policy]
+    policy: Scorer
+    start_model: Callable[[], Scorer]
     distribution: Distribution
     context: Context
 
@@ -49,11 +50,11 @@ def perplexity_of_completions(evaluation: Evaluation) -> tuple[float, list[float
 
 @torch.no_grad()
 def log_likelihoods(
-    model: Policy, groups: Sequence[Group], distribution: Distribution, context: Context
+    model: Scorer, groups: Sequence[Group], distribution: Distribution, context: Context
 ) -> list[float]:
     """Of each group, summed over its completions. The ranks share the work, and all get the whole result."""
     mine = context.ranks.share(groups)
-    at_once = max(1, tokens_per_pass(context) // max(group.size for group in groups))
+    at_once = max(1, TOKENS_PER_PASS[context.device.type] // max(group.size for group in groups))
     sums: list[float] = []
     for start in range(0, len(mine), at_once):
         if context.stop_requested():
@@ -66,11 +67,7 @@ def log_likelihoods(
     return context.ranks.concatenate(sums)
 
 
-def tokens_per_pass(context: Context) -> int:
-    return 4096 if context.device.type == "cuda" else 2560
-
-
-def _perplexity(model: Policy, groups: Sequence[Group], context: Context) -> tuple[float, list[float]]:
+def _perplexity(model: Scorer, groups: Sequence[Group], context: Context) -> tuple[float, list[float]]:
     sums, counts = log_likelihoods(model, groups, RAW, context), [group.predicted for group in groups]
     each = [_exp(-total / count) for total, count in zip(sums, counts, strict=True)]
     return _exp(-sum(sums) / sum(counts)), each

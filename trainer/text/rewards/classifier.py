@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from trainer.data.rows import Row
 from trainer.engine.method import Context
 from trainer.engine.pretrained import Source, label_index
+from trainer.text.prepacked import prepack
 from trainer.text.prompts import is_chat
 from trainer.text.rewards.batch import Batch
 from trainer.text.score_settings import ClassifierSettings
@@ -25,6 +26,7 @@ class Classifier:
         self._tokenizer.truncation_side = "left"  # the completion is what is being judged
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
         self._model = source.model(AutoModelForSequenceClassification, context.device, context.dtype)
+        prepack(self._model)
         if self._model.config.pad_token_id is None:
             self._model.config.pad_token_id = self._tokenizer.pad_token_id or 0
 

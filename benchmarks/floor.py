@@ -1,0 +1,50 @@
+"""The least time that a step could take here: its products at the peak rate, and AdamW's memory traffic."""
+
+import time
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from trainer.text.architecture import Architecture
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Read a weight, its gradient and two moments, and write all four.
+_OPTIMIZER_BYTES = 32
+
+
+def peak_rates():
+    """bf16 operations and bytes a second, each the best of several tries."""
+    size = 8192 if DEVICE.type == "cuda" else 1536
+    square = torch.ones(size, size, dtype=torch.bfloat16, device=DEVICE)
+    long = torch.zeros(2**27, device=DEVICE)
+    return 2 * size**3 / _best(lambda: square @ square.T), 2 * long.nbytes / _best(long.neg_)
+
+
+def seconds(workload, batch, predicted, rates):
+    """Sampling, the reference and training's forward pass are one pass each, and the backward pass is two."""
+    model = Architecture.of(AutoConfig.from_pretrained(workload.model).to_dict())
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    prompts = sum(_length(row["prompt"], tokenizer) for row in batch)
+    products = (prompts + predicted) * model.blocks * model.block_weights
+    products = (5 if workload.k else 3) * (products + predicted * model.vocabulary * model.hidden)
+    if workload.classifier:
+        judge = AutoConfig.from_pretrained(workload.classifier)
+        products += (workload.k * prompts + predicted) * judge.n_layers * 12 * judge.dim**2
+    return 2 * products / rates[0] + _OPTIMIZER_BYTES * model.weights / rates[1]
+
+
+def _length(prompt, tokenizer):
+    if not isinstance(prompt, str):
+        prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    return len(tokenizer(prompt)["input_ids"])
+
+
+def _best(work):
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)

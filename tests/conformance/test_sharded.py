@@ -1,0 +1,109 @@
+"""The same promises under `train.sharding: fsdp` on three ranks, of which one or two have no rows."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.conformance import first_gradients, three_ranks
+from tests.conformance.sameness import assert_same_bits, assert_same_gradient, assert_same_start
+from tests.support.running import curve, load, prepared, train
+from trainer import inference
+from trainer.errors import InputError
+from trainer.runs import files
+from trainer.runs.compare import compare
+from trainer.runs.directory import RunDirectory
+from trainer.runs.lock import Lock
+from trainer.supervisor.prepare import Launch
+
+# Between them: a reference, a value model, a mask model, heads beside the model, LoRA, recomputed blocks,
+# an encoder, beams, bf16, and ranks with different numbers of micro-batches.
+CASES = {
+    "rloo": ["train.batch_size=4", "train.micro_batch_size=2"],
+    "rloo-dapo": ["algorithm.kl_coef=0.1", "algorithm.epochs=1", "algorithm.refills=1"],
+    "nlpo": ["algorithm.mask.refresh_every=1", "algorithm.epochs=1"],
+    "sft-bart": [],
+    "ilql-t5": [],
+}
+SHORT = ["train.steps=2", "train.eval_every=null"]
+FSDP = "train.sharding=fsdp"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, home):
+    with three_ranks.once(tmp_path_factory, "sharded") as folder:
+        if not folder.exists():
+            plan, rloo = [], home / "rloo.yaml"
+            for case, own in CASES.items():
+                job, settings = home / f"{case}.yaml", [*SHORT, *own]
+                attempt = prepared(Launch(load(job, *settings)), folder / case / "whole")
+                first_gradients.train_keeping_gradient(attempt)
+                for name, stop_after in (("unbroken", None), ("resumed", 1), ("resumed", None)):
+                    plan.append((job, folder / case / name, [*settings, FSDP], stop_after))
+            settings = [*SHORT, *CASES["rloo"]]
+            train(rloo, folder / "to-sharded", *settings, stop_after=1)
+            plan.append((rloo, folder / "to-sharded", [*settings, FSDP], None))
+            plan.append((rloo, folder / "from-sharded", [*settings, FSDP], 1))
+            plan.append(
+                (rloo, folder / "bf16", [*settings, FSDP, "train.precision=bf16", "train.until=1"], None)
+            )
+            three_ranks.train(plan)
+            train(rloo, folder / "from-sharded", *settings)
+    return lambda *names: RunDirectory(folder.joinpath(*names))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradient_and_evaluation_are_those_of_one_whole_model(runs, case):
+    sharded, whole = runs(case, "unbroken"), runs(case, "whole")
+    assert_same_gradient(sharded, whole)
+    assert_same_start(sharded, whole)
+    norms = [curve(run, "train")[0]["grad_norm"] for run in (sharded, whole)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+def test_bf16_gives_nearly_that_gradient(runs):
+    found, wanted = (torch.load(run.path / "gradient.pt") for run in (runs("bf16"), runs("rloo", "whole")))
+    assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stopped_and_resumed_equals_unbroken_and_verifies(runs, case):
+    resumed, unbroken = runs(case, "resumed"), runs(case, "unbroken")
+    assert "resuming from checkpoint" in (resumed.logs / "console.log").read_text()
+    assert_same_bits(resumed, unbroken)
+    comparison = compare(Lock.read(unbroken.lock), Lock.read(resumed.lock))
+    assert (comparison.drift, comparison.check) == (None, "bit for bit")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_export_reloads_and_scores_as_the_sharded_model_did(runs, home, case):
+    run = runs(case, "unbroken")
+    exported = inference.open_export(load(home / f"{case}.yaml", *SHORT, *CASES[case], FSDP), run, ["val"])
+    expected = run.result()["metrics"]["val"]["after"]
+    assert exported.evaluate("val").metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["to-sharded", "from-sharded"])
+def test_a_checkpoint_moves_between_sharded_and_whole(runs, name):
+    moved, whole = runs(name), runs("rloo", "whole")
+    assert [each.ranks for each in Lock.read(moved.lock).stages[0].environments.values()] in ([1, 3], [3, 1])
+    for part in ("policy", "optimizer"):
+        found, wanted = (
+            load_file(run.checkpoints / f"step-000002/{part}.safetensors") for run in (moved, whole)
+        )
+        assert found.keys() == wanted.keys()
+        # A key's bias has no true gradient, so Adam scales its rounding up to a whole step.
+        for key in (key for key in wanted if not key.endswith("c_attn.bias")):
+            assert (found[key] - wanted[key]).norm() <= 1e-3 * wanted[key].norm(), key
+
+
+def test_each_rank_holds_a_third_of_the_state(runs):
+    def held(name, rank):
+        return files.read_json(runs("nlpo", name).path / f"state-{rank}.json")["numbers"]
+
+    assert all(0.3 < held("unbroken", rank) / held("whole", 0) < 0.36 for rank in range(3))
+
+
+@pytest.mark.parametrize("case", ["trpo", "gec", "flow", "trajectory"])
+def test_other_methods_refuse_it(home, case):
+    with pytest.raises(InputError, match="keeps its model whole on each rank"):
+        load(home / f"{case}.yaml", FSDP)

@@ -1,0 +1,73 @@
+"""`pytest -m gpu`: tiny random models only, so it needs no network."""
+
+import pytest
+import torch
+
+from tests.conformance.sameness import assert_same_bits
+from tests.support import tiny, tiny_images
+from tests.support.running import curve, rlk, train
+from tests.text.test_decoding import PROMPTS, drawn
+from tests.text.test_paths import FAMILIES, GROUPS, WARM, gradient, one_by_one
+from trainer.runs.directory import RunDirectory
+from trainer.text.model import Execution, LanguageModel
+from trainer.text.self_check import why_not_shared
+
+DEVICE = "cuda"
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.fixture(autouse=True)
+def _leave_determinism_as_it_was():
+    before = torch.are_deterministic_algorithms_enabled()
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
+def test_the_fast_path_gives_the_gradient_of_each_sequence_alone_on_a_cpu(kind, dtype, tolerance):
+    on_cpu, master = (tiny.model(kind, **FAMILIES[kind]).to(device) for device in ("cpu", DEVICE))
+    assert why_not_shared(master, 64) is None
+    expected = gradient(on_cpu, one_by_one(on_cpu))
+    log_probs = WARM.score(LanguageModel(master, Execution(dtype, shares_prefix=True)), GROUPS).sum(1)
+    assert (gradient(master, log_probs.cpu()).cpu() - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_it_draws_what_a_cpu_draws(cuda_graphs):
+    model = LanguageModel(
+        tiny.model("llama").to(DEVICE), Execution(shares_prefix=True, cuda_graphs=cuda_graphs)
+    )
+    assert drawn(model, 6) == drawn(LanguageModel(tiny.model("llama"), Execution()), 6)
+
+
+@torch.no_grad()
+def test_a_decode_step_never_waits_for_the_gpu():
+    model = LanguageModel(tiny.model("llama").to(DEVICE), Execution(torch.bfloat16, shares_prefix=True))
+    decoder = model.decoder(PROMPTS, 2, 4, 30)
+    output = decoder.advance(decoder.start().logits.argmax(-1))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(20):
+            output = decoder.advance(output.logits.argmax(-1))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert output.logits.isfinite().all()
+
+
+@pytest.mark.parametrize("case", sorted(path.stem for path in tiny.JOBS.glob("*.yaml")))
+def test_stopped_and_resumed_equals_unbroken_in_bf16(project, case):
+    tiny_images.write_inputs(project)
+    job, settings = f"{case}.yaml", (f"train.device={DEVICE}", "train.precision=bf16")
+    train(job, "resumed", *settings, stop_after=2)
+    assert_same_bits(train(job, "resumed", *settings), train(job, "unbroken", *settings))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharding", ["none", "fsdp"])
+def test_two_gpus_take_the_step_of_one(project, sharding):
+    rlk("run", "rloo.yaml", "--out=two", "--procs=2", f"--set=train.sharding={sharding}")
+    found, expected = (
+        curve(run, "train")[0] for run in (RunDirectory(project / "two"), train("rloo.yaml", "one"))
+    )
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)

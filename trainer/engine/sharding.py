@@ -1,0 +1,84 @@
+"""FSDP2, for ranks with unequal work.
+
+Every pass through a sharded model needs every rank. A rank announces each of its passes, and those that have
+run out of rows join in with an idle pass, whose gradient is zero.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from trainer.engine.ranks import Ranks
+
+
+class Shards:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        # A mesh never lets go of its group, and `Ranks.leave` must be able to end the default one.
+        self._mesh = DeviceMesh.from_group(ranks.new_group(), ranks.device.type)
+        self._idle_outputs: list[Tensor] = []
+        self.announce_backward = ranks.offer(self._idle_backward)
+
+    def shard(
+        self, module: nn.Module, dtype: torch.dtype | None = None, *, stays_gathered: bool = False
+    ) -> None:
+        """Blocks come before the module that holds them. Gradients are summed, and in fp32."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        unit: Any = fully_shard(
+            module, mesh=self._mesh, reshard_after_forward=not stays_gathered, mp_policy=policy
+        )
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+    def passes(self, idle_pass: Callable[[], Tensor]) -> Callable[[], None]:
+        """What to call before each pass through a model. `idle_pass` returns a sum of all its outputs."""
+
+        def join(with_gradients: bool) -> None:
+            with torch.set_grad_enabled(with_gradients):
+                output = 0 * idle_pass()
+            if output.requires_grad:
+                self._idle_outputs.append(output)
+
+        announce = self.ranks.offer(join)
+        return lambda: announce(torch.is_grad_enabled())
+
+    def _idle_backward(self) -> None:
+        outputs, self._idle_outputs = self._idle_outputs, []
+        if outputs:
+            torch.autograd.backward(outputs)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, which shares its memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must ask for it."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def as_part_of(like: Tensor, part: Tensor) -> Tensor:
+    """The inverse of `local`, for a tensor that is spread as `like` is."""
+    if not isinstance(like, DTensor):
+        return part
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def part_for(like: Tensor, tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`, once it is spread as `like` is."""
+    if isinstance(tensor, DTensor) or not isinstance(like, DTensor):
+        return local(tensor)
+    rows = -(-len(like) // like.device_mesh.size())
+    start = rows * like.device_mesh.get_local_rank()
+    return tensor[start : start + rows]

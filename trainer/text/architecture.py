@@ -1,0 +1,89 @@
+"""A language model's dimensions, read from its config.json without torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    hidden: int
+    layers: int  # the decoder's
+    encoder_layers: int
+    heads: int
+    query_width: int
+    key_width: int
+    inner: int  # of one feed-forward network
+    is_gated: bool
+    norms: int  # in a block
+    experts: int
+    active_experts: int
+    is_tied: bool
+    positions: int | None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Architecture | None":
+        """None for a configuration that names its sizes in some other way."""
+        if isinstance(text := config.get("text_config"), Mapping):
+            config = {**config, **text}
+
+        def size(*names: str) -> int:
+            return next((config[name] for name in names if type(config.get(name)) is int), 0)
+
+        vocabulary, hidden = size("vocab_size"), size("hidden_size", "n_embd", "d_model")
+        layers = size("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer", "num_layers")
+        heads = size("num_attention_heads", "n_head", "num_heads", "decoder_attention_heads")
+        if min(vocabulary, hidden, layers, heads) <= 0:
+            return None
+        head = size("head_dim", "d_kv") or hidden // heads
+        inner = size(
+            "moe_intermediate_size", "intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim", "ffn_dim"
+        )
+        kind = " ".join(str(config.get(name)) for name in ("model_type", "hidden_act", "feed_forward_proj"))
+        return cls(
+            vocabulary=vocabulary,
+            hidden=hidden,
+            layers=layers,
+            encoder_layers=size("encoder_layers", "num_layers") if config.get("is_encoder_decoder") else 0,
+            heads=heads,
+            query_width=heads * head,
+            key_width=(size("num_key_value_heads") or heads) * head,
+            inner=inner or 4 * hidden,
+            is_gated=any(word in kind for word in ("silu", "gated", "gemma")),
+            norms=4 if "gemma2" in kind or "gemma3" in kind else 2,
+            experts=size("num_local_experts", "num_experts", "n_routed_experts") or 1,
+            active_experts=size("num_experts_per_tok") or 1,
+            is_tied=bool(config.get("tie_word_embeddings", True)),
+            positions=size("max_position_embeddings", "n_positions") or None,
+        )
+
+    @property
+    def blocks(self) -> int:
+        return self.layers + self.encoder_layers
+
+    @property
+    def embedding_weights(self) -> int:
+        return self.vocabulary * self.hidden * (1 if self.is_tied else 2)
+
+    @property
+    def block_weights(self) -> int:
+        """Of an average block. Biases and norms are left out."""
+        attention = 2 * self.hidden * (self.query_width + self.key_width)
+        crossing = attention * self.layers // self.blocks if self.encoder_layers else 0
+        return attention + crossing + self.experts * (2 + self.is_gated) * self.hidden * self.inner
+
+    @property
+    def weights(self) -> int:
+        return self.embedding_weights + self.blocks * self.block_weights
+
+    def adapter_weights(self, rank: int) -> int:
+        """Of one block, with an adapter on each linear layer."""
+        attention = 4 * self.hidden + 2 * (self.query_width + self.key_width)
+        return rank * (attention + (2 + self.is_gated) * (self.hidden + self.inner))
+
+    def kept_per_token(self, itemsize: int) -> int:
+        """The bytes that one block keeps for the backward pass. Its norms work in fp32."""
+        norms = self.norms * self.hidden * (4 + 2 * itemsize)
+        feed_forward = self.active_experts * self.inner * (4 if self.is_gated else 2)
+        return norms + itemsize * (5 * self.query_width + feed_forward)

@@ -1,0 +1,94 @@
+"""A language model spread over the ranks by FSDP2. It stands in the place of a `WorkingCopy`.
+
+A pass gathers one block at a time. Decoding gathers the whole model once, into an ordinary copy, so that
+the ranks need not keep in step however long their completions are.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer.engine.sharding import Shards, whole
+from trainer.text.blocks import all_blocks
+from trainer.text.prepacked import prepack
+from trainer.text.working_copy import copy_of
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """FSDP wants each pass to enter by one module, and an encoder is called apart from its model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class ShardedCopy:
+    def __init__(
+        self,
+        master: Any,
+        dtype: torch.dtype,
+        shards: Shards,
+        idle_pass: Callable[[], Tensor],
+        *,
+        planned: bool,
+    ) -> None:
+        """`master` gives its weights up, and stays as the pattern for whole copies."""
+        self.master, self.device, self._dtype, self._planned = master, shards.ranks.device, dtype, planned
+        self.module = copy_of(master, lambda weight: weight, planned=planned)
+        self._root = _Root(self.module)
+        for unit in (*all_blocks(self.module), self._root):
+            originals = [weight for weight in unit.parameters() if type(weight) is nn.Parameter]
+            # The root holds the head, which runs after the pass, so the root stays gathered.
+            shards.shard(unit, dtype, stays_gathered=unit is self._root)
+            for weight in originals:
+                weight.data = torch.empty(0)
+        self.weights = dict(self.module.named_parameters())
+        self._decoding: Any = None
+        self._announce_pass = shards.passes(idle_pass)
+        self._announce_decoding = shards.ranks.offer(self.to_decode)
+        self._announce_export = shards.ranks.offer(self.to_export)
+        self._is_first = shards.ranks.is_first
+        with torch.no_grad():  # FSDP settles where the shards lie in its first pass
+            self._root(lambda: None)
+        self.refresh(frozen_too=True)
+
+    def run(self, work: Callable[[], T]) -> T:
+        self._announce_pass()
+        self._decoding = None
+        result: T = self._root(work)
+        return result
+
+    def to_decode(self) -> Any:
+        if self._decoding is None:
+            self._announce_decoding()
+            self.refresh(frozen_too=True)
+            gathered = {
+                id(pattern): nn.Parameter(whole(self.weights[name].detach().to(self._dtype)), False)
+                for name, pattern in self.master.named_parameters()
+            }
+            copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=self._planned)
+            prepack(copy)
+            self._decoding = copy.to(self.device)
+        return self._decoding
+
+    def to_export(self) -> dict[str, nn.Parameter]:
+        """Whole, and on rank 0's CPU."""
+        self._announce_export()
+        gathered = ((name, whole(weight.detach())) for name, weight in self.weights.items())
+        return {name: nn.Parameter(weight.cpu()) for name, weight in gathered if self._is_first}
+
+    def freeze(self) -> None:
+        """Its shards are all that it keeps as it is."""
+
+    def refresh(self, *, frozen_too: bool) -> None:
+        """Drop whatever was gathered."""
+        self._decoding = None
+        root: Any = self._root
+        root.reshard()

@@ -1,0 +1,111 @@
+"""How much memory one rank of a language-model job needs, and so which micro-batch fits."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from trainer.text.architecture import Architecture
+from trainer.text.settings import TextJob
+
+LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
+# A larger pass is no faster for each token.
+TOKENS_PER_PASS = {"cpu": 2560, "cuda": 8192}
+# The libraries, and what an allocator cannot use of the memory that it holds.
+_RESERVED, _FRAGMENTATION = 2**30, 1.1
+_OPTIMIZER_BYTES = {"adamw": 8, "rmsprop": 4, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Need:
+    """In bytes. Training and decoding take turns."""
+
+    state: float  # weights, gradients and the optimiser's
+    training: float
+    decoding: float
+
+    @property
+    def peak(self) -> float:
+        return _RESERVED + _FRAGMENTATION * (self.state + max(self.training, self.decoding))
+
+
+@dataclass(frozen=True)
+class Sizing:
+    job: TextJob
+    model: Architecture
+    longest: int  # the tokens of a prompt with its completion
+    ranks: int
+    device: str
+    itemsize: int  # of the type that the model computes in
+
+    def need(self, micro_batch: int) -> Need:
+        return Need(self._state(), self._training(micro_batch), self._decoding())
+
+    def fitting(self, capacity: float) -> int:
+        """The largest useful micro-batch that training has room for, or 0."""
+        load = self.job.load()
+        useful = max(load.siblings, int(TOKENS_PER_PASS[self.device] / (load.activations * self.longest)))
+        sizes = range(1, min(useful, self._sequences) + 1)
+        return bisect_right(
+            sizes, capacity, key=lambda size: Need(self._state(), self._training(size), 0).peak
+        )
+
+    @property
+    def _sequences(self) -> int:
+        """Of a rank's step."""
+        return -(-self.job.train.batch_size // self.ranks) * self.job.load().siblings
+
+    @property
+    def _spread(self) -> int:
+        return self.ranks if self.job.train.sharding == "fsdp" else 1
+
+    @property
+    def _trained_blocks(self) -> int:
+        count = self.job.model.trainable_layers
+        return self.model.blocks if count is None else count
+
+    def _state(self) -> float:
+        job, model, load = self.job, self.model, self.job.load()
+        trained = model.weights
+        if job.model.lora:
+            trained = self._trained_blocks * model.adapter_weights(job.model.lora.r)
+        elif job.model.trainable_layers is not None:
+            trained = self._trained_blocks * model.block_weights
+        to_train = 4 + _OPTIMIZER_BYTES[job.optimizer.name]  # a gradient, and the optimiser's moments
+        has_reference = load.reference and not job.model.lora
+        own: float = (load.trained * to_train + 4 * load.vectors) * trained
+        own += 4 * (load.trained + load.delayed) * model.weights
+        models = load.trained + load.delayed + has_reference
+        if self._spread > 1:  # each model's embeddings stay gathered, with two blocks at a time
+            gathered = self.itemsize * (models * model.embedding_weights + 2 * model.block_weights)
+            own = (own + 4 * has_reference * model.weights) / self._spread + gathered
+        else:
+            copies = models if self.itemsize < 4 else has_reference
+            own += copies * self.itemsize * model.weights * (1.5 if self._is_cpu_bf16 else 1)  # prepacked
+        # Each of ILQL's Q heads has a target, and neither is sharded.
+        return own + load.q_heads * (8 + to_train) * (load.head_width or 2 * model.hidden) * model.vocabulary
+
+    def _training(self, micro_batch: int) -> float:
+        model, load, tokens = self.model, self.job.load(), micro_batch * self.longest
+        block = model.kept_per_token(self.itemsize)
+        if self._is_cpu_bf16:  # the scores are kept too
+            block += self.itemsize * model.heads * min(self.longest, 1024)
+        blocks = max(1, self._trained_blocks)
+        kept = blocks * block
+        if self.job.model.gradient_checkpointing:
+            kept = blocks * model.hidden * self.itemsize + block
+        # A chunk of logits with its gradient, and the head's gradient on its way to the fp32 weights.
+        logits = 2 * self.itemsize * min(tokens * model.vocabulary, LOGITS_AT_ONCE[self.device])
+        head = self.itemsize * model.vocabulary * model.hidden
+        reduced = 4 * model.embedding_weights if self._spread > 1 and not self.job.model.lora else 0
+        return load.activations * tokens * (kept + block) + (1 + load.q_heads) * logits + head + reduced
+
+    def _decoding(self) -> float:
+        job, model, load = self.job, self.model, self.job.load()
+        most = max(job.sampling.batch_size, load.siblings)
+        sequences = most if job.eval_splits() else min(most, self._sequences) * load.samples
+        cache = sequences * self.longest * 2 * model.layers * model.key_width * self.itemsize
+        whole = self.itemsize * model.weights if self._spread > 1 and sequences else 0
+        return (1 + load.delayed) * (cache + whole) + 16 * sequences * model.vocabulary
+
+    @property
+    def _is_cpu_bf16(self) -> bool:
+        return self.device == "cpu" and self.itemsize == 2
