@@ -32,11 +32,9 @@ def train_keeping_gradient(attempt, stop_after=None):
         ranks = optimizer._context.ranks
         if optimizer._context.shards and not kept:
             ranks.any(False)  # a rank with no rows joins the others' passes here
-            gradients = [weight.grad for weight in optimizer.parameters.values()]
-            summed = [
-                sharding.whole(each) if sharding.is_sharded(each) else real_sum(ranks, each.clone())
-                for each in gradients
-            ]
+            gradients = (weight.grad for weight in optimizer.parameters.values())
+            own = [each if sharding.is_sharded(each) else real_sum(ranks, each.clone()) for each in gradients]
+            summed = sharding.wholes(own)
             keep(ranks, torch.cat([each.flatten() for each in summed]))
         figures = real_step(optimizer, *arguments)
         held = [optimizer.gradient, *optimizer.parameters.values(), *optimizer.state_dict().values()]

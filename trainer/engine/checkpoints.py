@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainer.engine.method import Stateful
-from trainer.engine.sharding import is_sharded, whole
+from trainer.engine.sharding import is_sharded, wholes
 from trainer.errors import InputError, RlkError
 from trainer.runs import checkpoints, files
 from trainer.runs.directory import RunDirectory
@@ -38,8 +38,8 @@ def snapshot(parts: Mapping[str, Stateful], *, keep: bool, copy: bool) -> State:
     taken: State = {name: {} for name in parts}
     for name, part in parts.items():
         state = part.state_dict()
-        for key in dict.fromkeys(_first_names(state).values()):
-            tensor = whole(state[key])
+        keys = dict.fromkeys(_first_names(state).values())
+        for key, tensor in zip(keys, wholes(state[key] for key in keys), strict=True):
             if keep:
                 taken[name][key] = tensor.to("cpu", copy=copy and not is_sharded(state[key])).contiguous()
     return taken

@@ -4,15 +4,19 @@ Every pass through a sharded model needs every rank. A rank announces each of it
 run out of rows join in with an idle pass, whose gradient is zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import pad
 
 from trainer.engine.ranks import Ranks
+
+_MESSAGE = 2**24
 
 
 class Shards:
@@ -63,9 +67,39 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Every rank must ask for it."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def wholes(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Each tensor whole, in order. Every rank must take them all. Small ones share a message."""
+    waiting: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        waiting.append(tensor)
+        if (size := size + tensor.numel()) >= _MESSAGE:
+            yield from _gathered(waiting)
+            waiting, size = [], 0
+    yield from _gathered(waiting)
+
+
+def _gathered(tensors: list[Tensor]) -> list[Tensor]:
+    spread = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    if not spread:
+        return tensors
+    mesh, sizes = spread[0].device_mesh, [_rows_of(each) * each.shape[1:].numel() for each in spread]
+    # The last ranks may hold fewer rows than the others.
+    own = [
+        pad(local(each).flatten(), (0, size - local(each).numel()))
+        for each, size in zip(spread, sizes, strict=True)
+    ]
+    message = own[0].new_empty(mesh.size(), sum(sizes))
+    dist.all_gather(list(message), torch.cat(own), group=mesh.get_group())
+    parts = iter(message.split(sizes, dim=1))
+    return [
+        next(parts).flatten()[: each.numel()].view(each.shape) if is_sharded(each) else each
+        for each in tensors
+    ]
+
+
+def _rows_of(tensor: DTensor) -> int:
+    return -(-len(tensor) // tensor.device_mesh.size())
 
 
 def as_part_of(like: Tensor, part: Tensor) -> Tensor:
@@ -79,6 +113,6 @@ def part_for(like: Tensor, tensor: Tensor) -> Tensor:
     """What this rank holds of `tensor`, once it is spread as `like` is."""
     if isinstance(tensor, DTensor) or not isinstance(like, DTensor):
         return local(tensor)
-    rows = -(-len(like) // like.device_mesh.size())
+    rows = _rows_of(like)
     start = rows * like.device_mesh.get_local_rank()
     return tensor[start : start + rows]

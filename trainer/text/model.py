@@ -78,7 +78,7 @@ class LanguageModel:
     def predict(self, groups: Sequence[Group]) -> Prediction:
         """The state before each scored completion token, for all completions end to end."""
         hidden, logits = self._copy.run(partial(self._read, groups))
-        if not self._head_is_separable:
+        if logits is not None:
             return Prediction(hidden, logits.__getitem__, self.vocabulary)
         head = Head(self.module)
         return Prediction(hidden, lambda rows: head(hidden[rows]), self.vocabulary)
@@ -94,7 +94,7 @@ class LanguageModel:
         shape, graphs = (siblings, width, new_tokens), self.execution.cuda_graphs
         return SharedDecoder(module.base_model, Head(module), prompts, *shape, cuda_graphs=graphs)
 
-    def _read(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
+    def _read(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor | None]:
         """The hidden states, and their logits if the head cannot run apart."""
         if self.is_seq2seq:
             layout = seq2seq.lay_out(self.module, groups)
@@ -104,7 +104,7 @@ class LanguageModel:
         predicting = layout.predicting if scored is None else layout.predicting[scored.to(self.device)]
         wanted = not self._head_is_separable
         output, _ = _forward(self.module, predicting, wanted, **layout.inputs, use_cache=False)
-        return output.hidden, output.logits
+        return output.hidden, output.logits if wanted else None
 
     def _idle_pass(self) -> Tensor:
         return self.predict([Group([0], [[0]])]).logits.sum()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer.engine.sharding import Shards, whole
+from trainer.engine.sharding import Shards, wholes
 from trainer.text.blocks import all_blocks
 from trainer.text.prepacked import prepack
 from trainer.text.working_copy import copy_of
@@ -69,9 +69,10 @@ class ShardedCopy:
         if self._decoding is None:
             self._announce_decoding()
             self.refresh(frozen_too=True)
+            weights = wholes(weight.detach().to(self._dtype) for weight in self.weights.values())
             gathered = {
-                id(pattern): nn.Parameter(whole(self.weights[name].detach().to(self._dtype)), False)
-                for name, pattern in self.master.named_parameters()
+                id(self.master.get_parameter(name)): nn.Parameter(weight, requires_grad=False)
+                for name, weight in zip(self.weights, weights, strict=True)
             }
             copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=self._planned)
             prepack(copy)
@@ -81,7 +82,7 @@ class ShardedCopy:
     def to_export(self) -> dict[str, nn.Parameter]:
         """Whole, and on rank 0's CPU."""
         self._announce_export()
-        gathered = ((name, whole(weight.detach())) for name, weight in self.weights.items())
+        gathered = zip(self.weights, wholes(weight.detach() for weight in self.weights.values()), strict=True)
         return {name: nn.Parameter(weight.cpu()) for name, weight in gathered if self._is_first}
 
     def freeze(self) -> None:
