@@ -31,7 +31,7 @@ PATIENCE_SECONDS = 600
 class Victim:
     """A run that is started again whenever its supervisor is gone."""
 
-    def __init__(self, project, name):
+    def __init__(self, project, name, overrides):
         self.run = RunDirectory(project / name)
         self._command = [
             *RLK,
@@ -40,8 +40,7 @@ class Victim:
             "--out",
             self.run.path,
             "--procs=3",
-            "--set",
-            SETTINGS,
+            *(f"--set={each}" for each in (SETTINGS, *overrides)),
         ]
         self._output = project / f"{name}.txt"
         self._supervisor = None
@@ -122,13 +121,13 @@ class Victim:
         return self.run.result()["weights_sha256"], curve(self.run), list(self.run.train_samples)
 
 
-def unleash(project, kills, seed, say=print):
+def unleash(project, kills, seed, overrides=(), say=print):
     """Returns how many runs it took. Raises if one is lost, or differs from the unbroken one."""
     rng, done, runs = random.Random(seed), Counter(), 0
-    expected = Victim(project, "unbroken").outcome()
+    expected = Victim(project, "unbroken", overrides).outcome()
     while done.total() < kills:
         runs += 1
-        victim = Victim(project, f"victim-{runs}")
+        victim = Victim(project, f"victim-{runs}", overrides)
         while done.total() < kills:
             (moment,) = rng.choices(list(MOMENTS), list(MOMENTS.values()))
             target, number = rng.choice(TARGETS), rng.choice([signal.SIGTERM, signal.SIGKILL])
@@ -148,11 +147,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", default=[], dest="overrides", help="a setting of the job")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as scratch:
         project = tiny.write_project(Path(scratch, "project"), tiny.write_models(Path(scratch, "models")))
-        runs = unleash(project, arguments.kills, arguments.seed)
+        runs = unleash(project, arguments.kills, arguments.seed, arguments.overrides)
     print(f"{arguments.kills} kills over {runs} runs: none lost, all bit-identical")
 
 

@@ -72,12 +72,13 @@ def main():
         "--offline", action="store_true", help="random models of the same shapes, and made-up rows"
     )
     parser.add_argument("--gpu", action="store_true", help="--offline, and do nothing without a GPU")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="3, or 1 with --gpu")
     parser.add_argument("--set", action="append", default=[], dest="overrides", help="a setting for rlk")
     arguments = parser.parse_args()
     offline = arguments.offline or arguments.gpu
     if arguments.gpu and floor.DEVICE.type != "cuda":
         return print("skipped: there is no GPU")
+    rounds = arguments.rounds or (1 if arguments.gpu else 3)
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {min(unknown)}")
     if not (offline or arguments.gsm8k) and any(WORKLOADS[name].gsm8k for name in arguments.workloads):
@@ -93,7 +94,7 @@ def main():
                 if offline
                 else (workload, workload.rows(arguments.gsm8k))
             )
-            print(row_of(name, workload, rows, arguments.rounds, arguments.overrides), flush=True)
+            print(row_of(name, workload, rows, rounds, arguments.overrides), flush=True)
 
 
 if __name__ == "__main__":

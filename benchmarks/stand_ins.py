@@ -28,6 +28,7 @@ _MEAN_COMPLETION = 250  # before the cut at the longest
 def of(workload, folder):
     """The workload with its models in `folder`, and its rows."""
     torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
     if workload.model == GPT2:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **_EOS))
     else:

@@ -50,5 +50,5 @@ WORKLOADS = {
     "A": Workload(GPT2, 8, k=4, new_tokens=24, classifier=CLASSIFIER, timed_steps=8),
     "B": Workload(SMOL, 2, prompt_tokens=128, k=8, new_tokens=32, trl_micro_batches=4),
     "C": Workload(SMOL, 2, gsm8k=True, k=8, new_tokens=256, trl_micro_batches=4, timed_steps=2),
-    "SFT": Workload(SMOL, 8, gsm8k=True, trl_micro_batches=2),
+    "SFT": Workload(SMOL, 8, gsm8k=True, trl_micro_batches=4),
 }

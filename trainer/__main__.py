@@ -37,11 +37,11 @@ def main() -> None:
     try:
         train(attempt, console, stop_requested)
     except BaseException as error:
-        from trainer.engine.ranks import PeerLostError
+        from trainer.engine.ranks import is_peer_lost
 
         details = redact(traceback.format_exc())
         try:
-            if not isinstance(error, PeerLostError):
+            if not is_peer_lost(error):
                 attempt.report(_failure(error, rank, details, attempt.run))
             print(details, file=sys.stderr, flush=True)
         except OSError:  # the volume itself is the trouble, so the supervisor will not hear of it

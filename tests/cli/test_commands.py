@@ -26,7 +26,8 @@ def git(*arguments):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["render", "rloo", "--gpus=8"], ["check", "rloo"]])
-def test_torch_is_not_imported(arguments):
+def test_torch_is_not_imported(arguments, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *RLK[1:], *arguments], capture_output=True, text=True
     )

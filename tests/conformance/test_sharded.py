@@ -96,6 +96,12 @@ def test_a_checkpoint_moves_between_sharded_and_whole(runs, name):
             assert (found[key] - wanted[key]).norm() <= 1e-3 * wanted[key].norm(), key
 
 
+def test_sharding_counts_as_another_machine_and_not_as_another_job(runs):
+    comparison = compare(*(Lock.read(runs("rloo", name).lock) for name in ("whole", "unbroken")))
+    assert "train.sharding" in [change.name for change in comparison.environment]
+    assert not comparison.settings and comparison.drift is None
+
+
 def test_each_rank_holds_a_third_of_the_state(runs):
     def held(name, rank):
         return files.read_json(runs("nlpo", name).path / f"state-{rank}.json")["numbers"]

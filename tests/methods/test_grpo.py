@@ -97,7 +97,7 @@ def test_refills_replace_equal_groups_and_the_logged_reward_is_the_first_draws(p
     assert (refilled.metrics["reward"], refilled.metrics["equal_groups"]) == (3, 0.5)
 
 
-@pytest.mark.parametrize("name", ["gsm8k-grpo", "gsm8k-grpo-7b-lora"])
+@pytest.mark.parametrize("name", ["gsm8k-grpo", "gsm8k-grpo-7b", "gsm8k-grpo-7b-lora"])
 def test_a_recipe_loads_beside_the_data_that_it_describes(tmp_path, name):
     folder = shutil.copytree(JOBS / "recipes", tmp_path / "recipes")
     (folder / "gsm8k").mkdir()

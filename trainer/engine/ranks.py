@@ -25,6 +25,12 @@ class PeerLostError(Exception):
     """Another rank is gone. It is a consequence, so it is never reported as the cause."""
 
 
+def is_peer_lost(error: BaseException) -> bool:
+    """FSDP makes collective calls of its own. Gloo's errors have no type, but name its source files."""
+    from_gloo = type(error) is RuntimeError and "gloo/transport" in str(error)
+    return from_gloo or isinstance(error, PeerLostError | dist.DistError)
+
+
 class Ranks:
     def __init__(self, device: torch.device, on_progress: Callable[[], None] = lambda: None) -> None:
         self.device = device

@@ -1,5 +1,6 @@
 """One rank's whole part in an attempt: settle the `auto` settings, then run each stage's loop."""
 
+import gc
 import math
 import os
 from collections.abc import Callable
@@ -47,6 +48,8 @@ class Session:
                 if self._ranks.from_first(folder.result).get("status") == "succeeded":
                     continue
                 if index > 0:
+                    self._ranks.withdraw_offers()
+                    gc.collect()  # those, and cycles, hold the models of the stage before
                     stage = replace(stage, ("model", "name"), ModelRef(stages[index - 1][1].export))
                 if len(stages) > 1:
                     self._say(f"stage {index + 1} of {len(stages)}: {stage.method}")
@@ -95,7 +98,6 @@ class Session:
         settle("device", lambda: device.type)
         hardware.make_repeatable(device, settle("threads", lambda: hardware.choose_threads(device)))
         dtype = DTYPES[settle("precision", lambda: hardware.choose_precision(device))]
-        ranks.withdraw_offers()  # they hold the models of the stage before
         shards = Shards(ranks) if job.train.sharding == "fsdp" and ranks.size > 1 else None
         context = Context(ranks, dtype, self._say, self._stop_requested, shards)
         randomness.reseed(job.seed, "build")

@@ -24,6 +24,7 @@ class Shards:
         self.ranks = ranks
         # A mesh never lets go of its group, and `Ranks.leave` must be able to end the default one.
         self._mesh = DeviceMesh.from_group(ranks.new_group(), ranks.device.type)
+        self.whole_copies: dict[object, nn.Module] = {}  # of the models that have decoded since the last pass
         self._idle_outputs: list[Tensor] = []
         self.announce_backward = ranks.offer(self._idle_backward)
 

@@ -22,14 +22,8 @@ HARMLESS = (
     "train.max_restarts",
 )
 # These change speed and rounding. The lock counts them as part of the environment.
-ROUNDING = (
-    "train.micro_batch_size",
-    "train.threads",
-    "train.device",
-    "train.sharding",
-    "sampling.batch_size",
-    "sampling.cuda_graphs",
-)
+NEVER_AUTO = ("train.sharding", "sampling.batch_size", "sampling.cuda_graphs")
+ROUNDING = ("train.micro_batch_size", "train.threads", "train.device", *NEVER_AUTO)
 LENGTH = ("train.steps", "train.epochs")
 
 

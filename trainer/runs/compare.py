@@ -66,7 +66,7 @@ def compare(
     # A precision that was settled differently is the machine's doing; one that was asked for is the job's.
     machines = changes.ROUNDING + (("train.precision",) if _both_left_to_auto(expected, found) else ())
     environment = changes.between(_environment(expected, steps), _environment(found, steps))
-    environment += [change for change in differences if change.is_among(("sampling.batch_size",))]
+    environment += [change for change in differences if change.is_among(changes.NEVER_AUTO)]
     comparison = Comparison(
         inputs=inputs,
         settings=[change for change in differences if not change.is_among(changes.HARMLESS + machines)],

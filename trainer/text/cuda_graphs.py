@@ -9,22 +9,21 @@ from trainer.text.decoding import Output
 
 
 class Replayed:
-    """`step` must keep its shapes and its tensors. Each call overwrites the output of the one before."""
+    """The step must keep its shapes and its tensors. Each call overwrites the output of the one before."""
 
-    def __init__(self, step: Callable[[Tensor], Output]) -> None:
-        self._step = step
+    def __init__(self) -> None:
         self._tokens: Tensor | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, tokens: Tensor) -> Output:
+    def __call__(self, step: Callable[[Tensor], Output], tokens: Tensor) -> Output:
         if self._tokens is None:  # libraries set themselves up in a first call, which cannot be recorded
             self._tokens = tokens.clone()
-            return self._step(tokens)
+            return step(tokens)
         self._tokens.copy_(tokens)
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
             # NCCL's watchdog and a checkpoint's writer are other threads, which may go on meanwhile.
             with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._output = self._step(self._tokens)
+                self._output = step(self._tokens)
         self._graph.replay()
         return self._output

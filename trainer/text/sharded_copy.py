@@ -50,7 +50,7 @@ class ShardedCopy:
             for weight in originals:
                 weight.data = torch.empty(0)
         self.weights = dict(self.module.named_parameters())
-        self._decoding: Any = None
+        self._wholes = shards.whole_copies
         self._announce_pass = shards.passes(idle_pass)
         self._announce_decoding = shards.ranks.offer(self.to_decode)
         self._announce_export = shards.ranks.offer(self.to_export)
@@ -61,12 +61,12 @@ class ShardedCopy:
 
     def run(self, work: Callable[[], T]) -> T:
         self._announce_pass()
-        self._decoding = None
+        self._wholes.clear()  # of every model, as activations need the room
         result: T = self._root(work)
         return result
 
     def to_decode(self) -> Any:
-        if self._decoding is None:
+        if self not in self._wholes:
             self._announce_decoding()
             self.refresh(frozen_too=True)
             weights = wholes(weight.detach().to(self._dtype) for weight in self.weights.values())
@@ -76,8 +76,8 @@ class ShardedCopy:
             }
             copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=self._planned)
             prepack(copy)
-            self._decoding = copy.to(self.device)
-        return self._decoding
+            self._wholes[self] = copy.to(self.device)
+        return self._wholes[self]
 
     def to_export(self) -> dict[str, nn.Parameter]:
         """Whole, and on rank 0's CPU."""
@@ -90,6 +90,6 @@ class ShardedCopy:
 
     def refresh(self, *, frozen_too: bool) -> None:
         """Drop whatever was gathered."""
-        self._decoding = None
+        self._wholes.pop(self, None)
         root: Any = self._root
         root.reshard()

@@ -60,7 +60,7 @@ class SharedDecoder:
         if self._fed == self._room:
             self._make_room()
         self._fed += 1
-        return self._step(tokens)
+        return self._replayed(self.step, tokens) if self._replayed else self.step(tokens)
 
     def keep(self, sequences: Tensor) -> None:
         self._slots = self._slots[sequences]
@@ -121,7 +121,7 @@ class SharedDecoder:
         everyone = self._count(len(lengths) * per_row)
         sources = torch.zeros_like(everyone).index_put_((self._slots,), self._count(len(self._slots)))
         self._sources = None if torch.equal(self._slots, everyone) else sources
-        self._step = Replayed(self.step) if self._cuda_graphs else self.step
+        self._replayed = Replayed() if self._cuda_graphs else None
 
     def _count(self, end: int) -> Tensor:
         return torch.arange(end, device=self._device)
