@@ -5,17 +5,19 @@ import time
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from trainer.engine.hardware import choose_precision
 from trainer.text.architecture import Architecture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.bfloat16 if choose_precision(DEVICE) == "bf16" else torch.float32
 # Read a weight, its gradient and two moments, and write all four.
 _OPTIMIZER_BYTES = 32
 
 
 def peak_rates():
-    """bf16 operations and bytes a second, each the best of several tries."""
+    """Operations and bytes a second, each the best of several tries."""
     size = 8192 if DEVICE.type == "cuda" else 1536
-    square = torch.ones(size, size, dtype=torch.bfloat16, device=DEVICE)
+    square = torch.ones(size, size, dtype=DTYPE, device=DEVICE)
     long = torch.zeros(2**27, device=DEVICE)
     return 2 * size**3 / _best(lambda: square @ square.T), 2 * long.nbytes / _best(long.neg_)
 

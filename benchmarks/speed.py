@@ -21,7 +21,7 @@ from trainer.runs import provenance
 
 WARM_UP = 2
 HEADER = (
-    "| workload | TRL, s a step | rlk, s a step | ratio | rlk over the floor | GiB: TRL bf16, TRL fp32, rlk |"
+    "| workload | TRL, s a step | rlk, s a step | ratio | rlk over the floor | GiB: TRL, in fp32, rlk |"
     "\n|---|---|---|---|---|---|"
 )
 
@@ -53,9 +53,10 @@ def row_of(name, workload, rows, rounds, overrides):
     for _ in range(rounds):
         found.append(one_round(workload, rows, overrides))
         print(name, *(f"{key} {value:.2f}" for key, value in found[-1].items()), sep=", ", file=sys.stderr)
-    # Its optimiser's state is there from the second step on.
-    fp32 = contenders.trl(workload, rows, 2, fp32=True)[-1]["peak_memory_gib"]
     each = {key: [one[key] for one in found] for key in found[0]}
+    fp32 = max(each["trl_gib"])
+    if floor.DTYPE.itemsize < 4:  # its optimiser's state is there from the second step on
+        fp32 = contenders.trl(workload, rows, 2, fp32=True)[-1]["peak_memory_gib"]
     spread = [
         f"{median(each[key]):.2f} ({min(each[key]):.2f}-{max(each[key]):.2f})"
         for key in ("trl", "rlk", "ratio")
@@ -85,7 +86,7 @@ def main():
         parser.error("C and SFT need --gsm8k FILE, or --offline")
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
     machine = ", ".join(map(str, hardware.describe(floor.DEVICE).values()))
-    print(f"{machine}, {provenance.usable_cores()} cores; {versions}\n\n{HEADER}", flush=True)
+    print(f"{machine}, {provenance.usable_cores()} cores, {floor.DTYPE}; {versions}\n\n{HEADER}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.workloads:
             workload = WORKLOADS[name]

@@ -1,7 +1,8 @@
 """Time TRL at its best: `trl_peer.py FOLDER` reads FOLDER/plan.json, and writes FOLDER/steps.json.
 
-At its best means pure bf16 weights, no activation checkpointing, no dropout, a bf16 reward model, a fused
-optimiser, and supervised micro-batches sorted by length. It also gets the allocator settings of rlk.
+At its best means pure bf16 weights and a bf16 reward model, where the hardware multiplies bf16; no activation
+checkpointing or dropout; a fused optimiser; and supervised micro-batches sorted by length. It also gets the
+allocator settings of rlk.
 """
 
 import json
@@ -12,13 +13,12 @@ from pathlib import Path
 import torch
 from cheap_reward import variety
 from datasets import Dataset
+from floor import DEVICE, DTYPE
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from trl import RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 from workloads import KL_COEF, LEARNING_RATE, Workload
 
 from trainer.engine.hardware import peak_memory_gib
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Stopwatch(TrainerCallback):
@@ -38,7 +38,7 @@ class Stopwatch(TrainerCallback):
 
 def sentiment(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=DTYPE).to(DEVICE)
 
     @torch.no_grad()
     def positive(prompts, completions, **_):
@@ -71,7 +71,7 @@ def main():
     folder = Path(sys.argv[1])
     plan = json.loads((folder / "plan.json").read_text())
     workload, fp32 = Workload(**plan["workload"]), plan["fp32"]
-    dtype = torch.float32 if fp32 else torch.bfloat16
+    dtype = torch.float32 if fp32 else DTYPE
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left" if workload.k else "right")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     settings = {
@@ -80,7 +80,7 @@ def main():
         "learning_rate": LEARNING_RATE,
         "per_device_train_batch_size": workload.batch_size * (workload.k or 1) // workload.trl_micro_batches,
         "gradient_accumulation_steps": workload.trl_micro_batches,
-        "bf16": fp32,  # autocast
+        "bf16": dtype != DTYPE,  # autocast
         "model_init_kwargs": {"dtype": dtype},  # the reference model too
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
