@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from more_itertools import sliced
+
 from trainer.runs.console import number
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 340, 190, 56, 22, 18
@@ -63,7 +65,7 @@ class _Axis:
 def _thinned(points: Sequence[Point]) -> list[Point]:
     """A long curve becomes the means of equal stretches."""
     size = math.ceil(len(points) / _MOST_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    stretches = sliced(points, size)
     return [
         (statistics.fmean(x for x, _ in each), statistics.fmean(y for _, y in each)) for each in stretches
     ]

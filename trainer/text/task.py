@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import sliced
 
 from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
@@ -105,7 +106,7 @@ class Task:
         """This rank's share of the step's prompts, each with its scored completions. A refill has others."""
         batch = self.batch(step, refill)
         episodes = self._play(policy, self._sampler, batch, siblings, ("sample", step), refill * len(batch))
-        return [episodes[start : start + siblings] for start in range(0, len(episodes), siblings)]
+        return list(sliced(episodes, siblings))
 
     def watch(self, metrics: Mapping[str, float | None]) -> None:
         """Warn, once each, of what a step's metrics show to be going wrong."""
@@ -257,12 +258,10 @@ class Task:
         # Padding to the longest prompt of all ranks gives a row the same arithmetic whoever decodes it.
         width = max(len(example.ids) for example in batch)
         share = context.ranks.share(list(enumerate(batch, first)))
-        at_once = writer.prompts_at_once(siblings)
         written: list[tuple[Example, Completion, str]] = []
-        for start in range(0, len(share), at_once):
+        for part in sliced(share, writer.prompts_at_once(siblings)):
             if context.stop_requested():
                 break
-            part = share[start : start + at_once]
             generators = [
                 randomness.generator(seed, *key, slot, n) for slot, _ in part for n in range(siblings)
             ]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 
 from trainer.engine import randomness
@@ -57,4 +58,4 @@ class Experience:
     def micro_batches(self, context: Context) -> list["Experience"]:
         """This rank's share, which may be nothing."""
         share, size = context.ranks.share(range(len(self.episodes))), context.micro_batch_size
-        return [self.select(share[start : start + size]) for start in range(0, len(share), size)]
+        return [self.select(part) for part in sliced(share, size)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 
 from trainer.engine.method import Context, Exported, Method, Report
@@ -126,9 +127,9 @@ class ActorCritic(Method):
         """All ranks' episodes, and [4, N] their tokens' log-probability, value, k_t and entropy."""
         context, size = self.context, self.context.micro_batch_size
         found = []
-        for start in range(0, len(own), size):
+        for part in sliced(own, size):
             if not context.stop_requested():
-                found.append(self._observe(own[start : start + size]).cpu())
+                found.append(self._observe(part).cpu())
                 context.ranks.on_progress()
         context.stop_point()
         columns = torch.cat(context.ranks.concatenate(found), dim=1)

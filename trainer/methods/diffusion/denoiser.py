@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from PIL import Image
 from torch import Tensor
 
@@ -85,8 +86,7 @@ class Denoiser:
         active, taken = list(range(len(prompts))), 0
         while active:
             going_on = []
-            for start in range(0, len(active), size):
-                images = active[start : start + size]
+            for images in sliced(active, size):
                 at = torch.tensor(images, device=noise.device)
                 seen = self._guided(
                     latents[at], sigma[at].float(), tuple(part[row_of[at]] for part in condition)
@@ -119,7 +119,7 @@ class Denoiser:
         """Each different prompt once, and for each of `prompts` its row there."""
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         different, size = list(rows), self._context.micro_batch_size
-        parts = [self.backbone.encode(different[n : n + size]) for n in range(0, len(different), size)]
+        parts = [self.backbone.encode(part) for part in sliced(different, size)]
         row_of = torch.tensor([rows[prompt] for prompt in prompts], device=self._context.device)
         return tuple(torch.cat(pieces) for pieces in zip(*parts, strict=True)), row_of
 

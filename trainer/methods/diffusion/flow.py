@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from PIL.Image import Image
 from torch import Tensor
 
@@ -48,8 +49,7 @@ class FlowTask:
         shape = (len(rows), *self.denoiser.backbone.latent_shape)
         drawn = generator.standard_normal(shape, np.float32), *generator.random((2, len(rows)), np.float32)
         mine = context.ranks.share(range(len(rows)))
-        for start in range(0, len(mine), context.micro_batch_size):
-            places = list(mine[start : start + context.micro_batch_size])
+        for places in sliced(list(mine), context.micro_batch_size):
             noise, sigma, luck = (torch.from_numpy(each[places]).to(context.device) for each in drawn)
             numbers = [rows[place] for place in places]
             images = self.pixels[split][numbers].to(context.device) / 127.5 - 1
@@ -75,7 +75,7 @@ class FlowTask:
         )
         with self.denoiser.together():
             images = [pictures.thumbnail(image) for image in self._draw(prompts, "evaluate")]
-        lines = [images[start : start + len(classes)] for start in range(0, len(images), len(classes))]
+        lines = list(sliced(images, len(classes)))
         made = {"grid": pictures.rows_of(lines)} if lines else {}
         return Report({"loss": self._context.ranks.total(total) / len(rows)}, pictures=made)
 

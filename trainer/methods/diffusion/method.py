@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -75,8 +76,7 @@ class Diffusion(Method):
     ) -> dict[str, float]:
         clip, size = self.job.algorithm.clip, self.context.micro_batch_size
         found: list[float] = []
-        for start in range(0, len(own), size):
-            images = own[start : start + size]
+        for images in sliced(own, size):
             log_ratio = schedule.log_ratios(images)
             self.optimizer.backward(
                 maths.clipped_loss(log_ratio, advantages[images], clip).sum() / in_minibatch

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 
+from more_itertools import sliced
 from PIL import Image, ImageOps
 
 GRID_IMAGES = 100
@@ -34,7 +35,7 @@ def rows_of(rows: Sequence[Sequence[Image.Image]]) -> bytes:
 
 def grid(images: Sequence[Image.Image]) -> bytes:
     columns = math.ceil(math.sqrt(len(images)))
-    return rows_of([images[start : start + columns] for start in range(0, len(images), columns)])
+    return rows_of(list(sliced(images, columns)))
 
 
 def curves(panels: Mapping[str, Sequence[Sequence[float]]]) -> bytes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from PIL.Image import Image
 
 from trainer.data.rows import Row
@@ -86,8 +87,8 @@ class Task:
         mine = ranks.share(range(len(self.rows[split]) * self._job.evaluation.images_per_prompt))
         episodes = []
         with self.denoiser.together():
-            for start in range(0, len(mine), size):
-                episodes += self._evaluate(self.rows[split], mine[start : start + size])
+            for part in sliced(mine, size):
+                episodes += self._evaluate(self.rows[split], part)
         episodes = ranks.concatenate(episodes)
         even = {
             "even_quality": mean(each.even_quality for each in episodes),

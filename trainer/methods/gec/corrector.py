@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from more_itertools import sliced
+
 from trainer.data.rows import Row
 from trainer.engine.method import Context, Report
 from trainer.methods.gec import alignment, labels, scores
@@ -48,8 +50,8 @@ class Corrector:
     def evaluate(self, split: str) -> Report:
         context, sentences = self._context, self._sentences[split]
         sources, corrections = [sentence.source for sentence in sentences], []
-        for start in range(0, len(sources), _AT_ONCE * context.ranks.size):
-            mine = context.ranks.share(sources[start : start + _AT_ONCE * context.ranks.size])
+        for part in sliced(sources, _AT_ONCE * context.ranks.size):
+            mine = context.ranks.share(part)
             corrections += context.ranks.concatenate(self.correct(mine))
             context.stop_point()
         pairs = list(zip(sentences, corrections, strict=True))
@@ -72,8 +74,7 @@ class Corrector:
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
         given = [_text_of(row) for row in rows]
-        for start in range(0, len(given), _AT_ONCE):
-            lines = given[start : start + _AT_ONCE]
+        for lines in sliced(given, _AT_ONCE):
             texts = list(map(Text.of, lines))
             corrections = iter(self.correct([sentence for text in texts for sentence in text.sentences()]))
             for line, text in zip(lines, texts, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification
 
@@ -55,8 +56,8 @@ class Tagger:
     def passes(self, states: Sequence[Sequence[str]]) -> Iterator[list[int]]:
         """The states' numbers in micro-batches of similar length."""
         order, size = sorted(range(len(states)), key=lambda n: len(states[n])), self._context.micro_batch_size
-        for start in range(0, len(order), size):
-            yield order[start : start + size]
+        for part in sliced(order, size):
+            yield part
             self._context.ranks.on_progress()
 
     def log_probs(self, states: Sequence[Sequence[str]], *, frozen: bool = False) -> list[Tensor]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 
 from trainer.engine import randomness
@@ -74,11 +75,9 @@ class Ilql(Method):
         """Add these samples' gradient to the optimiser's, and return each metric's sum over their actions."""
         by_length = sorted(rows, key=self.data.lengths.__getitem__)  # for less padding
         sums: dict[str, float] = {}
-        for start in range(0, len(rows), self.context.micro_batch_size):
+        for part in sliced(by_length, self.context.micro_batch_size):
             if not self.context.stop_requested():
-                found = self._backward(
-                    by_length[start : start + self.context.micro_batch_size], actions_in_step
-                )
+                found = self._backward(part, actions_in_step)
                 sums = {name: sums.get(name, 0) + values.sum().item() for name, values in found.items()}
         return sums
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -127,9 +128,9 @@ class Rloo(Method):
     def _in_passes(self, numbers: Sequence[int], *, may_give_up: bool = True) -> Iterator[Sequence[int]]:
         """Whole groups: as many as fit in a micro-batch, or one."""
         at_once = max(1, self.context.micro_batch_size // self.job.algorithm.k)
-        for start in range(0, len(numbers), at_once):
+        for part in sliced(numbers, at_once):
             if not (may_give_up and self.context.stop_requested()):
-                yield numbers[start : start + at_once]
+                yield part
 
     def _weights(self, groups: Groups) -> list[list[float]]:
         settings = self.job.algorithm
@@ -138,7 +139,7 @@ class Rloo(Method):
             len(each.ids) if each.stopped or not settings.mask_truncated else 0 for each in completions
         ]
         flat = maths.weights(lengths, self.job.sampling.max_new_tokens, settings)
-        return [flat[start : start + settings.k] for start in range(0, len(flat), settings.k)]
+        return list(sliced(flat, settings.k))
 
     def _assess(self, groups: Groups) -> tuple[list[Assessed], Tensor]:
         """Also returns the [S, T] log-probabilities, with their graph if gradients are on."""
@@ -167,12 +168,9 @@ class Rloo(Method):
     def _learn(self, assessed: Sequence[Assessed], weights: Sequence[float]) -> list[float]:
         """Score whole groups again. A micro-batch smaller than a group cuts it into pieces."""
         k, size, clipped = self.job.algorithm.k, self.context.micro_batch_size, []
-        for start in range(0, len(assessed), size):
-            part = assessed[start : start + size]
-            groups = [[each.episode for each in part[n : n + k]] for n in range(0, len(part), k)]
-            clipped += self._backward(
-                part, self._log_probs(self.policy, groups), weights[start : start + size]
-            )
+        for part, own in zip(sliced(assessed, size), sliced(weights, size), strict=True):
+            groups = list(sliced([each.episode for each in part], k))
+            clipped += self._backward(part, self._log_probs(self.policy, groups), own)
         return clipped
 
     def _backward(
@@ -196,7 +194,7 @@ class Rloo(Method):
         size, score = self.context.micro_batch_size, self.task.distribution.score
         if len(groups[0]) <= size:
             return score(model, [group_of(group) for group in groups])
-        pieces = (score(model, [group_of(groups[0][n : n + size])]) for n in range(0, len(groups[0]), size))
+        pieces = (score(model, [group_of(piece)]) for piece in sliced(groups[0], size))
         return pad_sequence([row for piece in pieces for row in piece], batch_first=True)
 
     def _report(self, drawn: Groups, assessed: list[Assessed], update: dict[str, float | None]) -> Report:

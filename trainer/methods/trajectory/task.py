@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import sliced
 from torch import Tensor
 
 from trainer.engine.method import Context, Report
@@ -57,10 +58,8 @@ class Task:
         """The summed loss of this rank's share, a micro-batch at a time."""
         context = self._context
         mine = context.ranks.share(range(len(windows)))
-        for start in range(0, len(mine), context.micro_batch_size):
-            tokens = torch.from_numpy(windows[mine[start : start + context.micro_batch_size]]).to(
-                context.device
-            )
+        for part in sliced(mine, context.micro_batch_size):
+            tokens = torch.from_numpy(windows[part]).to(context.device)
             with context.autocast():
                 logits = self.model.gpt(tokens[:, :-1].clamp(min=0))
             yield maths.weighted_losses(logits, tokens[:, 1:], self._weights).sum()
@@ -102,8 +101,8 @@ class Task:
             return not context.stop_requested()
 
         mine, records = context.ranks.share(range(job.environment.episodes)), []
-        for start in range(0, len(mine), size):
-            records += playing.play(self._policy, environment, job.seed, mine[start : start + size], goes_on)
+        for part in sliced(mine, size):
+            records += playing.play(self._policy, environment, job.seed, part, goes_on)
         context.stop_point()
         records = context.ranks.concatenate(records)
         metrics = {
@@ -119,8 +118,8 @@ class Task:
     def _held_out_loss(self, windows: Windows) -> float:
         context, total, count = self._context, 0.0, 0
         at_once = context.micro_batch_size * context.ranks.size
-        for start in range(0, len(windows), at_once):
-            part = windows[range(start, min(start + at_once, len(windows)))]
+        for numbers in sliced(range(len(windows)), at_once):
+            part = windows[numbers]
             total += sum(loss.item() for loss in self.losses(part))
             count += int((part[:, 1:] != UNKNOWN).sum())
             context.stop_point()

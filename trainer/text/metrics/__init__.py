@@ -7,6 +7,8 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from more_itertools import sliced
+
 from trainer.engine.method import Context
 from trainer.errors import RlkError
 from trainer.rewards.settings import PythonSettings
@@ -68,8 +70,8 @@ class Metrics:
         ranks, batch = self._context.ranks, evaluation.batch
         mine = ranks.share(range(len(batch.rows)))
         scores: list[float | None] = []
-        for start in range(0, len(mine), _BETWEEN_HEARTBEATS):
-            scores += scorer(batch.part(mine[start : start + _BETWEEN_HEARTBEATS]))
+        for part in sliced(mine, _BETWEEN_HEARTBEATS):
+            scores += scorer(batch.part(part))
             ranks.on_progress()
         scores = ranks.concatenate(scores)
         return scorer.corpus(batch) if isinstance(scorer, Sacrebleu) else mean(scores), scores

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from more_itertools import sliced
 
 from trainer.engine.method import Context
 from trainer.text.distribution import Distribution
@@ -56,10 +57,9 @@ def log_likelihoods(
     mine = context.ranks.share(groups)
     at_once = max(1, TOKENS_PER_PASS[context.device.type] // max(group.size for group in groups))
     sums: list[float] = []
-    for start in range(0, len(mine), at_once):
+    for part in sliced(mine, at_once):
         if context.stop_requested():
             break
-        part = mine[start : start + at_once]
         scores = distribution.score(model, part).sum(1).cpu()
         sums += [each.sum().item() for each in scores.split([len(group.completions) for group in part])]
         context.ranks.on_progress()
