@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from transformers import Qwen2Config
 from tests.support import tiny
 from tests.support.running import build, load, rlk
 from tests.text.test_paths import FAMILIES
+from trainer import api
 from trainer.cluster import memory, preflight
 from trainer.engine import hardware
 from trainer.text.architecture import Architecture
@@ -108,14 +108,19 @@ def test_a_micro_batch_that_is_too_large_is_named(large):
 
 
 def test_preflight_takes_a_gpus_memory_from_its_nodes_label(large):
-    plan = SimpleNamespace(
-        job=load("rloo.yaml", *LARGE, "model.lora.r=8"), shape=SimpleNamespace(nodes=1, gpus_per_node=8)
-    )
+    plan = api.plan(load("rloo.yaml", *LARGE, "model.lora.r=8"), 8, None, "large", "large")
     for labels, warns in (({}, False), ({"nvidia.com/gpu.memory": "40960"}, True)):
         said = []
         preflight._check_memory(plan, [{"metadata": {"labels": labels}}], said.append)
         assert said[0].startswith("memory: about")
         assert any("more than a GPU's 40 GiB" in line for line in said) == warns
+
+
+def test_preflight_still_estimates_where_the_rows_cannot_be_read(large):
+    plan, said = api.plan(load("rloo.yaml", *LARGE), 8, None, "large", "large"), []
+    Path("prompts.txt").unlink()
+    preflight._check_memory(plan, [], said.append)
+    assert said[0].startswith("memory: about")
 
 
 @pytest.mark.parametrize("config", ["", "[]", '{"hidden_size": "wide"}', '{"text_config": 3}'])

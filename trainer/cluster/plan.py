@@ -54,6 +54,7 @@ def _nearest(gpus: int, unit: int) -> str:
 class Plan:
     name: str
     job: Job  # as the pods will read it
+    local_job: Job  # with the paths of this machine
     shape: Shape
     settings: ClusterSettings
     submission: Submission
@@ -96,7 +97,7 @@ class Plan:
             cluster=settings.model_dump(mode="json", exclude_defaults=True),
         )
         name = _checked(name if name is not None else f"{label(stem)[:40].rstrip('-')}-{identity[:6]}", shape)
-        return cls(name, job, shape, settings, submission, files, uploads)
+        return cls(name, job, launch.job, shape, settings, submission, files, uploads)
 
     @property
     def procs_per_node(self) -> int:

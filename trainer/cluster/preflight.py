@@ -1,6 +1,7 @@
 """Refuse, before a GPU is held, a job that could only wait for ever or fail."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 
 from kubernetes.utils import parse_quantity
@@ -9,7 +10,7 @@ from trainer.cluster import helm, image, memory
 from trainer.cluster.api import Api, ApiError
 from trainer.cluster.plan import Plan, claim_of
 from trainer.cluster.run import ClusterRun, Say
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.supervisor.pod import OTHER_VOLUMES
 from trainer.text.settings import TextJob
@@ -78,11 +79,14 @@ def _check_memory(plan: Plan, nodes: list[Manifest], say: Say) -> None:
     gib = min(
         (round(int(label) / 1024, 1) for label in labels if label.isdigit()), default=memory.USUAL_GPU_GIB
     )
-    gpus = plan.shape.nodes * plan.shape.gpus_per_node
-    if isinstance(plan.job, TextJob):
-        estimate = memory.estimate(plan.job, gpus, gib, plan.job.read_data().get("train"))
-        for line in estimate.lines() if estimate else ():
-            say(line)
+    job, rows = plan.local_job, None
+    if not isinstance(job, TextJob):
+        return
+    with suppress(RlkError):  # a run may be resumed from a machine that lacks its libraries
+        rows = job.read_data().get("train")
+    estimate = memory.estimate(job, plan.shape.gpus, gib, rows)
+    for line in estimate.lines() if estimate else ():
+        say(line)
 
 
 def _check_claim(api: Api, plan: Plan) -> None:
