@@ -15,7 +15,14 @@ import contenders
 import floor
 import stand_ins
 import torch
+from transformers import AutoModelForCausalLM
 from workloads import GPT2, SMOL, Workload
+
+from trainer.engine import randomness
+from trainer.text.distribution import Distribution
+from trainer.text.layout import Group
+from trainer.text.model import Execution, LanguageModel
+from trainer.text.sampling import sample
 
 BASE = Workload(GPT2, 2, prompt_tokens=64, k=4, new_tokens=24)
 STEPS, WARM_UP = 5, 2
@@ -48,25 +55,40 @@ def growth(folder):
 
 
 def sharing(folder):
-    """Where sharing has least to gain: a prompt of next to nothing, before long or many completions."""
-    yield "model, prompt, k, new tokens | s a step, plain | shared"
-    for model, k, new_tokens in ((GPT2, 2, 512), (GPT2, 32, 32), (SMOL, 8, 128)):
-        workload = Workload(model, 1, prompt_tokens=2, k=k, new_tokens=new_tokens)
-        found = (
-            measure(workload, folder, f"sampling.share_prefix={each}", steps=3) for each in (False, True)
-        )
-        yield f"{model.partition('/')[2]}, 2, {k}, {new_tokens} | " + " | ".join(
-            f"{seconds(each):.1f}" for each in found
-        )
+    """Where sharing has least to gain: a prompt of next to nothing, before long or many completions.
+
+    The two paths take turns in one process, since they differ by less than a machine drifts.
+    """
+    yield "model, k, new tokens | s, plain | plain over shared"
+    for name, k, new_tokens in ((GPT2, 2, 512), (GPT2, 32, 32), (SMOL, 8, 128)):
+        saved = stand_ins.of(Workload(name, 1), folder)[0].model
+        master = AutoModelForCausalLM.from_pretrained(saved).to(floor.DEVICE)
+        models = [LanguageModel(master, Execution(floor.DTYPE, shares)) for shares in (False, True)]
+        rounds = [[decode_and_learn(model, k, new_tokens) for model in models] for _ in range(3)]
+        least, middle, most = sorted(plain / shared for plain, shared in rounds)
+        case, plain = f"{name.partition('/')[2]}, {k}, {new_tokens}", median(each[0] for each in rounds)
+        yield f"{case} | {plain:.1f} | {middle:.2f} ({least:.2f}-{most:.2f})"
+
+
+def decode_and_learn(model, k, new_tokens):
+    prompt, start = [5, 6], time.perf_counter()
+    generators = [randomness.generator(0, n) for n in range(k)]
+    distribution = Distribution(stop_ids=[0], min_new_tokens=new_tokens)
+    drawn = sample(model.decoder([prompt], k, len(prompt), new_tokens), distribution, generators, new_tokens)
+    loss = distribution.score(model, [Group(prompt, [each.ids for each in drawn])]).sum()
+    loss.backward()
+    loss.item()  # waits for a GPU
+    return time.perf_counter() - start
 
 
 def saving(folder):
     yield "s for a copy of the state | stall of a save | step beside a save | other steps"
     records = measure(BASE, folder, "train.save_every=8", steps=33)[9:]
-    state, copies = torch.zeros(3 * _GPT2_WEIGHTS, device=floor.DEVICE), []
+    state, copies = torch.ones(3 * _GPT2_WEIGHTS, device=floor.DEVICE), []
+    target = state.to("cpu", copy=True)  # its pages are mapped, as those of a rank's heap are
     for _ in range(3):
         start = time.perf_counter()
-        state.to("cpu", copy=True)
+        target.copy_(state)
         copies.append(time.perf_counter() - start)
     beside = [record for record in records if "save_seconds" in record]
     stall, slowed = (median(record[name] for record in beside) for name in ("save_seconds", "step_seconds"))
