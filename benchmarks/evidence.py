@@ -62,8 +62,8 @@ def picked(metrics, *names):
 def against_its_start(template, seed, folder):
     """For a template with no control of its own: its headline figures on `val`, before and after."""
     found = train(template, seed, folder / "run", {}).metrics["val"]
-    names = ("reward", "accuracy", "gleu", "perplexity", "loss")
-    return {"trained": picked(found["after"], *names), "untrained": picked(found["before"], *names)}
+    names = ("reward", "positive", "accuracy", "gleu", "perplexity", "loss")
+    return {"trained": picked(found["after"], *names), "its start": picked(found["before"], *names)}
 
 
 def sentiment(template, seed, folder):

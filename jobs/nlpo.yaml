@@ -24,9 +24,10 @@ sampling:
 
 algorithm:
   kl_coef: 0.03                 # the price of a nat of distance from the starting model
-  gamma: 1.0
+  gamma: 0.99
+  gae_lambda: 0.95
   critic: shared                # a value head on the policy; `separate` trains a second copy of the model
-  gae_lambda: 1.0
+  value_head_lr: 1.0e-3         # at the policy's rate, so short a run would teach it only the mean return
   epochs: 2                     # passes over each step's completions
   minibatches: 2                # updates in a pass
   mask:

@@ -36,6 +36,6 @@ optimizer:
   lr: 1.0e-4                    # the critic's; the policy's step is set by max_kl
 
 train:
-  steps: 6
+  steps: 12
   batch_size: 32                # prompts in a step, over all processes; each gets one completion
-  eval_every: 2
+  eval_every: 4

@@ -13,8 +13,10 @@ data:                           # `rlk data` downloads these; the choice of capt
   val: coco_captions/val.jsonl
 
 rewards:
-  # The authors reward ImageReward plus 3.1, which needs a package of its own; see the method's page.
-  - {type: clip, model: yuvalkirstain/PickScore_v1}
+  - {type: image_reward}
+
+metrics:                        # a judge that training never sees
+  - {type: clip, name: pickscore, model: yuvalkirstain/PickScore_v1}
 
 evaluation:
   fixed: {steps: 28, shift: 3}  # the pipeline's own schedule, to compare with
@@ -30,7 +32,7 @@ algorithm:
   max_inference_steps: 28
   min_sigma: 0.01
   gamma: 0.97
-  quality_shift: -16            # even junk has a PickScore near 17, which would pay for stopping at once
+  quality_shift: 3.1            # makes nearly every score positive; PickScore as the reward needs -16
   kl_coef: 0.0
   k: 2
   epochs: 4

@@ -45,7 +45,8 @@ def made_tiny(stage, request):
         yield "environment={episodes: 1, max_steps: 2}"
     elif stage.method == "diffusion":
         models = request.getfixturevalue("image_models")
-        yield from (f"model.name={models}/sd3", f"rewards.0.model={models}/clip", "evaluation.strips=0")
+        yield from (f"model.name={models}/sd3", f"metrics.0.model={models}/clip", "evaluation.strips=0")
+        yield from (f"rewards.0.model={models}/image_reward", f"rewards.0.tokenizer={models}/clip")
         yield from ("sampling={height: 16, width: 16}", "algorithm={max_inference_steps: 3, channels: 8}")
         yield "evaluation.fixed.steps=3"
     elif stage.method.startswith("gec"):

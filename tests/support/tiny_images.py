@@ -76,6 +76,34 @@ def write_judges(folder):
         folder / "clip"
     )
     _tokenizer().save_pretrained(folder / "clip")
+    (folder / "image_reward").mkdir(exist_ok=True)
+    torch.save(image_reward_weights(), folder / "image_reward/ImageReward.pt")
+
+
+def image_reward_weights():
+    """One block of each encoder, under the names that ImageReward's authors give them."""
+    vision = {"patch_embed.proj": (128, 3, 16, 16), "norm": (128,)}
+    block = {"attn.qkv": (384, 128), "attn.proj": (128, 128), "mlp.fc1": (32, 128), "mlp.fc2": (128, 32)}
+    block |= {"norm1": (128,), "norm2": (128,)}
+    vision |= {f"blocks.0.{name}": shape for name, shape in block.items()}
+    block = {"intermediate.dense": (32, 192), "output.dense": (192, 32), "output.LayerNorm": (192,)}
+    for kind, read in (("attention", 192), ("crossattention", 128)):
+        block |= {f"{kind}.self.{name}": (192, read) for name in ("key", "value")}
+        block |= {f"{kind}.{name}": (192, 192) for name in ("self.query", "output.dense")}
+        block[f"{kind}.output.LayerNorm"] = (192,)
+    layers = {f"blip.visual_encoder.{name}": shape for name, shape in vision.items()}
+    layers |= {f"blip.text_encoder.encoder.layer.0.{name}": shape for name, shape in block.items()}
+    layers["blip.text_encoder.embeddings.LayerNorm"] = (192,)
+    head = {0: (1024, 192), 2: (128, 1024), 4: (64, 128), 6: (16, 64), 7: (1, 16)}
+    layers |= {f"mlp.layers.{number}": shape for number, shape in head.items()}
+    shapes = {"blip.visual_encoder.cls_token": (1, 1, 128), "blip.visual_encoder.pos_embed": (1, 197, 128)}
+    for name, rows in (("word", 100), ("position", 512)):
+        shapes[f"blip.text_encoder.embeddings.{name}_embeddings.weight"] = (rows, 192)
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    generator = torch.Generator().manual_seed(0)
+    drawn = {name: torch.rand(shape, generator=generator) - 0.5 for name, shape in shapes.items()}
+    return {name: 4 * each / each[0].numel() ** 0.5 for name, each in drawn.items()}
 
 
 def write_inputs(project):

@@ -157,9 +157,8 @@ def _download(name: str, section: Any, revision: str | None = None, *, weights: 
         wanted = [*_WANTED, "*.py"] if section.trust_remote_code else _WANTED
         folder = download(wanted if weights else [kind for kind in wanted if kind != "*.safetensors"])
         if weights and not any(folder.glob("*.safetensors")):
-            download(
-                ["pytorch_model*.bin", "adapter_model.bin"]
-            )  # transformers reads these with `weights_only`
+            # These are pickles, which are read with `weights_only`.
+            download(["adapter_model.bin", getattr(section, "weights_file", "pytorch_model*.bin")])
     except GatedRepoError:
         raise InputError(f"{name} is gated: accept its terms on the hub, and provide HF_TOKEN") from None
     except RevisionNotFoundError:

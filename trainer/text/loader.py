@@ -161,8 +161,8 @@ class ModelLoader:
             job = replace(job, ("sampling", "engine"), "auto")
         if job.needs_logits_hooks:
             obstacle = f"the method {job.method} changes the logits while it decodes"
-        elif job.model.quantization:
-            obstacle = "the model is held in 4 bits"
+        elif job.model.paged_engine_obstacle:
+            obstacle = job.model.paged_engine_obstacle
         elif policy.is_seq2seq:
             obstacle = f"{dataset.source.name} is an encoder-decoder"
         elif not policy.execution.shares_prefix:
@@ -221,13 +221,15 @@ class ModelLoader:
 
     def _load(self, source: PretrainedSource) -> tuple[Any, StoredWeights | None, bool]:
         """Return an fp32 model, its weights if it has only stand-ins yet, and whether its embeddings grew."""
-        context, stored = self._context, None
+        context, settings, stored = self._context, self._job.model, None
         # A CPU that computes in fp32 keeps all that it reads, just as it is.
         keeps_all = context.device.type == "cpu" and context.dtype == torch.float32
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
             torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
             try:
-                if context.shards or self._job.model.quantization or not keeps_all:
+                if context.shards or settings.quantization or not keeps_all:
+                    if settings.lora and settings.lora.variant == "dora":
+                        raise MustLoadWholeError("DoRA starts from the norms of its weights")
                     stored = StoredWeights(source)
                 master = stored.structure(context.device) if stored else source.language_model(context.device)
             except MustLoadWholeError as reason:

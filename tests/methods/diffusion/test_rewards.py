@@ -3,10 +3,13 @@ import math
 import pytest
 import torch
 import transformers
+from numpy.random import RandomState
+from PIL import Image
 
 from tests.support.running import build
 from tests.support.tiny_images import PROMPTS
 from trainer.errors import InputError, RlkError
+from trainer.methods.diffusion.image_reward import ImageRewardModel
 from trainer.methods.diffusion.rewards import ImageBatch, Starts, quality_from
 
 
@@ -84,3 +87,19 @@ def test_a_reward_model_scores_in_fp32_whatever_the_jobs_precision(project, rewa
     method = build("diffusion.yaml", f"rewards=[{reward}]", dtype="bf16")
     quality = quality_from(method.job.rewards, batch.rows, method.context)
     assert [each.reward for each in quality.score(ImageBatch(batch.starts, 2, batch.latents))] == expected
+
+
+def test_image_reward_gives_the_scores_of_its_authors_code(project):
+    """The known answers are from the package `image-reward` 1.5, for the same weights."""
+    job = (
+        "rewards=[{type: image_reward, model: models/image_reward, tokenizer: models/clip, batch_size: 2}]",
+    )
+    method = build("diffusion.yaml", *job)
+    shapes = [(8, 8, 3), (6, 9, 3), (300, 250, 3)]
+    images = [
+        Image.fromarray(RandomState(n).randint(0, 256, shape, "uint8")) for n, shape in enumerate(shapes)
+    ]
+    found = ImageRewardModel(method.job.rewards[0], method.context).score(["a b", "c", "d e " * 30], images)
+    assert found == pytest.approx([-2.01244, -2.03716, -1.71153], abs=1e-4)
+    with pytest.raises(InputError, match=r"models/clip has no file ImageReward\.pt"):
+        build("diffusion.yaml", *job, "rewards.0.model=models/clip")

@@ -46,6 +46,33 @@ def test_the_export_has_the_adapters_merged_and_apart(project, model, precision)
     assert not torch.allclose(untrained, merged(**inputs).logits, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("variant", "model", "dtype"),
+    [
+        ("rslora", "llama", "fp32"),
+        ("dora", "llama", "bf16"),
+        ("loha", "llama", "fp32"),
+        ("lokr", "llama", "bf16"),
+        ("ia3", "llama", "fp32"),
+        ("ia3", "gpt2", "bf16"),
+    ],
+)
+def test_each_kind_of_adapter_starts_as_its_base_and_exports_what_it_learned(project, variant, model, dtype):
+    settings = (f"model={{name: models/{model}, lora: {{variant: {variant}}}}}", "optimizer.lr=0.02")
+    run = train("rloo.yaml", "run", *settings, f"train={{steps: 3, eval_every: null, precision: {dtype}}}")
+    kl = [record["kl"] for record in run.metrics if record["split"] == "train"]
+    assert abs(kl[0]) < (1e-5 if dtype == "fp32" else 0.1) < abs(kl[-1])
+    base, merged = (
+        PretrainedSource(str(folder)).language_model(CPU) for folder in (f"models/{model}", run.export)
+    )
+    ids = torch.tensor([[6, 7, 8]])
+    untrained, adapted = base(ids).logits, peft.PeftModel.from_pretrained(base, run.export / "adapter")
+    config = adapted.active_peft_config
+    assert getattr(config, f"use_{variant}", False) or config.peft_type == variant.upper()
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(untrained, merged(ids).logits, atol=1e-2)
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_frozen_weights_are_kept_once_and_exported_unchanged(project, stored):
     tiny.save(tiny.model("llama").to(stored), project / "models/base")
@@ -72,6 +99,9 @@ def test_adapters_go_to_the_named_layers_of_the_top_blocks(project):
     ("overrides", "cause"),
     [
         (["model.lora={target_modules: [c_attn, c_prj]}"], "no linear layer is called 'c_prj'; did you mean"),
+        (["model.lora={variant: loha}"], "peft has no loha for GPT-2"),
+        (["model.lora={variant: ia3, r: 4}"], "r has no effect on ia3"),
+        (["model.lora={variant: dora}", "model.quantization=nf4"], "to be lora or rslora, not dora"),
         (["model.trainable_layers=3"], "the model has 2 blocks"),
         (["model.trainable_layers=0", "model.lora={r: 2}"], "leaves no layer"),
     ],

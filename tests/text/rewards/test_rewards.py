@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support import tiny
 from tests.support.running import build
@@ -111,6 +111,15 @@ def test_a_decoder_classifier_is_read_at_the_last_real_token_even_if_that_is_the
         )
         expected = model.score(model.transformer(ids).last_hidden_state[0, -1]).softmax(0)[1]
         assert sample["reward"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_a_reward_model_in_bf16_gives_scores_that_are_not_rounded_to_it(project, kind):
+    config = AutoConfig.from_pretrained(f"models/{kind}", num_labels=1)
+    tiny.save(AutoModelForSequenceClassification.from_config(config), project / "models/judge")
+    report = build("rloo.yaml", "rewards=[{type: classifier, model: models/judge}]", dtype="bf16").step(1)
+    scores = torch.tensor([sample["reward"] for sample in report.samples])
+    assert (scores != scores.bfloat16().float()).all()
 
 
 def test_a_wrong_label_or_a_model_with_no_trained_head_is_refused(project):

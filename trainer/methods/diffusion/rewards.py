@@ -73,13 +73,15 @@ def quality_from(
             return functools.partial(closeness, entry)
         if entry.type == "python":
             return ImageFunction(entry, "reward", "image")
-        from trainer.methods.diffusion import reward_models  # transformers takes seconds to import
+        # transformers takes seconds to import.
+        from trainer.methods.diffusion import image_reward, reward_models
 
-        model = (
-            reward_models.Clip(entry, context)
-            if entry.type == "clip"
-            else reward_models.Classifier(entry, rows, context)
-        )
-        return lambda batch: model.score([row["prompt"] for row in batch.rows], batch.images)
+        if entry.type == "image_reward":
+            score = image_reward.ImageRewardModel(entry, context).score
+        elif entry.type == "clip":
+            score = reward_models.Clip(entry, context).score
+        else:
+            score = reward_models.Classifier(entry, rows, context).score
+        return lambda batch: score([row["prompt"] for row in batch.rows], batch.images)
 
     return WeightedSum(settings, scorer_for)

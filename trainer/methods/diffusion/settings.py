@@ -157,8 +157,24 @@ class ClipSettings(_ModelReward):
     type: Literal["clip"]
 
 
+class ImageRewardSettings(_ModelReward):
+    weights_file: ClassVar[str] = "ImageReward.pt"
+
+    type: Literal["image_reward"]
+    model: ModelRef = setting(
+        ModelRef("THUDM/ImageReward"), "The hub id or the folder that holds `ImageReward.pt`."
+    )
+    tokenizer: ModelRef = setting(
+        ModelRef("google-bert/bert-base-uncased"), "The hub id or the folder of the model's tokenizer."
+    )
+    tokenizer_revision: str = setting(
+        "main", "The branch, tag or commit of `tokenizer` on the hub, which the first start pins."
+    )
+
+
 ImageReward = Annotated[
-    ClosenessSettings | ImageClassifierSettings | ClipSettings | PythonSettings, Field(discriminator="type")
+    ClosenessSettings | ImageClassifierSettings | ClipSettings | ImageRewardSettings | PythonSettings,
+    Field(discriminator="type"),
 ]
 
 

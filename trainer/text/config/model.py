@@ -19,6 +19,9 @@ from trainer.spec.job import ModelSettings
 class LoraSettings(Section):
     """The settings of LoRA adapters. There is no dropout, since no method here trains with any."""
 
+    variant: Literal["lora", "rslora", "dora", "loha", "lokr", "ia3"] = setting(
+        "lora", "The kind of adapter, as peft implements it. `rslora` scales by alpha / sqrt(r)."
+    )
     r: Count = setting(8, "The rank of each adapter.")
     alpha: Positive = setting(16.0, "An adapter's output is scaled by alpha / r.")
     target_modules: Annotated[list[str], Field(min_length=1)] | Literal["all-linear"] | None = setting(
@@ -31,6 +34,18 @@ class LoraSettings(Section):
     @classmethod
     def _all_linear_is_the_default(cls, given: Any) -> Any:
         return None if given in ("all-linear", ["all-linear"]) else given
+
+    @model_validator(mode="after")
+    def _ia3_has_no_rank(self) -> Self:
+        unused = [key for key in ("r", "alpha") if getattr(self, key) != type(self).model_fields[key].default]
+        if self.variant == "ia3" and unused:
+            raise ValueError(f"{unused[0]} has no effect on ia3, which learns one factor for each feature")
+        return self
+
+    @property
+    def is_a_product(self) -> bool:
+        """Whether an adapter only adds B A to its weight, as the paged engine, vLLM and 4-bit layers need."""
+        return self.variant in ("lora", "rslora")
 
 
 class TextModelSettings(ModelSettings):
@@ -99,9 +114,18 @@ class TextModelSettings(ModelSettings):
             raise ValueError("trainable_layers: 0 leaves no layer for lora to adapt")
         if self.quantization and not self.lora:
             raise ValueError("4-bit weights cannot be trained, so quantization needs lora")
+        if self.quantization and self.lora and not self.lora.is_a_product:
+            raise ValueError(f"quantization needs lora.variant to be lora or rslora, not {self.lora.variant}")
         if self.tokenizer_revision != "main" and not self.tokenizer:
             raise ValueError("tokenizer_revision has no effect without tokenizer")
         return self
+
+    @property
+    def paged_engine_obstacle(self) -> str | None:
+        """What keeps the paged engine from running the model, if these settings do."""
+        if self.lora and not self.lora.is_a_product:
+            return f"the model has {self.lora.variant} adapters"
+        return "the model is held in 4 bits" if self.quantization else None
 
     def config_changes(self) -> dict[str, Any]:
         return self.config

@@ -125,7 +125,8 @@ class Estimate:
     @property
     def _is_allowed(self) -> bool:
         job = self.sizing.job
-        return not job.model.quantization or (bool(job.model.lora) and job.train.sharding == "none")
+        has_lora = bool(job.model.lora and job.model.lora.is_a_product)
+        return not job.model.quantization or (has_lora and job.train.sharding == "none")
 
     def _changes(self) -> Iterator[tuple[str, Any]]:
         job = self.sizing.job

@@ -132,7 +132,8 @@ class Sizing:
         checkpoint = (load.trained * (4 + moments) + 4 * load.delayed) * self._trained
         part = (checkpoint + (8 + moments) * self._q_head_weights) / self.ranks
         # On its way to the GPU, a rank holds a block of the policy if it can be read so, or a reward model.
-        is_whole = settings.weights == "random" or settings.base
+        is_dora = settings.lora and settings.lora.variant == "dora"
+        is_whole = settings.weights == "random" or settings.base or is_dora
         read = model.weights if is_whole else max(model.vocabulary * model.hidden, model.block_weights)
         each = max([part, 4 * read, *map(self._weights_of, self._files.reward_models)])
         return ranks_per_node * HOST_PER_GPU + _FRAGMENTATION * (
@@ -156,7 +157,7 @@ class Sizing:
     @property
     def _is_paged(self) -> bool:
         job = self.job
-        ruled_out = job.needs_logits_hooks or self.model.encoder_layers or job.model.quantization
+        ruled_out = job.needs_logits_hooks or self.model.encoder_layers or job.model.paged_engine_obstacle
         return job.sampling.share_prefix and not ruled_out and job.sampling.engine in ("auto", "paged")
 
     @property

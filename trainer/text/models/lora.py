@@ -1,4 +1,4 @@
-"""Put LoRA adapters on a model's linear layers and on its experts."""
+"""Put LoRA adapters, or those of one of its relatives, on a model's linear layers and on its experts."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,13 +22,34 @@ def with_adapters(master: Any, trained: nn.Module, settings: LoraSettings, *, ex
     layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
     stacks = expert_weights(modules.items()) if experts else []
     names = _matching([*layers, *stacks], settings.target_modules)
-    config = peft.LoraConfig(
-        r=settings.r,
-        lora_alpha=settings.alpha,
-        target_modules=[name for name in names if name in layers],
-        target_parameters=[name for name in names if name not in layers] or None,
-        fan_in_fan_out=isinstance(layers.get(names[0]), Conv1D),
-    )
+    linear, stacked = [name for name in names if name in layers], [name for name in names if name in stacks]
+    variant, is_transposed = settings.variant, isinstance(layers.get(names[0]), Conv1D)
+    if stacked and not settings.is_a_product:
+        raise InputError(f"model.lora.variant: {variant} cannot adapt experts; set model.lora_experts=false")
+    if variant == "ia3":
+        # IA3 scales what goes into a feed-forward layer, and what comes out of any other.
+        endings = peft.utils.TRANSFORMERS_MODELS_TO_IA3_FEEDFORWARD_MODULES_MAPPING.get(
+            master.config.model_type, ["down_proj"]
+        )
+        feedforward = [name for name in linear if name.endswith(tuple(endings))]
+        config: Any = peft.IA3Config(
+            target_modules=linear, feedforward_modules=feedforward, fan_in_fan_out=is_transposed
+        )
+    elif variant in ("loha", "lokr"):
+        if is_transposed:
+            raise InputError(f"model.lora.variant: peft has no {variant} for GPT-2's transposed layers")
+        kind: Any = peft.LoHaConfig if variant == "loha" else peft.LoKrConfig
+        config = kind(r=settings.r, alpha=settings.alpha, target_modules=linear)
+    else:
+        config = peft.LoraConfig(
+            r=settings.r,
+            lora_alpha=settings.alpha,
+            target_modules=linear,
+            target_parameters=stacked or None,
+            fan_in_fan_out=is_transposed,
+            use_rslora=variant == "rslora",
+            use_dora=variant == "dora",
+        )
     return peft.get_peft_model(master, config).eval()
 
 
@@ -47,7 +68,7 @@ def adapted_weights(model: nn.Module) -> dict[str, tuple[str, Any]]:
     return {
         f"{merged_name(name)}.{getattr(layer, 'parameter_name', 'weight')}": (name, layer)
         for name, layer in model.named_modules()
-        if hasattr(layer, "lora_A")
+        if hasattr(layer, "adapter_layer_names")
     }
 
 
@@ -64,7 +85,8 @@ def name_targets_in_full(adapted: Any) -> None:
     config, found = adapted.active_peft_config, adapted_weights(adapted.get_base_model())
     stacks = sorted(name for name, (_, layer) in found.items() if hasattr(layer, "parameter_name"))
     config.target_modules = sorted(name.removesuffix(".weight") for name in found if name not in stacks)
-    config.target_parameters = stacks or None
+    if stacks:
+        config.target_parameters = stacks
 
 
 def _matching(names: list[str], endings: list[str] | str | None) -> list[str]:

@@ -19,7 +19,7 @@ from trainer.text.models.export import Exporter
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict
-from trainer.text.models.lora import with_adapters
+from trainer.text.models.lora import adapted_weights, with_adapters
 from trainer.text.models.mixed_precision import copy_of
 from trainer.text.models.multimodal import text_side
 from trainer.text.models.stored import StoredWeights
@@ -47,7 +47,7 @@ class TrainableModel(LanguageModel):
         With `has_new_tokens` the embeddings and the head are trained too, unless no block is.
         """
         count, lora = settings.trainable_layers, settings.lora
-        self._exporter, self._has_new_tokens = exporter or Exporter(), has_new_tokens
+        self._exporter, self._has_new_tokens, self.lora = exporter or Exporter(), has_new_tokens, lora
         trained = text_side(master) if settings.freeze_towers else master
         trained = trained if count is None else _top_blocks(master, count)
         # peft's wrapper; the adapters themselves sit inside the model.
@@ -141,11 +141,11 @@ class TrainableModel(LanguageModel):
 
 
 class _WithoutAdapters:
-    """New adapters add exactly 0, so this scores as the model that training started from."""
+    """New adapters change nothing, so this scores as the model that training started from."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._layers = [layer for layer in model.module.modules() if hasattr(layer, "lora_A")]
+        self._layers = [layer for _, layer in adapted_weights(model.module).values()]
 
     @torch.no_grad()
     def predict(self, groups: Sequence[Group]) -> ModelOutput:

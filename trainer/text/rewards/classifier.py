@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
@@ -34,6 +34,7 @@ class Classifier:
         self._template = ChatTemplate(self._tokenizer, settings.model, say=context.say)
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20))
         self._model = source.model(AutoModelForSequenceClassification, context.device, context.dtype)
+        _score_in_fp32(self._model)
         prepack(self._model)
         if self._model.config.pad_token_id is None:
             self._model.config.pad_token_id = self._tokenizer.pad_token_id or 0
@@ -106,6 +107,12 @@ class Classifier:
         # EOS whenever pad equals EOS.
         hidden = model.base_model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
         return model.score(hidden[torch.arange(len(ids)), lengths - 1]).float()
+
+
+def _score_in_fp32(model: nn.Module) -> None:
+    """Make the last layer compute in fp32. In bf16 a score near 20 would move in steps of 0.125."""
+    *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def _by_length(encoded: Sequence[list[int]], size: int) -> list[list[int]]:

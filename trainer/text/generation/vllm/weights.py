@@ -18,7 +18,8 @@ from trainer.text.models.trainable import TrainableModel
 
 def fits_an_adapter(policy: TrainableModel) -> bool:
     """Say whether an adapter holds all that changes, in layers that vLLM adapts: not GPT-2's, nor experts."""
-    if policy.adapter_config is None or is_multimodal(policy.master.config):
+    is_a_product = policy.lora and policy.lora.is_a_product
+    if not is_a_product or policy.adapter_config is None or is_multimodal(policy.master.config):
         return False
     layers = (layer for _, layer in adapted_weights(policy.master).values())
     return all(isinstance(layer.get_base_layer(), nn.Linear) for layer in layers)
