@@ -2,13 +2,12 @@
 
 import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
 import typer
 
 from tests.support.running import rlk
+from tests.support.tutorials import commands_of, write_files
 from tools import reference
 from trainer.assets import ROOT
 from trainer.cli.app import app
@@ -17,12 +16,8 @@ PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 QUICK = ("templates", "init", "schema", "render")
 
 
-def commands_of(page):
-    for block in re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL):
-        for command in re.split(r"\n|&&", block):
-            words = shlex.split(re.sub(r"\s[<>]\s.*", "", command), comments=True)
-            if words[:1] == ["rlk"]:
-                yield words[1:]
+def rlk_commands_of(page):
+    return [words for program, *words in commands_of(page) if program == "rlk"]
 
 
 def test_the_reference_is_current():
@@ -39,7 +34,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
                 anchor
             )
-    for words in commands_of(page):
+    for words in rlk_commands_of(page):
         command = typer.main.get_command(app)
         while hasattr(command, "commands") and not words[0].startswith("-"):
             command = command.commands[words.pop(0)]
@@ -49,7 +44,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 def test_the_quick_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    quick = {tuple(words) for page in PAGES for words in commands_of(page) if words[0] in QUICK}
+    quick = {tuple(words) for page in PAGES for words in rlk_commands_of(page) if words[0] in QUICK}
     assert {words[0] for words in quick} == set(QUICK)
     for words in sorted(quick):
         assert rlk(*words).stdout
@@ -57,7 +52,5 @@ def test_the_quick_commands_run(tmp_path, monkeypatch):
 
 def test_the_guides_files_make_a_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    guide = (ROOT / "docs/your-own-job.md").read_text()
-    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", guide, re.DOTALL):
-        Path(name).write_text(content)
+    write_files("your-own-job.md")
     assert json.loads(rlk("check", "job.yaml", "--json").stdout)["rows"] == {"train": 3, "val": 1}

@@ -21,7 +21,7 @@ from transformers import (
 from trainer.errors import InputError, first_line, suggest
 from trainer.rl.alignment import align
 from trainer.spec import adapters
-from trainer.spec.job import ModelSettings
+from trainer.spec.sections import ModelSettings
 
 transformers.logging.disable_progress_bar()
 
@@ -76,7 +76,7 @@ class PretrainedSource:
         config, unused = self.lineage()[-1]._load(
             AutoConfig, "configuration", return_unused_kwargs=True, **self.config_changes
         )
-        for name in (name for name in self.config_changes if name in unused):
+        if name := next((name for name in self.config_changes if name in unused), None):
             raise InputError(f"model.config: {self.name} has no '{name}'; {suggest(name, config.to_dict())}")
         return config
 

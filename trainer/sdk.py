@@ -24,7 +24,8 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Job, ModelSettings, OptimizerSettings, TrainSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
 from trainer.text.config.data import DataSettings
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.job import MemoryProfile, PromptJob, TextJob

@@ -21,7 +21,7 @@ from trainer.runs import checkpoints
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.runs.reporting.console import Console
-from trainer.spec.job import OptimizerSettings
+from trainer.spec.sections import OptimizerSettings
 
 EVERY_2 = "train.save_every=2"
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from trainer.runs.directory import RunDirectory
-from trainer.spec.job import TrainSettings
+from trainer.spec.sections import TrainSettings
 from trainer.supervisor import follower, leader, limits, rendezvous, torchrun, watch
 from trainer.supervisor.limits import PodLimits
 from trainer.supervisor.signals import Signals

@@ -16,8 +16,10 @@ def write_files(page):
 
 
 def commands_of(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+    """The words of each command, without its comment or redirection."""
+    blocks = re.findall(r"```(?:sh|bash)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    lines = (re.sub(r"\s[<>]\s.*", "", line) for block in blocks for line in re.split(r"\n|&&", block))
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def with_a_tiny_model(job):

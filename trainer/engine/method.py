@@ -18,7 +18,7 @@ from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import Shards
 from trainer.errors import RlkError
 from trainer.runs.records import Record
-from trainer.spec.job import TrainSettings
+from trainer.spec.sections import TrainSettings
 
 T = TypeVar("T")
 

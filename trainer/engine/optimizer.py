@@ -16,7 +16,8 @@ from trainer.engine.distributed.sharding import from_local, is_sharded, local, l
 from trainer.engine.method import Context
 from trainer.errors import RlkError
 from trainer.rl.chunking import dot
-from trainer.spec.job import Extension, Job, OptimizerSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import Extension, OptimizerSettings
 
 
 def learning_rate(

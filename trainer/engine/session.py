@@ -24,7 +24,8 @@ from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Environment, Lock, Results, thinned
 from trainer.runs.reporting.console import Console
-from trainer.spec.job import Job, checked_shard_size, stateful_and_exact
+from trainer.spec.job import Job
+from trainer.spec.sections import checked_shard_size, stateful_and_exact
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _HEARTBEAT_SECONDS = 5

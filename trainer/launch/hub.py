@@ -26,7 +26,8 @@ from trainer.runs import files
 from trainer.spec import adapters, refs
 from trainer.spec.fields import ModelRef, Section, walk
 from trainer.spec.inputs import FOLDER
-from trainer.spec.job import Job, ModelSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import ModelSettings
 from trainer.spec.sources import HubData
 from trainer.spec.yaml_io import dotted
 

@@ -17,7 +17,8 @@ from trainer.runs.lock import Lock, Origin, Pins, Results, value_at
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import Ref, replace, walk
-from trainer.spec.job import Extension, Job
+from trainer.spec.job import Job
+from trainer.spec.sections import Extension
 
 
 class RefusedError(InputError):

@@ -10,12 +10,14 @@ from trainer.spec.fields import replace, walk
 from trainer.spec.job import Job
 
 # For each template that has changed, its settings as released and now. The first marks a job as its own.
+_CRITIC = {
+    "algorithm.value_head_lr": (None, 1e-3),
+    "algorithm.gamma": (1.0, 0.99),
+    "algorithm.gae_lambda": (1.0, 0.95),
+}
 _TEMPLATES: dict[str, dict[str, tuple[Any, Any]]] = {
-    "ppo": {
-        "algorithm.value_head_lr": (None, 1e-3),
-        "algorithm.gamma": (1.0, 0.99),
-        "algorithm.gae_lambda": (1.0, 0.95),
-    },
+    "ppo": _CRITIC,
+    "nlpo": _CRITIC,
     "trajectory": {
         "data.collect.noise": ([0.2, 0.5, 1.0, 2.0, 6.0], [0.5, 20.0, 20.0, 20.0, 20.0]),
         "planning.cdf_act": (0.6, None),

@@ -16,8 +16,8 @@ from trainer.runs.control.attempt import Attempt, Failure, Mark
 from trainer.runs.control.lease import Lease, LeaseHeldError
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reporting.console import Console
-from trainer.spec.job import TrainSettings
 from trainer.spec.secrets import redact
+from trainer.spec.sections import TrainSettings
 from trainer.supervisor.limits import LimitError, PodLimits, RestartBudget, out_of_time, time_limit
 from trainer.supervisor.rendezvous import POLL_SECONDS, Followers, RendezvousState, polled
 from trainer.supervisor.signals import TICK_SECONDS, Interrupted, Signals

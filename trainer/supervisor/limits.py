@@ -14,8 +14,8 @@ from typing import Any
 from trainer.errors import RlkError
 from trainer.runs import checkpoints, files
 from trainer.runs.directory import RunDirectory
-from trainer.spec.job import TrainSettings
 from trainer.spec.secrets import redact
+from trainer.spec.sections import TrainSettings
 from trainer.supervisor.signals import Signals
 
 _RESUMABLE = "`rlk resume` goes on from the newest checkpoint"

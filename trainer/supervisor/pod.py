@@ -15,8 +15,8 @@ from trainer.runs.files import read_json
 from trainer.runs.reporting.console import Console, scores_lines
 from trainer.spec import loading, masking
 from trainer.spec.inputs import hash_json
-from trainer.spec.job import TrainSettings
 from trainer.spec.secrets import redact
+from trainer.spec.sections import TrainSettings
 from trainer.supervisor.follower import follow
 from trainer.supervisor.leader import Leader
 from trainer.supervisor.limits import PodLimits

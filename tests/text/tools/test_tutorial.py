@@ -5,16 +5,14 @@ import runpy
 from pathlib import Path
 
 from tests.support.running import load
-from trainer.assets import ROOT
+from tests.support.tutorials import write_files
 from trainer.runs.changes import identity
 from trainer.spec.inputs import Inputs
 
 
 def test_the_tutorial_builds_the_template_and_holds_its_questions_out(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/teach-a-tool.md").read_text()
-    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
-        Path(name).write_text(content)
+    write_files("teach-a-tool.md")
     runpy.run_path("make_data.py")
     built, template = (
         identity(job.to_dict(), Inputs(job).hashes()) for job in map(load, ("job.yaml", "tools"))

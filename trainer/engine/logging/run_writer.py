@@ -23,8 +23,9 @@ from trainer.runs.records import Record
 from trainer.runs.reporting.card import model_card
 from trainer.runs.reporting.console import Console, numbers
 from trainer.spec.inputs import hash_file, hash_json
-from trainer.spec.job import BestSettings, Job
+from trainer.spec.job import Job
 from trainer.spec.masking import masked
+from trainer.spec.sections import BestSettings
 
 
 def best_step(evaluations: Sequence[Record], best: BestSettings) -> int | None:

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from trainer.spec.fields import Count, Fraction, NonNegative, Positive, Section, setting
-from trainer.spec.job import OptimizerSettings
+from trainer.spec.sections import OptimizerSettings
 from trainer.text.config.job import MemoryProfile, PromptJob
 
 

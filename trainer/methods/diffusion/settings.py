@@ -22,7 +22,8 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Job, ModelSettings, OptimizerSettings, TrainSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import Encoding, OneSource, encoding_setting, is_here
 
 

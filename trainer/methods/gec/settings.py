@@ -21,7 +21,8 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Decay, Job, ModelSettings, TrainSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import Decay, ModelSettings, TrainSettings
 from trainer.spec.sources import Encoding, encoding_setting, is_here
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from trainer.data.rows import Row
 from trainer.methods.ilql.samples import read_held_out, samples_of
 from trainer.spec.fields import Count, Fraction, Natural, NonNegative, Section, setting
-from trainer.spec.job import OptimizerSettings
+from trainer.spec.sections import OptimizerSettings
 from trainer.text.config.data import DataSettings
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.job import MemoryProfile, TextJob

@@ -3,7 +3,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from trainer.spec.fields import Count, Natural, NonNegative, Positive, Section, setting
-from trainer.spec.job import OptimizerSettings
+from trainer.spec.sections import OptimizerSettings
 from trainer.text.config.job import MemoryProfile, PromptJob
 
 _BY_TOKEN = {"baseline": "mean", "ratio": "token", "kl_in": "loss"}

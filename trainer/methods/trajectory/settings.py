@@ -8,7 +8,8 @@ from pydantic import Field, JsonValue, model_validator
 from trainer.errors import InputError, require
 from trainer.spec import refs
 from trainer.spec.fields import Count, FileRef, Fraction, ModelRef, NonNegative, Positive, Section, setting
-from trainer.spec.job import Decay, Job, ModelSettings, OptimizerSettings, TrainSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import Decay, ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import is_here
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from trainer.spec.fields import (
     CodeRef,
     setting,
 )
-from trainer.spec.job import Job, ModelSettings
+from trainer.spec.job import Job
+from trainer.spec.sections import ModelSettings
 from trainer.spec.servers import Servers
 from trainer.spec.sources import is_here
 from trainer.text.config.chat import as_a_users_turn, read_template

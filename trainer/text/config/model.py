@@ -13,7 +13,7 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import ModelSettings
+from trainer.spec.sections import ModelSettings
 
 
 class LoraSettings(Section):

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from trainer.runs.files import read_json
 from trainer.spec import refs
-from trainer.spec.job import ModelSettings
+from trainer.spec.sections import ModelSettings
 from trainer.text.config.job import TextJob
 from trainer.text.config.scores import BertScoreSettings, ClassifierSettings
 from trainer.text.memory.architecture import Architecture

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from trainer.spec.job import Job, checked_shard_size
+from trainer.spec.job import Job
+from trainer.spec.sections import checked_shard_size
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.memory.architecture import Architecture
 from trainer.text.memory.model_files import ModelFiles, RewardModel
