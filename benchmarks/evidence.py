@@ -15,6 +15,8 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
+import numpy as np
+
 from trainer import api
 from trainer.runs.directory import RunDirectory
 from trainer.runs.provenance import usable_cores
@@ -22,6 +24,9 @@ from trainer.runs.records import to_lines
 from trainer.spec import loading, yaml_io
 
 SEEDS = (101, 102, 103)
+# The results on those seeds have shaped these templates, so they take others.
+OTHER_SEEDS = {"diffusion": (201, 202, 203)}
+FIRST_STAGES = ("flow", "gec-sft")  # reported with the templates that start from them
 HELD_OUT = Path(__file__).resolve().parent / "held_out"
 FLUENCY = {"type": "perplexity", "of": "completions"}
 REVIEWS = {
@@ -134,22 +139,28 @@ def trajectory(template, seed, folder):
     return found
 
 
+def schedule_rewards(task, job, purpose, count):
+    """Return a function that gives the rewards of the same images under any fixed noise levels."""
+    from trainer.methods.diffusion import maths
+    from trainer.methods.diffusion.denoiser import Fixed
+    from trainer.methods.diffusion.rewards import Starts
+
+    rows, noise = task.rows["train"], task.denoiser.noise([(job.seed, purpose, n) for n in range(count)])
+    starts = Starts([rows[n % len(rows)] for n in range(count)], noise, task.denoiser)
+    shift, gamma = job.algorithm.quality_shift, job.algorithm.gamma
+    return lambda levels: [
+        maths.discounted(quality + shift, len(levels), gamma)
+        for quality in task.qualities(starts, Fixed([levels] * count))
+    ]
+
+
 def best_fixed_schedule(task, job):
     """Search steps and shifts, and then each noise level, on as many images as the policy trained on."""
     from scipy.optimize import minimize
 
-    from trainer.methods.diffusion import maths
-    from trainer.methods.diffusion.denoiser import Fixed
-    from trainer.methods.diffusion.rewards import Starts
     from trainer.methods.diffusion.settings import FixedSchedule
 
-    count, rows = 100, task.rows["train"]
-    noise = task.denoiser.noise([(job.seed, "control", n) for n in range(count)])
-    starts = Starts([rows[n % len(rows)] for n in range(count)], noise, task.denoiser)
-
-    def reward(levels):
-        quality = fmean(task.qualities(starts, Fixed([levels] * count)))
-        return maths.discounted(quality + job.algorithm.quality_shift, len(levels), job.algorithm.gamma)
+    rewards = schedule_rewards(task, job, "control", count := 100)
 
     def levels_of(inner):
         return [*sorted(map(float, inner.clip(1e-3, 1 - 1e-3)), reverse=True), 0.0]
@@ -158,19 +169,37 @@ def best_fixed_schedule(task, job):
         FixedSchedule(steps=n, shift=s).levels() for n, s in product(range(5, 13), (0.5, 0.7, 1.0, 1.4, 2.0))
     ]
     tries = job.train.steps * job.train.batch_size * job.algorithm.k // count - len(grid)
-    start = max(grid, key=reward)[:-1]
+    start = max(grid, key=lambda levels: fmean(rewards(levels)))[:-1]
     found = minimize(
-        lambda inner: -reward(levels_of(inner)), start, method="Nelder-Mead", options={"maxfev": tries}
+        lambda inner: -fmean(rewards(levels_of(inner))),
+        start,
+        method="Nelder-Mead",
+        options={"maxfev": tries},
     )
     return levels_of(found.x)
 
 
+def gain_in_hindsight(task, job, sigmas):
+    """Stretch a schedule to other numbers of steps, and see what choosing each image's best would add."""
+    rewards, knots = schedule_rewards(task, job, "hindsight", 200), np.linspace(0, 1, len(sigmas) + 1)
+    stretched = (np.interp(np.arange(1, n + 1) / n, knots, [1, *sigmas]).tolist() for n in range(5, 14))
+    table = np.array([rewards(levels) for levels in stretched])
+    return table.max(0).mean() - table.mean(1).max()
+
+
 def diffusion(template, seed, folder):
     result = train(template, seed, folder / "run", {"train.eval_every": None, "first.train.eval_every": None})
-    sigmas = best_fixed_schedule(reopened(result, ["train"]), api.load(template, {"seed": seed}))
+    job, task = api.load(template, {"seed": seed}), reopened(result, ["train"])
+    sigmas = best_fixed_schedule(task, job)
     found = reopened(result, ["val"], evaluation={"fixed": {"sigmas": sigmas}}).evaluate("val").metrics
     fixed = {"reward": found["fixed_reward"], "quality": found["fixed_quality"], "steps": len(sigmas)}
-    return {"trained": picked(found, "reward", "quality", "steps"), "the best fixed schedule": fixed}
+    flow = RunDirectory(result.folder).stages(job)[0].result()["metrics"]["val"]
+    return {
+        "trained": picked(found, "reward", "quality", "steps"),
+        "its start": picked(result.metrics["val"]["before"], "reward", "quality", "steps"),
+        "the best fixed schedule": fixed | {"gain in hindsight": gain_in_hindsight(task, job, sigmas)},
+        "the first stage": {f"loss {when}": flow[when]["loss"] for when in ("before", "after")},
+    }
 
 
 EXPERIMENTS = dict.fromkeys(("rloo", "grpo", "ppo", "nlpo", "a2c", "trpo"), sentiment)
@@ -198,7 +227,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("templates", nargs="*", default=list(loading.templates()))
+    parser.add_argument(
+        "templates", nargs="*", default=[name for name in loading.templates() if name not in FIRST_STAGES]
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/evidence"))
     parser.add_argument(
         "--only-seed", type=int, help="train this one seed here, to try a change to a template"
@@ -215,7 +246,8 @@ def main():
     print("| template | model | mean ± standard deviation over the seeds |\n|---|---|---|")
     with ThreadPoolExecutor(usable_cores()) as pool:
         pending = {
-            name: [pool.submit(measured, name, seed, out) for seed in SEEDS] for name in arguments.templates
+            name: [pool.submit(measured, name, seed, out) for seed in OTHER_SEEDS.get(name, SEEDS)]
+            for name in arguments.templates
         }
         for template, futures in pending.items():
             seeds = [future.result() for future in futures]

@@ -16,19 +16,21 @@ evaluation:
   images_per_prompt: 50
 
 algorithm:
-  init_alpha: 2.5               # logarithms: the policy starts as Beta(1 + e^2.5, 1 + e^1), which takes 23 steps
-  init_beta: 1.0
+  relative: false               # subtract the action from the noise level; the paper's factor never reaches 0
+  init_alpha: 1.5               # logarithms: the policy starts as Beta(1 + e^1.5, 1 + e^4.5), which takes 21 steps
+  init_beta: 4.5
   gamma: 0.9                    # lower buys fewer steps with quality
   kl_coef: 0.0
   channels: 32
   k: 4                          # schedules tried on each prompt and noise; the others are each one's baseline
-  epochs: 2
+  epochs: 1
 
 optimizer:
-  lr: 3.0e-4
+  lr: 2.0e-3
+  schedule: linear
 
 train:
-  steps: 200
+  steps: 300
   batch_size: 16                # prompts in a step, over all processes
   precision: fp32
-  eval_every: 50
+  eval_every: 100

@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.support.running import said, train
+from tests.support.running import load, said, train
 from trainer.errors import InputError
+from trainer.launch.upgrade import _TEMPLATES
+from trainer.runs.lock import value_at
 from trainer.testing import assert_same_bits
 
 PPO = (
@@ -46,3 +48,11 @@ def test_a_users_own_change_of_such_a_setting_is_still_refused(project):
     train("ppo.yaml", "run", "algorithm.gamma=1.0", stop_after=1)
     with pytest.raises(InputError, match=r"algorithm.gamma: 1.0 -> 0.99"):
         train("ppo.yaml", "run", "algorithm.gamma=0.99")
+
+
+@pytest.mark.parametrize("template", _TEMPLATES)
+def test_the_table_of_changes_has_each_templates_present_values(template):
+    job, changes = load(template).to_dict(), _TEMPLATES[template]
+    assert {name: value_at(job, name) for name in changes} == {
+        name: now for name, (_, now) in changes.items()
+    }

@@ -18,6 +18,16 @@ _CRITIC = {
 _TEMPLATES: dict[str, dict[str, tuple[Any, Any]]] = {
     "ppo": _CRITIC,
     "nlpo": _CRITIC,
+    "diffusion": {
+        "algorithm.relative": (True, False),
+        "algorithm.init_alpha": (2.5, 1.5),
+        "algorithm.init_beta": (1.0, 4.5),
+        "algorithm.epochs": (2, 1),
+        "optimizer.lr": (3e-4, 2e-3),
+        "optimizer.schedule": ("constant", "linear"),
+        "train.steps": (200, 300),
+        "train.eval_every": (50, 100),
+    },
     "trajectory": {
         "data.collect.noise": ([0.2, 0.5, 1.0, 2.0, 6.0], [0.5, 20.0, 20.0, 20.0, 20.0]),
         "planning.cdf_act": (0.6, None),

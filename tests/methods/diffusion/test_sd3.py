@@ -47,19 +47,15 @@ def test_a_pipeline_without_t5_trains(project):
     assert build("diffusion-sd3.yaml").step(1).metrics["grad_norm"] > 0
 
 
-def test_a_hub_pipeline_is_fetched_without_its_copies_and_pinned(project, monkeypatch):
-    remote, commit = project / "models/sd3", "c" * 40
-    cached = project / "cache/models--maker--sd3/snapshots" / commit
-    copies = [
-        "sd3.safetensors",
-        "transformer/diffusion_pytorch_model.fp16.safetensors",
-        "other/t5.safetensors",
-    ]
-    (remote / "other").mkdir()
-    for name in copies:
-        (remote / name).write_text("the same weights again")
+COMMIT = "c" * 40
+
+
+def on_the_hub(remote, name, monkeypatch):
+    """Serve a folder as the model maker/NAME, and return where its files are downloaded to."""
+    cached = Path.cwd() / f"cache/models--maker--{name}/snapshots" / COMMIT
 
     def download(name, revision, allow_patterns, ignore_patterns):
+        cached.mkdir(parents=True, exist_ok=True)
         for file in (path.relative_to(remote) for path in remote.rglob("*") if path.is_file()):
             wanted, skipped = (
                 [p for p in each if fnmatch.fnmatch(file, p)] for each in (allow_patterns, ignore_patterns)
@@ -70,7 +66,29 @@ def test_a_hub_pipeline_is_fetched_without_its_copies_and_pinned(project, monkey
         return str(cached)
 
     monkeypatch.setattr("trainer.launch.hub.snapshot_download", download)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(project / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path.cwd() / "cache"))
+    return cached
+
+
+def test_image_reward_is_fetched_and_pinned_though_it_has_no_configuration(project, monkeypatch):
+    on_the_hub(project / "models/image_reward", "judge", monkeypatch)
+    reward = "rewards=[{type: image_reward, model: maker/judge, tokenizer: models/clip}]"
+    run = train("diffusion.yaml", "run", reward, "train.steps=1", "data.val=null")
+    assert json.loads(run.lock.read_text())["job"]["rewards"][0]["revision"] == COMMIT
+
+
+def test_a_hub_pipeline_is_fetched_without_its_copies_and_pinned(project, monkeypatch):
+    remote, commit = project / "models/sd3", COMMIT
+    copies = [
+        "sd3.safetensors",
+        "transformer/diffusion_pytorch_model.fp16.safetensors",
+        "other/t5.safetensors",
+    ]
+    (remote / "other").mkdir()
+    for name in copies:
+        (remote / name).write_text("the same weights again")
+
+    cached = on_the_hub(remote, "sd3", monkeypatch)
     run = train("diffusion-sd3.yaml", "run", "model.name=maker/sd3", "train.steps=1")
     assert json.loads(run.lock.read_text())["job"]["model"]["revision"] == commit
     assert not any((cached / name).exists() for name in copies)
