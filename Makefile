@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
+.PHONY: demo test test-ranks test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -10,6 +10,9 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	@command -v helm >/dev/null || $(BIN)/python tools/fetch.py helm
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-ranks: .venv/.installed-dev
+	$(BIN)/pytest -q -m 'ranks and not long' tests/conformance tests/engine/distributed tests/sdk $(ARGS)
 
 test-long: .venv/.installed-dev
 	$(BIN)/pytest -q -m long $(ARGS)

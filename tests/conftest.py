@@ -23,6 +23,14 @@ if "RLK_TEST_CLUSTER" not in os.environ:
     os.environ["KUBECONFIG"] = os.devnull
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the conformance suite's tests on three ranks, which are defined in the package."""
+    for item in items:
+        if "on_three_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.ranks)
+
+
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     """A folder of tiny random models with a tokenizer each; see trainer/testing/tiny.py."""

@@ -10,11 +10,18 @@ from tests.support import tiny
 from trainer import methods
 from trainer.testing import Conformance, assert_same_bits, curve, load, train
 
+# Each of these is a method's second job, with another kind of model.
+SECOND_MODELS = ["diffusion-sd3", "ilql-t5", "ppo-t5", "sft-bart"]
+
 
 class TestBuiltInMethods(Conformance):
     jobs = tiny.JOBS
     shardings = ("none",)  # test_sharded.py asks more of FSDP, with fewer jobs
-    preload = ("diffusers.loaders.single_file_utils", "diffusers.models.autoencoders", "nltk", "peft")
+    preload = ("nltk", "peft")
+
+    @classmethod
+    def cases(cls):
+        return [case for case in super().cases() if case not in SECOND_MODELS]
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -25,8 +32,18 @@ class TestBuiltInMethods(Conformance):
         assert_close(columns(curve(unbroken)), stored("defaults")[case])
 
 
+@pytest.mark.long
+class TestSecondModels(TestBuiltInMethods):
+    preload = ("diffusers.loaders.single_file_utils", "diffusers.models.autoencoders", "peft")
+
+    @classmethod
+    def cases(cls):
+        return SECOND_MODELS
+
+
 def test_every_method_has_a_case(home):
-    assert {load(home / job.name).method for job in tiny.JOBS.glob("*.yaml")} == set(methods.built_in())
+    found = {load(home / f"{case}.yaml").method for case in TestBuiltInMethods.cases()}
+    assert found == set(methods.built_in())
 
 
 @pytest.mark.parametrize(

@@ -32,14 +32,23 @@ UNBROKEN_ONLY = {"dpo", "distill"}
 SHORT = ["train.steps=2", "train.eval_every=null"]
 FSDP = "train.sharding=fsdp"
 
+pytestmark = pytest.mark.ranks
+
+
+def cases(names=CASES):
+    quick = ("rloo", "nlpo", "dpo")
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.long) for name in names]
+
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, home):
+def runs(request, tmp_path_factory, home):
+    selected = (item for item in request.session.items if item.path == request.path)
+    needed = {"rloo", *(item.callspec.params["case"] for item in selected if "case" in item.fixturenames)}
     with three_ranks.once(tmp_path_factory, "sharded") as folder:
         if not folder.exists():
             plan, rloo = [], home / "rloo.yaml"
-            for case, own in CASES.items():
-                job, settings = home / f"{case}.yaml", [*SHORT, *own]
+            for case in sorted(needed):
+                job, settings = home / f"{case}.yaml", [*SHORT, *CASES[case]]
                 gradients.train(job, folder / case / "whole", *settings)
                 resumed = [("resumed", 1), ("resumed", None)] * (case not in UNBROKEN_ONLY)
                 for name, stop_after in [("unbroken", None), *resumed]:
@@ -57,7 +66,7 @@ def runs(tmp_path_factory, home):
     return lambda *names: RunDirectory(folder.joinpath(*names))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases())
 def test_gradient_and_evaluation_are_those_of_one_whole_model(runs, case):
     sharded, whole = runs(case, "unbroken"), runs(case, "whole")
     assert_same_gradient(sharded, whole)
@@ -84,7 +93,7 @@ def test_bf16_gives_nearly_that_gradient(runs):
     assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in UNBROKEN_ONLY])
+@pytest.mark.parametrize("case", cases(case for case in CASES if case not in UNBROKEN_ONLY))
 def test_stopped_and_resumed_equals_unbroken_and_verifies(runs, case):
     resumed, unbroken = runs(case, "resumed"), runs(case, "unbroken")
     assert "resuming from checkpoint" in (resumed.logs / "console.log").read_text()
@@ -93,7 +102,7 @@ def test_stopped_and_resumed_equals_unbroken_and_verifies(runs, case):
     assert (comparison.drift, comparison.check) == (None, "bit for bit")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases())
 def test_export_reloads_and_scores_as_the_sharded_model_did(runs, home, case):
     run = runs(case, "unbroken")
     exported = inference.open_export(load(home / f"{case}.yaml", *SHORT, *CASES[case], FSDP), run, ["val"])

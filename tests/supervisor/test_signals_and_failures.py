@@ -45,6 +45,7 @@ def run(project):
     return RunDirectory(project / "runs" / "job")
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_and_a_second_writer_is_refused_and_two_ranks_resume_the_run(run):
     Path("wait").touch()
     first = subprocess.Popen([*RLK, "run", "job.yaml"], start_new_session=True)

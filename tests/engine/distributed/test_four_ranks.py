@@ -21,6 +21,8 @@ from trainer.testing import assert_same_bits, assert_same_gradient, gradients, t
 
 FIRST = "checkpoints/step-000001"
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny_models):
