@@ -1,6 +1,7 @@
 """A sequence classifier as a reward: the probability of one label, or a one-label model's output."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -109,10 +110,11 @@ class Classifier:
         return model.score(hidden[torch.arange(len(ids)), lengths - 1]).float()
 
 
-def _score_in_fp32(model: nn.Module) -> None:
+def _score_in_fp32(model: Any) -> None:
     """Make the last layer compute in fp32. In bf16 a score near 20 would move in steps of 0.125."""
-    *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    *_, head = None, *(layer for layer in model.modules() if type(layer) is nn.Linear)
+    if head and head.out_features == model.config.num_labels:  # a model's own code may end otherwise
+        head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
 def _by_length(encoded: Sequence[list[int]], size: int) -> list[list[int]]:
