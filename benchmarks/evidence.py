@@ -35,6 +35,15 @@ REVIEWS = {
     "train.eval_every": None,
     "metrics": [FLUENCY],
 }
+# `gec-weak` is the template `gec` from a first stage too short to make any edit.
+WEAK_TAGGER = {
+    "first.train.epochs": None,
+    "first.train.steps": 10,
+    "algorithm.head_lr": 1e-3,
+    "optimizer": {"lr": 1e-4, "schedule": "constant"},
+    "train.steps": 90,
+    "train.eval_every": 30,
+}
 
 
 def train(job, seed, folder, settings):
@@ -106,10 +115,11 @@ def ilql(template, seed, folder):
     return {"trained": picked(guided, *names), "SFT on the best rows": picked(imitating, *names)}
 
 
-def gec(template, seed, folder):
+def gec(name, seed, folder):
     """An episode has about two states, so the control takes as many steps with twice the sentences."""
     test = {"data.test": [{"clean": str(HELD_OUT / "sentences.txt"), "copies": 5}]}
-    job, result = api.load(template), train(template, seed, folder / "run", test)
+    changes = WEAK_TAGGER if name == "gec-weak" else {}
+    job, result = api.load("gec", changes), train("gec", seed, folder / "run", changes | test)
     first = RunDirectory(result.folder).stages(job)[0]
     settings = test | {
         "model.name": first.export,
@@ -207,6 +217,7 @@ EXPERIMENTS |= {
     "ilql": ilql,
     "ilql-sentiment": ilql,
     "gec": gec,
+    "gec-weak": gec,
     "trajectory": trajectory,
     "diffusion": diffusion,
 }
@@ -227,9 +238,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "templates", nargs="*", default=[name for name in loading.templates() if name not in FIRST_STAGES]
-    )
+    every = sorted({*loading.templates(), *EXPERIMENTS} - set(FIRST_STAGES))
+    parser.add_argument("templates", nargs="*", default=every)
     parser.add_argument("--out", type=Path, default=Path("runs/evidence"))
     parser.add_argument(
         "--only-seed", type=int, help="train this one seed here, to try a change to a template"
