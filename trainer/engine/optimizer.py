@@ -21,16 +21,20 @@ from trainer.spec.sections import Extension, OptimizerSettings
 
 
 def learning_rate(
-    settings: OptimizerSettings, step: int, steps: int, earlier: Sequence[Extension] = ()
+    settings: OptimizerSettings,
+    step: int,
+    steps: int,
+    earlier: Sequence[Extension] = (),
+    peak: float | None = None,
 ) -> float:
-    """Return the learning rate of a step (from 1) in a run of `steps`."""
-    warmup = settings.warmup_steps
+    """Return the learning rate of a step (from 1) in a run of `steps`; `peak` replaces `settings.lr`."""
+    warmup, peak = settings.warmup_steps, settings.lr if peak is None else peak
     if step <= warmup:
-        return settings.lr * step / warmup
+        return peak * step / warmup
     steps = next((extension.steps for extension in earlier if step <= extension.at), steps)
     done = (step - 1 - warmup) / (steps - warmup)
     factor = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * factor[settings.schedule]
+    return peak * factor[settings.schedule]
 
 
 class Optimizer:
@@ -115,9 +119,8 @@ class Optimizer:
         if limit is not None and norm > limit:
             self.gradient.mul_(limit / norm)
         for group in self._inner.param_groups:
-            settings = self._settings.model_copy(update={"lr": group["peak_lr"]})
             group["lr"] = rate_scale * learning_rate(
-                settings, step, self._context.steps, self._job.train.extended_from
+                self._settings, step, self._context.steps, self._job.train.extended_from, group["peak_lr"]
             )
         self._inner.step()
         self.discard()
