@@ -25,7 +25,7 @@ from trainer.spec import loading, yaml_io
 
 SEEDS = (101, 102, 103)
 # The results on those seeds have shaped these templates, so they take others.
-OTHER_SEEDS = {"diffusion": (201, 202, 203)}
+OTHER_SEEDS = dict.fromkeys(("diffusion", "gec", "gec-weak"), (201, 202, 203))
 FIRST_STAGES = ("flow", "gec-sft")  # reported with the templates that start from them
 HELD_OUT = Path(__file__).resolve().parent / "held_out"
 FLUENCY = {"type": "perplexity", "of": "completions"}
@@ -118,7 +118,7 @@ def ilql(template, seed, folder):
 def gec(name, seed, folder):
     """An episode has about two states, so the control takes as many steps with twice the sentences."""
     test = {"data.test": [{"clean": str(HELD_OUT / "sentences.txt"), "copies": 5}]}
-    changes = WEAK_TAGGER if name == "gec-weak" else {}
+    changes = {"train.best": {"metric": "f0.5"}} | (WEAK_TAGGER if name == "gec-weak" else {})
     job, result = api.load("gec", changes), train("gec", seed, folder / "run", changes | test)
     first = RunDirectory(result.folder).stages(job)[0]
     settings = test | {
@@ -129,12 +129,13 @@ def gec(name, seed, folder):
             "steps": job.train.steps,
             "batch_size": 2 * job.train.batch_size,
             "eval_every": job.train.eval_every,
+            "best": job.train.best.model_dump(),
         },
     }
     control = train("gec-sft", seed, folder / "control", settings).metrics["test"]
     found = {"trained": result.metrics["test"]["after"], "more supervised steps": control["after"]}
     found["the first stage"] = result.metrics["test"]["before"]
-    return {name: picked(metrics, "gleu", "f0.5") for name, metrics in found.items()}
+    return {name: picked(metrics, "f0.5", "gleu", "precision", "recall") for name, metrics in found.items()}
 
 
 def trajectory(template, seed, folder):

@@ -18,7 +18,7 @@ evaluation:
   rounds: 3
 
 algorithm:
-  actions: search               # the policy chooses among edits that help; `sample` lets it try anything
+  actions: closest              # the policy chooses among the edits that help most; `sample` lets it try anything
   gamma: 0.95
 
 optimizer:

@@ -27,6 +27,7 @@ PENDULUM = (
     [
         ("ppo", PPO, ["algorithm={gamma: 1.0, gae_lambda: 1.0, value_head_lr: null}"]),
         ("trpo", (*PPO[:-1], "train={batch_size: 4, precision: fp32}"), ["train={steps: 6, eval_every: 2}"]),
+        ("gec.yaml", ("algorithm.actions=closest",), ["algorithm.actions=search"]),
         ("trajectory", PENDULUM, ["data.collect.noise=[0.2, 0.5, 1.0, 2.0, 6.0]", "planning.cdf_act=0.6"]),
         (
             "rloo.yaml",

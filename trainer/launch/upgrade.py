@@ -19,6 +19,7 @@ _TEMPLATES: dict[str, dict[str, tuple[Any, Any]]] = {
     "ppo": _CRITIC,
     "nlpo": _CRITIC,
     "trpo": {"train.eval_every": (2, 4), "train.steps": (6, 12)},
+    "gec": {"algorithm.actions": ("search", "closest")},
     "diffusion": {
         "algorithm.relative": (True, False),
         "algorithm.init_alpha": (2.5, 1.5),

@@ -171,6 +171,15 @@ def test_the_search_draws_by_the_policy_among_its_candidates():
     assert set(drawn) == {0, ALL.numbers["$APPEND_b"]} and drawn.count(0) == pytest.approx(750, abs=45)
 
 
+@pytest.mark.parametrize(("only_closest", "label"), [(False, "$DELETE"), (True, "$REPLACE_b")])
+def test_a_policy_that_likes_to_delete_is_made_to_mend_by_the_closest_edits(only_closest, label):
+    words, goal, generator = started(["a"]), started(["b"]), np.random.default_rng(0)
+    log_probs = np.zeros((2, len(ALL)))
+    log_probs[1, ALL.numbers["$DELETE"]] = 50
+    seen = (words, alignment.marks(words, goal), goal, log_probs, ALL, generator)
+    assert ALL.labels[search.search(*seen, may_keep=False, only_closest=only_closest)[1]] == label
+
+
 def test_the_baseline_leaves_an_episodes_own_returns_out():
     assert baselines([[1, 3], [8], [2]]) == [5, 2, 4]
 

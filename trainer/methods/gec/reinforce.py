@@ -94,9 +94,15 @@ class Gec(TaggerMethod):
             for place, read in self.tagger.read([episodes[n].states[-1] for n in active]):
                 n, log_probs = active[place], read.numpy()
                 episode, generator = episodes[n], environments[n].np_random
-                if settings.actions == "search":
+                if settings.actions != "sample":
                     seen = (episode.states[-1], infos[n]["marks"], infos[n]["reference"], log_probs)
-                    action = search.search(*seen, vocabulary, generator, may_keep=settings.search_keep)
+                    action = search.search(
+                        *seen,
+                        vocabulary,
+                        generator,
+                        may_keep=settings.search_keep,
+                        only_closest=settings.actions == "closest",
+                    )
                 else:
                     action = search.draw(log_probs, generator).tolist()
                 state, reward, terminated, episode.truncated, infos[n] = environments[n].step(action)

@@ -28,6 +28,16 @@ def helpful(
     ]
 
 
+def closest(words: Sequence[str], place: int, found: Sequence[str], reference: Sequence[str]) -> list[str]:
+    """Return those of some labels that leave the words closest to the reference.
+
+    Deleting a wrong word helps too, but by half as much as mending it. A policy that is offered both learns
+    whichever it likes already, and so never learns to replace or inflect.
+    """
+    left = {label: distance(labels.apply_one(words, place, label), reference) for label in found}
+    return [label for label in found if left[label] == min(left.values())]
+
+
 def search(
     words: Sequence[str],
     marks: Sequence[Mark],
@@ -37,6 +47,7 @@ def search(
     generator: np.random.Generator,
     *,
     may_keep: bool,
+    only_closest: bool = False,
 ) -> list[int]:
     """From right to left, each word judged after the edits to its right. `log_probs` is [words, labels]."""
     action = [vocabulary.numbers[KEEP]] * len(log_probs)
@@ -44,6 +55,8 @@ def search(
         if marks[place] == "equal":
             continue
         found = helpful(words, place, marks[place], reference, vocabulary)
+        if only_closest:
+            found = closest(words, place, found, reference)
         numbers = [vocabulary.numbers[label] for label in (found + [KEEP] * may_keep if found else [UNKNOWN])]
         action[place] = numbers[int(draw(log_probs[place, numbers], generator))]
         words = labels.apply_one(words, place, vocabulary.labels[action[place]])

@@ -160,8 +160,10 @@ class RewardTable(Section):
 
 
 class ReinforceSettings(TaggerTraining):
-    actions: Literal["search", "sample"] = setting(
-        "search", "Whether edits are drawn from those that a search finds helpful, or from the whole policy."
+    actions: Literal["search", "closest", "sample"] = setting(
+        "search",
+        "Whether edits are drawn from those that a search finds helpful, from those of them that lower the "
+        "distance most, or from the whole policy.",
     )
     search_keep: bool = setting(False, "Whether the search may keep a word that it could mend.")
     baseline: bool = setting(False, "Whether the mean return of the step's other episodes is subtracted.")
@@ -174,8 +176,8 @@ class ReinforceSettings(TaggerTraining):
 
     @model_validator(mode="after")
     def _settings_fit_the_actions(self) -> Self:
-        if self.search_keep and self.actions != "search":
-            raise ValueError("search_keep has no effect unless actions is `search`")
+        if self.search_keep and self.actions == "sample":
+            raise ValueError("search_keep has no effect unless actions is `search` or `closest`")
         return self
 
 
