@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer import methods
 from trainer.errors import InputError, RlkError
-from trainer.launch.prepare import Launch
+from trainer.launch.prepare import Launch, checked_data
 from trainer.runs.directory import RunDirectory
 from trainer.runs.provenance import origin_of
 from trainer.spec import loading, secrets
@@ -119,12 +119,11 @@ def plan(
     """
     from trainer.cluster import settings
     from trainer.cluster.plan import RunPlan, Topology
-    from trainer.rewards.settings import check_functions
 
     chosen = settings.load(job, **cluster)
     shape = Topology.of(gpus, nodes, chosen.gpus_per_node)
     for stage in job.stages():
-        check_functions(stage, stage.read_data())
+        checked_data(stage)
     return RunPlan.of(Launch(job, origin_of(Inputs(job))), chosen, shape, name, stem)
 
 

@@ -88,7 +88,7 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float, *, as_json: bool) ->
     import hashlib
 
     from trainer.cluster import memory, settings
-    from trainer.rewards.settings import check_functions
+    from trainer.launch.prepare import checked_data
     from trainer.text.memory.sizing import asked_shard_size
     from trainer.text.memory.utilization import too_small
 
@@ -98,7 +98,7 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float, *, as_json: bool) ->
     for stage in job.stages():
         if gpus:
             asked_shard_size(stage, gpus)
-        check_functions(stage, data := stage.read_data())
+        data = checked_data(stage)
     rows = {split: len(rows) for split, rows in data.items()}
     if not gpus:
         gpus = job.train.shard_size if isinstance(job.train.shard_size, int) else 1

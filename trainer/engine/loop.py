@@ -61,8 +61,6 @@ class Loop:
         self._job, self._run, self._method, self._context, self._writer = job, run, method, context, journal
         self._train, self._on_first = job.train, context.ranks.from_first
         self._last_step = min(self._train.until or context.steps, context.steps)
-        if self._train.best and self._train.best.split not in job.eval_splits():
-            raise InputError(f"train.best needs data for the split '{self._train.best.split}'")
         self._first_step = self._resumed_at = self.step = 0
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()

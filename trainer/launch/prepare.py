@@ -44,9 +44,17 @@ def check(job: Job) -> None:
                 f"{yaml_io.dotted(key)}: '{ref}' is not on this machine; only `rlk submit` can use it"
             )
     for stage in job.stages():
-        check_functions(stage, stage.read_data())
+        checked_data(stage)
         if "tensorboard" in stage.report_to:
             require("tensorboard", "tensorboard", "report_to: tensorboard")
+
+
+def checked_data(stage: Job) -> dict[str, Any]:
+    """Return the rows of each of a stage's splits, or refuse a stage that needs more than they hold."""
+    if (best := stage.train.best) and best.split not in stage.eval_splits():
+        raise InputError(f"train.best: the stage {stage.method} has no data for the split '{best.split}'")
+    check_functions(stage, data := stage.read_data())
+    return data
 
 
 def at_its_commits(launch: Launch, run: RunDirectory | None) -> Job:

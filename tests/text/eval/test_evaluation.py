@@ -164,3 +164,10 @@ def test_a_missing_library_is_reported_before_anything_loads(project, monkeypatc
 def test_bad_settings(project, override, message):
     with pytest.raises(InputError, match=message):
         load("rloo.yaml", override).read_data()
+
+
+def test_a_best_step_without_its_data_is_refused_before_any_stage_starts(project):
+    settings = ("first=sft.yaml", "train.best={metric: reward, split: test}")
+    with pytest.raises(InputError, match=r"train\.best: the stage rloo has no data for the split 'test'"):
+        train("rloo.yaml", "run", *settings)
+    assert not (project / "run").exists()
