@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +50,7 @@ def check(job: Job) -> None:
             require("tensorboard", "tensorboard", "report_to: tensorboard")
 
 
-def checked_data(stage: Job) -> dict[str, Any]:
+def checked_data(stage: Job) -> Mapping[str, Sequence[Mapping[str, Any]]]:
     """Return the rows of each of a stage's splits, or refuse a stage that needs more than they hold."""
     if (best := stage.train.best) and best.split not in stage.eval_splits():
         raise InputError(f"train.best: the stage {stage.method} has no data for the split '{best.split}'")

@@ -9,12 +9,12 @@ from trainer.spec import loading
 from trainer.spec.fields import replace, walk
 from trainer.spec.job import Job
 
-# For each template that has changed, its settings as released and now. The first marks a job as its own.
-_CRITIC = {
+_CRITIC: dict[str, tuple[Any, Any]] = {
     "algorithm.value_head_lr": (None, 1e-3),
     "algorithm.gamma": (1.0, 0.99),
     "algorithm.gae_lambda": (1.0, 0.95),
 }
+# For each template that has changed, its settings as released and now. The first marks a job as its own.
 _TEMPLATES: dict[str, dict[str, tuple[Any, Any]]] = {
     "ppo": _CRITIC,
     "nlpo": _CRITIC,
