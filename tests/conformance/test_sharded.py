@@ -43,7 +43,8 @@ def cases(names=CASES):
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory, home):
     selected = (item for item in request.session.items if item.path == request.path)
-    needed = {"rloo", *(item.callspec.params["case"] for item in selected if "case" in item.fixturenames)}
+    users = (item for item in selected if {"runs", "case"} <= set(item.fixturenames))
+    needed = {"rloo", *(item.callspec.params["case"] for item in users)}
     with three_ranks.once(tmp_path_factory, "sharded") as folder:
         if not folder.exists():
             plan, rloo = [], home / "rloo.yaml"
