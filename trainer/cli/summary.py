@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trainer.runs.directory import RunDirectory
-from trainer.runs.reporting.console import number, printable, scores_lines
+from trainer.runs.reporting.console import finished_line, number, printable, scores_lines
 from trainer.text.config.prompts import text_of
 
 
@@ -26,7 +26,7 @@ def show_summary(run: RunDirectory) -> None:
         print(*scores_lines(result), sep="\n", end="\n" if result["metrics"] else "")
     for picture in sorted(run.samples.glob(f"*-{result['exported_step']:06d}.png")):
         print(f"picture: {picture}")
-    print(f"finished {result['step']} steps; the model is in {run.export}")
+    print(finished_line(result, f"the model is in {run.export}"))
 
 
 def show_sweep(statuses: Mapping[RunDirectory, str]) -> None:

@@ -89,12 +89,18 @@ class Context:
     software: dict[str, str] = field(default_factory=dict)
     exact: bool = False  # whether the result must have the same bits on any number of ranks
     checksums: dict[str, int] = field(default_factory=dict)  # of what an exact step has noted, by stage
+    fallbacks: list[str] = field(default_factory=list)  # the lines that `fall_back` has said
     _key: tuple[int | str, ...] = field(default=(), init=False)
     _calls_of_shares: int = field(default=0, init=False)
 
     @property
     def device(self) -> torch.device:
         return self.ranks.device
+
+    def fall_back(self, text: str) -> None:
+        """Say that a fast path is not in use, and why. The run's last line and its report repeat that."""
+        self.fallbacks.append(text)
+        self.say(text)
 
     def autocast(self) -> torch.autocast:
         """Compute in the job's precision, with fp32 weights."""

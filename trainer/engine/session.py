@@ -107,6 +107,7 @@ class Session:
         _enter(results, loop.step, environment)
         ranks.from_first(self._write_lock)
         ranks.from_first(lambda: micro_batch.forget_note(folder))
+        ranks.from_first(lambda: self._note_fallbacks(context))
         self._attempt.mark(Mark.TRAINING)
         try:
             outcome = loop.run()
@@ -191,6 +192,12 @@ class Session:
         results.step, results.weights_sha256 = step, weights_sha256
         results.curve = thinned(map(records.computed, folder.metrics), step)
         self._write_lock()
+
+    def _note_fallbacks(self, context: Context) -> None:
+        """Add a stage's fallbacks to those of the run's earlier stages and starts."""
+        if context.fallbacks:
+            earlier = self._run.result().get("fallbacks", ())
+            self._run.update_result(fallbacks=list(dict.fromkeys([*earlier, *context.fallbacks])))
 
     def _write_lock(self) -> None:
         self._fence()

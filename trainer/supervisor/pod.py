@@ -12,7 +12,7 @@ from trainer.errors import Exit, RlkError
 from trainer.launch.submission import CONFIG, load_launch, run_folder
 from trainer.runs.directory import RunDirectory
 from trainer.runs.files import read_json
-from trainer.runs.reporting.console import Console, scores_lines
+from trainer.runs.reporting.console import Console, finished_line, scores_lines
 from trainer.spec import loading, masking
 from trainer.spec.inputs import hash_json
 from trainer.spec.secrets import redact
@@ -47,7 +47,7 @@ def supervise(signals: Signals) -> Exit:
         return error.exit_code
     result = run.result()
     if code == Exit.OK:
-        Console(run).say("\n".join([*scores_lines(result), f"finished {result['step']} steps"]))
+        Console(run).say("\n".join([*scores_lines(result), finished_line(result)]))
     _leave_message(result)
     return code
 

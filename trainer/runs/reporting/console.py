@@ -79,6 +79,12 @@ def scores_lines(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def finished_line(result: Mapping[str, Any], *more: str) -> str:
+    """Return the last line of a run that has succeeded, which repeats each of its fallbacks."""
+    fallbacks = (f"warning: {each}" for each in result.get("fallbacks", ()))
+    return printable("; ".join([f"finished {result['step']} steps", *more, *fallbacks]))
+
+
 def duration(seconds: float) -> str:
     """Format seconds as H:MM:SS."""
     minutes, seconds = divmod(round(seconds), 60)
