@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-ranks test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
+.PHONY: demo test test-ranks test-pretend-gpu test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -13,6 +13,10 @@ test: .venv/.installed-dev
 
 test-ranks: .venv/.installed-dev
 	$(BIN)/pytest -q -m 'ranks and not long' tests/conformance tests/engine/distributed tests/sdk $(ARGS)
+
+# Only the files that name the marker are collected, since collecting a file imports what it tests.
+test-pretend-gpu: .venv/.installed-dev
+	$(BIN)/pytest -q -m pretend_gpu $$(grep -rl --include='test_*.py' mark.pretend_gpu tests) $(ARGS)
 
 test-long: .venv/.installed-dev
 	$(BIN)/pytest -q -m long $(ARGS)
