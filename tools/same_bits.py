@@ -1,7 +1,7 @@
-"""Compare a tiny run of each method with the same run at another commit: `make same-bits COMMIT=main`.
+"""Compare tiny runs with the same runs at another commit: `make same-bits COMMIT=main`.
 
-The commit trains its own conformance jobs. This checkout then reruns each one from its lock, and must give
-the same metrics, samples and weights, bit for bit.
+The commit trains its own conformance jobs, and the variants of them below. This checkout then reruns each one
+from its lock, and must give the same metrics, samples and weights, bit for bit.
 """
 
 import argparse
@@ -21,22 +21,42 @@ from trainer.runs.directory import RunDirectory  # noqa: E402
 from trainer.runs.lock import Lock  # noqa: E402
 from trainer.runs.reporting.compare import compare  # noqa: E402
 
-# This runs in the other commit's tree, so it may use only what the tests of every commit have.
+BF16, FSDP = "train.precision=bf16", "train.sharding=fsdp"
+MIXTURE = ["model.name=models/mixture", "model.router_aux_loss_coef=0.1"]
+# What the conformance jobs leave out, as a job file of `tests/support/exact.py` and its overrides.
+VARIANTS = {
+    "tools": ("random.yaml", []),
+    "tools-ppo": ("tools-ppo.yaml", []),
+    "tools-experts": ("random.yaml", MIXTURE),
+    "experts": ("rloo.yaml", MIXTURE),
+    "top-p": ("rloo.yaml", ["sampling={top_p: 0.8, top_k: 6}"]),
+    "stages": ("stages.yaml", []),
+    "lora": ("rloo.yaml", ["model.lora.r=2", "model.gradient_checkpointing=true"]),
+    "exact": ("rloo.yaml", ["train.exact=true"]),
+    "bf16": ("rloo.yaml", ["model.name=models/llama", BF16]),
+    "bf16-sft": ("sft.yaml", [BF16]),
+    "bf16-tools": ("random.yaml", [BF16]),
+    "fsdp": ("rloo.yaml", [FSDP]),
+    "fsdp-bf16-ppo": ("ppo.yaml", [FSDP, BF16]),
+}
+
+# This runs in the other commit's tree, so it may use only what the tests have had since commit 19cd3aa.
 _TRAIN_THERE = """
-import json, sys
+import json, os, sys
 from pathlib import Path
-from tests.support import tiny, tiny_images
+from tests.support import exact, tiny
 from tests.support.running import rlk, train
 
-folder, (cases, overrides, procs) = Path(sys.argv[1]), json.loads(sys.argv[2])
-models = tiny.write_models(folder / "models")
-project = tiny_images.write_inputs(tiny.write_project(folder / "project", models))
-for case in cases or [job.stem for job in tiny.JOBS.glob("*.yaml")]:
-    job, out = project / f"{case}.yaml", folder / "there" / case
-    if procs == 1:
-        train(job, out, *overrides)
+folder, (cases, variants, overrides, procs) = Path(sys.argv[1]), json.loads(sys.argv[2])
+os.chdir(exact.write_project(folder / "project", tiny.write_models(folder / "models")))
+for case in cases or [*(job.stem for job in tiny.JOBS.glob("*.yaml")), *variants]:
+    job, own = variants.get(case, (f"{case}.yaml", []))
+    out, settings = folder / "there" / case, [*own, *overrides]
+    ranks = max(procs, 2) if "train.sharding=fsdp" in settings else procs  # one rank shards nothing
+    if ranks == 1:
+        train(job, out, *settings)
     else:
-        rlk("run", job, "--out", out, "--procs", procs, *(f"--set={each}" for each in overrides))
+        rlk("run", job, "--out", out, "--procs", ranks, *(f"--set={each}" for each in settings))
 """
 
 
@@ -45,16 +65,16 @@ def train_at(commit: str, folder: Path, cases: list[str], overrides: list[str], 
     tree.mkdir()
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tree, check=True)
-    command = [sys.executable, "-c", _TRAIN_THERE, folder, json.dumps([cases, overrides, procs])]
+    command = [sys.executable, "-c", _TRAIN_THERE, folder, json.dumps([cases, VARIANTS, overrides, procs])]
     subprocess.run(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, check=True)
     return sorted((folder / "there").iterdir())
 
 
-def difference(expected: RunDirectory, folder: Path, procs: int) -> str | None:
+def difference(expected: RunDirectory, folder: Path) -> str | None:
     """Rerun a run in this checkout, and say where the two first differ."""
     lock = Lock.read(expected.lock).with_defaults(methods.SCHEMAS, expected.lock)
     found = RunDirectory(folder / "run")
-    if procs == 1:
+    if lock.ranks == 1:
         train(launch_from(lock, expected.lock, folder / "files"), found.path)
     else:
         rlk("rerun", expected.lock, "--out", found.path)
@@ -76,7 +96,7 @@ def store_curves(runs: list[Path], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("cases", nargs="*", help="jobs of tests/conformance/jobs; all by default")
+    parser.add_argument("cases", nargs="*", help="jobs of tests/conformance/jobs, or variants; default: all")
     parser.add_argument("--set", action="append", default=[], dest="overrides", help="a setting of each job")
     parser.add_argument("--procs", type=int, default=1)
     parser.add_argument(
@@ -89,7 +109,7 @@ def main() -> None:
             return store_curves(runs, given.store)
         differing = 0
         for run in runs:
-            where = difference(RunDirectory(run), Path(scratch, "here", run.name), given.procs)
+            where = difference(RunDirectory(run), Path(scratch, "here", run.name))
             print(f"{run.name}: {f'differs at {where}' if where else 'the same bits'}", flush=True)
             differing += where is not None
     sys.exit(f"{differing} of {len(runs)} jobs differ from {given.commit}" if differing else 0)
