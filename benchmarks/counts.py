@@ -80,7 +80,7 @@ def launches_for_a_token(method, generator):
         return launches(10) - launches(9)
     fused = PagedGenerator(method.policy, load_kernels("triton"), generator.config)
     fused.sync_weights()
-    runner = fused.prepare(method.loader.sampling)
+    runner = fused.prepare()
     return len(trace(lambda: runner.step(method.loader.sampling, 1), run_kernels=False))
 
 

@@ -22,8 +22,8 @@ from trainer.gpu_test.tracing import Launch, trace
 from trainer.methods.rloo.method import Rloo
 from trainer.runs import provenance, records
 from trainer.runs.directory import RunDirectory
+from trainer.text.generation.cuda_graphs import Recorder, Step
 from trainer.text.generation.generator import Request
-from trainer.text.generation.model_runner import Step
 from trainer.text.generation.paged import PagedGenerator
 from trainer.text.generation.selection import kernel_shapes
 from trainer.text.kernels.checks import TOLERANCE, kernel_errors
@@ -87,7 +87,7 @@ class Checks:
         def tracing(step: Step) -> Step:
             return lambda: traces.setdefault(step, []).append(trace(step))
 
-        traced = PagedGenerator(method.policy, replayed.kernels, replayed.config, tracing)
+        traced = PagedGenerator(method.policy, replayed.kernels, replayed.config, Recorder(tracing))
         for step in (1, 2):  # the second has other prompts, and weights that have changed
             params = replace(
                 method.loader.sampling, max_new_tokens=min(24, method.job.sampling.max_new_tokens)

@@ -13,15 +13,17 @@ Record = dict[str, Any]
 
 # An exact run's step has a metric `checksums/STAGE` for each of these stages that it has.
 STAGE_CHECKSUM, STAGES_OF_A_STEP = "checksums/", ("data", "samples", "rewards", "gradient", "weights")
+# How often the KV cache ran out depends on the number of ranks, and with tools on when they answer.
+PREEMPTIONS = "sample/preemptions"
 
 
 def is_measured(name: str) -> bool:
-    """Return whether a metric is a time, a speed or a memory size, which differ between equal runs."""
-    return name.endswith(("_seconds", "_per_second", "_gib"))
+    """Return whether a metric may differ between equal runs: a time, a speed, a size or the preemptions."""
+    return name.endswith(("_seconds", "_per_second", "_gib")) or name == PREEMPTIONS
 
 
 def computed(record: Record) -> Record:
-    """Return a record without its times, speeds and memory sizes, so that a rerun can match it."""
+    """Return a record without the metrics that may differ between equal runs, so that a rerun matches it."""
     return {name: value for name, value in record.items() if not is_measured(name)}
 
 

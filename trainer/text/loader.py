@@ -19,7 +19,7 @@ from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, SamplingParams
 from trainer.text.generation.hooks import LogitsHook
 from trainer.text.generation.paged import PagedGenerator
-from trainer.text.generation.selection import choose_engine, choose_kernels
+from trainer.text.generation.selection import choose_engine, choose_kernels, choose_kernels_for_other
 from trainer.text.generation.simple import SimpleGenerator
 from trainer.text.generation.vllm.generator import VllmGenerator
 from trainer.text.memory.architecture import Architecture
@@ -130,14 +130,16 @@ class ModelLoader:
         if execution.shares_prefix:
             reason = "it has an encoder" if is_seq2seq else packed_attention_unsupported(master, self._reach)
             if reason:
-                self._context.say(f"taking the slower plain path for {source.name}: {reason}")
+                tell = self._context.say if is_seq2seq else self._context.fall_back
+                tell(f"taking the slower plain path for {source.name}: {reason}")
             execution = dataclasses.replace(
                 execution, shares_prefix=not self._context.ranks.any(bool(reason))
             )
         if execution.kernels != "torch":  # they were tried at the policy's shapes alone
-            tried = Context(self._context.ranks, self._context.dtype, self._context.say)
-            kernels = choose_kernels(self._job, tried, master.config, self._params_in_use)
-            execution = dataclasses.replace(execution, kernels=kernels.name)
+            kernels = choose_kernels_for_other(
+                self._kernels, self._job, self._context, master.config, self._params_in_use, source.name
+            )
+            execution = dataclasses.replace(execution, kernels=kernels.name, plain_kernels=kernels.plain)
         return LanguageModel.frozen(master, execution, stored)
 
     def reference(self, policy: object = None) -> SupportsPredict:
@@ -258,7 +260,7 @@ class ModelLoader:
             job, context, dataset = self._job, self._context, self.dataset
             shares = job.sampling.share_prefix and not master.config.is_encoder_decoder
             if shares and (reason := packed_attention_unsupported(master, self._reach)):
-                context.say(f"taking the slower plain path for {dataset.source.name}: {reason}")
+                context.fall_back(f"taking the slower plain path for {dataset.source.name}: {reason}")
                 shares = False
             shares = context.settled["sampling.share_prefix"] = not context.ranks.any(not shares)
             self._kernels = choose_kernels(job, context, master.config, self._params_in_use)
@@ -269,5 +271,6 @@ class ModelLoader:
                 shards=context.shards,
                 kernels=self._kernels.name if job.may_fuse else "torch",
                 lockstep=self._lockstep,
+                plain_kernels=self._kernels.plain,
             )
         return self._execution

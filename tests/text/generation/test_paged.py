@@ -1,5 +1,6 @@
 """The paged engine against the simple one on the plain path, and against transformers' own forward pass."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,10 @@ from tests.support import tiny
 from tests.text.models.test_paths import FAMILIES
 from trainer.errors import RlkError
 from trainer.text.config.model import LoraSettings, TextModelSettings
-from trainer.text.generation import scheduler
+from trainer.text.generation import model_runner, scheduler
+from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Request, SamplingParams
+from trainer.text.generation.invariant import BatchInvariantGenerator
 from trainer.text.generation.paged import EngineConfig, PagedGenerator
 from trainer.text.generation.simple import SimpleGenerator
 from trainer.text.kernels import load_kernels
@@ -95,26 +98,28 @@ def test_matrices_that_are_packed_for_a_cpu_follow_the_weights():
         generator.sync_weights()
 
 
-def test_sequences_that_run_out_of_pages_are_preempted_and_draw_the_same(monkeypatch):
+@pytest.mark.parametrize("recorded", [False, True])
+def test_sequences_that_run_out_of_pages_are_preempted_and_draw_the_same(monkeypatch, recorded):
     master, preempted, preempt = tiny.model("llama"), [], scheduler.Scheduler._preempt
     monkeypatch.setattr(
         scheduler.Scheduler, "_preempt", lambda self, each: preempted.append(preempt(self, each))
     )
     long = requests(replace(PARAMS, processor=LogitsProcessor(()), max_new_tokens=50), 4, PROMPTS[:2])
-    assert_same(paged(master, cache_bytes=0).generate(long), simple(master).generate(long))
-    assert preempted
+    generator = paged(master, cache_bytes=0, recorder=Recorder(lambda step: step) if recorded else None)
+    assert_same(generator.generate(long), simple(master).generate(long))
+    assert generator.preemptions == len(preempted) > 0
 
 
 def test_the_triton_kernels_draw_the_same_through_padded_batches(interpreter):
     master = tiny.model("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     few = requests(replace(PARAMS, max_new_tokens=3), 2, PROMPTS[1:3])
-    generator = paged(master, 3, "triton", recorder=lambda step: step, sync_interval=2)
+    generator = paged(master, 3, "triton", recorder=Recorder(lambda step: step), sync_interval=2)
     assert_same(generator.generate(few), simple(master).generate(few))
 
 
 def test_a_prompt_is_read_once_and_a_freed_slot_is_refilled_at_once():
     generator, fed = paged(tiny.model("llama"), 4, prefill_tokens=20), []
-    generator.prepare(PARAMS, requests())
+    generator.prepare(requests())
     generator.model.module.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: fed.append(len(ids[0]))
     )
@@ -131,7 +136,7 @@ def test_a_prompt_is_read_once_and_a_freed_slot_is_refilled_at_once():
 
 def test_requests_may_come_at_any_time_with_any_length_and_parameters():
     master, recorded = tiny.model("llama"), []
-    generator = paged(master, 8, recorder=lambda step: recorded.append(step) or step, max_length=30)
+    generator = paged(master, 8, recorder=Recorder(lambda step: recorded.append(step) or step), max_length=30)
     late = [*requests(), *requests(replace(PARAMS, greedy=True), 1, PROMPTS[:1])]
     finished, queue = {}, list(late)
     while len(finished) < 13:
@@ -143,25 +148,46 @@ def test_requests_may_come_at_any_time_with_any_length_and_parameters():
     assert len(recorded) == 3  # at first, for the longer prompts, and for the other parameters
 
 
-def test_graphs_are_recorded_once_and_their_memory_stays_while_the_weights_change():
-    master, recorded = tiny.model("llama"), []
+class Watching(Recorder):
+    """A recorder whose replays are the steps themselves. It notes the size and width of each."""
+
+    def __init__(self):
+        super().__init__(lambda step: self.recorded.append(step.args[1:]) or step)
+        self.recorded, self.warmed = [], []
+
+    def _warm_up(self, step):
+        self.warmed.append(step.args[1:])
+        super()._warm_up(step)
+
+
+def test_each_rollout_records_the_graphs_that_it_needs_and_only_the_first_warms_them_up(monkeypatch):
+    monkeypatch.setattr(model_runner, "_NARROWEST_TABLE", 1)
+    master, recorder = tiny.model("llama"), Watching()
     policy = LanguageModel(master, Execution(shares_prefix=True))
-    generator = paged(policy, 16, recorder=lambda step: recorded.append(step) or step, max_length=64)
-    addresses = set()
-    for _ in range(2):
+    generator = paged(policy, 200, recorder=recorder, max_length=1000)
+    endless = replace(PARAMS, processor=LogitsProcessor(()), max_new_tokens=40)
+    for rollout in (1, 2):
         generator.sync_weights()
-        assert_same(generator.generate(requests()), simple(master).generate(requests()))
+        many = requests(endless, 17, PROMPTS[:1])
+        assert_same(generator.generate(many), simple(master).generate(many))
         generator.release()
-        tensors = [
-            generator.runner.cache,
-            generator.runner.batch.integers,
-            *generator.model.module.parameters(),
-        ]
-        addresses.add(tuple(each.data_ptr() for each in tensors))
+        assert recorder.recorded == [(64, 1), (64, 2), (64, 4)] * rollout
         for weight in master.parameters():
             weight.data *= 1.2
         policy.refresh()
-    assert (len(recorded), len(addresses)) == (2, 1)  # for 8 and for 16 sequences
+    assert recorder.warmed == [(64, 1), (64, 2), (64, 4)]
+
+
+@pytest.mark.parametrize("engine", [PagedGenerator, BatchInvariantGenerator])
+def test_nothing_is_held_after_a_release_and_the_cache_comes_after_the_weights(engine):
+    policy = LanguageModel(tiny.model("llama"), Execution(shares_prefix=True))
+    generator = engine(policy, load_kernels("torch"), EngineConfig(8, 64), Recorder(lambda step: step))
+    generator.sync_weights()
+    assert generator.runner is None
+    generator.generate(requests())
+    cache, copy = weakref.ref(generator.runner.cache), generator.model.module.model.layers[0].mlp.gate_up_proj
+    generator.release()
+    assert cache() is None and copy.weight.untyped_storage().nbytes() == 0
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])

@@ -10,6 +10,7 @@ from tests.support import tiny
 from tests.text.generation.test_paged import PARAMS, paged, simple
 from tests.text.models.test_paths import FAMILIES
 from trainer.text.generation import kv_cache
+from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.turns import Turn, TurnDecoder, decode_together
 
 SYSTEM = [1, *(6 + n % 7 for n in range(18))]
@@ -121,7 +122,9 @@ def test_the_triton_kernels_keep_their_bits_through_recorded_steps(interpreter):
         num_key_value_heads=1,
         max_position_embeddings=128,
     )
-    generator = paged(master, 3, "triton", recorder=lambda step: step, sync_interval=2, max_length=100)
+    generator = paged(
+        master, 3, "triton", recorder=Recorder(lambda step: step), sync_interval=2, max_length=100
+    )
     found = play(generator, 0, PROMPTS[2:5], 2)
     assert play(generator, 1, PROMPTS[2:5], 2) == found
     plain = play(paged(master, 3), 0, PROMPTS[2:5], 2)

@@ -36,7 +36,7 @@ def test_the_check_notices_a_kernel_that_is_slightly_wrong(monkeypatch):
     fused = load_kernels("triton")
     wrong = replace(fused, silu_mul=lambda gate, up: 1.001 * fused.silu_mul(gate, up))
     monkeypatch.setattr(
-        checks, "load_kernels", lambda name: wrong if name == "triton" else load_kernels(name)
+        checks, "load_kernels", lambda name, **_: wrong if name == "triton" else load_kernels(name)
     )
     errors = kernel_errors(replace(ODD, inner=8), [], CPU, torch.float32)
     assert next(name for name, error in errors if error > TOLERANCE[torch.float32]) == "silu_mul"

@@ -29,9 +29,16 @@ def documented(
     return torch.cat(attended, 1).transpose(0, 1)
 
 
-@pytest.mark.parametrize("window", [None, 1, 3])
-def test_each_completion_sees_its_prompt_and_itself(window, monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", documented)
+def without_enable_gqa(*given, scale, window_size):
+    """torch 2.11 takes grouped heads without being told."""
+    return documented(*given, scale=scale, window_size=window_size, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window"), [(documented, None), (documented, 1), (documented, 3), (without_enable_gqa, None)]
+)
+def test_each_completion_sees_its_prompt_and_itself(kernel, window, monkeypatch):
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
     parts = torch.randn(15, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16().split([4, 2, 2], 1)
     attention, rule = varlen.VarlenAttention(SPANS, CPU), LayerAttentionConfig(0, 0.3, window, None)
     expected = TiledAttention(SPANS, CPU).attend(*(each.float() for each in parts), rule)

@@ -97,7 +97,7 @@ class Generator(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Drop all requests, and give back what memory training can use."""
+        """Drop all requests, and free the memory until the next `sync_weights`. Every rank calls this."""
 
     def generate(
         self, requests: Sequence[Request], should_stop: Callable[[], bool] = lambda: False

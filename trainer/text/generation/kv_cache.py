@@ -89,7 +89,7 @@ class PrefillAttention:
         for _, positions in chunk:
             earlier = range(len(self._slots), len(self._slots) + positions.start)
             spans.append(Span(range(start, start := start + len(positions)), earlier))
-        self._attention = packed_attention(spans, device, fused=kernels.is_fused)
+        self._attention = packed_attention(spans, device, fused=kernels.fuses("varlen_attention"))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
         layer, new = self._cache[rule.layer], torch.stack([key, value])

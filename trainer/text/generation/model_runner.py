@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.engine.hardware import to_device
 from trainer.text.generation import scheduler
+from trainer.text.generation.cuda_graphs import Recorder, Step
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.kv_cache import (
@@ -25,10 +26,10 @@ from trainer.text.generation.kv_cache import (
 )
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.attention import Attention
-from trainer.text.kernels.types import LogitsProcessor, PagedBatch
+from trainer.text.kernels.types import PagedBatch
 
-Step = Callable[[], None]
 _STATE_ROWS = 6
+_NARROWEST_TABLE = scheduler.pages_for(1024)
 
 
 class DecodeBatch:
@@ -82,12 +83,12 @@ class ModelRunner:
         max_length: int,
         pages: int,
         sync_interval: int,
+        recorder: Recorder | None = None,
     ) -> None:
-        self._model, self._kernels = model, kernels
+        self._model, self._kernels, self._recorder = model, kernels, recorder
         self.sequences, self.max_length, self.pages = sequences, max_length, pages
         self.cache = shape.allocate(pages, model.device)
         self.batch = DecodeBatch(sequences, sync_interval, scheduler.pages_for(max_length), model.device)
-        self._replays: dict[tuple[LogitsProcessor, bool], dict[int, Step]] = {}
 
     @torch.no_grad()
     def prefill(self, schedule: scheduler.Schedule, token_budget: int) -> None:
@@ -111,13 +112,13 @@ class ModelRunner:
 
         With `row_by_row`, a sequence's attention rounds alike whatever the others' lengths, as Triton's does.
         """
-        self.batch.load(sequences)
-        if replays := self._replays.get(_on_device(params)):
-            step = replays[min(size for size in replays if size >= len(sequences))]
-        else:
-            width = max(len(each.pages) for each in sequences if each)
-            attention = RowByRowAttention if row_by_row and not self._kernels.is_fused else DecodeAttention
-            step = partial(self.step, params, len(sequences), width, attention)
+        size, width = len(sequences), max(len(each.pages) for each in sequences if each)
+        step: Step = partial(self.step, params, size, width)
+        if row_by_row and not self._kernels.fuses("paged_attention"):
+            step = partial(self.step, params, size, width, RowByRowAttention)
+        elif self._recorder:
+            step = self.replay_of(params, size, width)
+        self.batch.load(sequences)  # only now, as a new graph's warm-up steps run on an empty batch
         for _ in range(steps):
             step()
         return self.batch.read(sequences, steps)
@@ -154,22 +155,26 @@ class ModelRunner:
         positions += running
         last_tokens.copy_(tokens)
 
-    def record(self, params: SamplingParams, recorder: Callable[[Step], Step]) -> None:
-        """Record a step with these parameters once for each batch size. No sequence may be in the batch."""
-        if _on_device(params) not in self._replays:
-            self.batch.load([])
-            # The largest comes first, so that the others fit into the memory that it leaves.
-            sizes = sorted(graph_sizes(self.sequences), reverse=True)
-            self._replays[_on_device(params)] = {
-                size: recorder(partial(self.step, params, size)) for size in sizes
-            }
+    def replay_of(self, params: SamplingParams, sequences: int, pages: int) -> Step:
+        """Return the recorded step that serves so many sequences, of which the longest has so many pages."""
+        assert self._recorder is not None
+        size = min(graph_size(sequences), self.sequences)
+        width = min(graph_width(pages), self.batch.page_table.shape[1])
+        # Triton compiles a kernel anew for other strides, so the cache's sizes are part of the shape.
+        shape = (params.processor, params.greedy, size, width, self.sequences, self.max_length, self.pages)
+        step = partial(self.step, params, size, width)
+        return self._recorder.replay_of(step, shape, partial(self.batch.load, []))
 
 
-def graph_sizes(sequences: int) -> set[int]:
-    """Return the batch sizes that get a graph. A step mostly reads the weights, so padding costs little."""
-    return {min(size, sequences) for size in (8, 16, 32, *range(64, sequences + 64, 64))}
+def graph_size(sequences: int) -> int:
+    """Round a batch size up to one that gets a graph.
+
+    There are few, since each is recorded again in every rollout. Padding costs little in a step that mostly
+    reads the weights.
+    """
+    return next((size for size in (16, 64) if sequences <= size), -(-sequences // 128) * 128)
 
 
-def _on_device(params: SamplingParams) -> tuple[LogitsProcessor, bool]:
-    """Return the parameters that a graph holds as constants."""
-    return params.processor, params.greedy
+def graph_width(pages: int) -> int:
+    """Round a page table's width up to one that gets a graph. Attention launches programs for all of it."""
+    return max(_NARROWEST_TABLE, 1 << (pages - 1).bit_length())

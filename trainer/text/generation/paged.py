@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trainer.errors import RlkError
+from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
-from trainer.text.generation.model_runner import ModelRunner, Step
+from trainer.text.generation.model_runner import ModelRunner
 from trainer.text.generation.scheduler import Scheduler, pages_needed
 from trainer.text.generation.scheduler import Sequence as Running
 from trainer.text.kernels import Kernels
@@ -21,7 +22,7 @@ class EngineConfig:
     """The sizes of a paged engine. They change its speed and its rounding, and never its noise."""
 
     max_sequences: int  # that decode at once
-    max_length: int = 0  # of a prompt with its completion; graphs are recorded again for a longer one
+    max_length: int = 0  # of a prompt with its completion; the cache grows for a longer one
     cache_bytes: float = math.inf  # beyond which sequences wait, or are preempted
     prefill_tokens: int = 2048  # in one forward pass
     sync_interval: int = 1  # decode steps between two reads of the batch by the host
@@ -30,8 +31,8 @@ class EngineConfig:
 class PagedGenerator(Generator):
     """Each `step` schedules, prefills the newcomers, and decodes `sync_interval` tokens of every sequence.
 
-    With a `recorder`, the cache and the weights stay in place for the whole run, as its graphs point at them.
-    Without one, they are freed while the policy trains.
+    The engine holds memory only from `sync_weights` to `release`: first its copy of the weights, then the
+    cache, and with a `recorder` the graphs that point at both. So training can use all of that memory.
     """
 
     def __init__(
@@ -39,11 +40,12 @@ class PagedGenerator(Generator):
         policy: LanguageModel,
         kernels: Kernels,
         config: EngineConfig,
-        recorder: Callable[[Step], Step] | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.model, self.config, self.recorder = InferenceModel(policy, kernels), config, recorder
         self.runner: ModelRunner | None = None
         self.policy, self.kernels = policy, kernels
+        self.preemptions = 0  # how often a sequence has given up its pages since a rollout last logged it
         self._synced_version: int | None = None
         self._pending: deque[Request] = deque()
         self._params: SamplingParams | None = None  # of all the sequences that the scheduler has
@@ -58,6 +60,7 @@ class PagedGenerator(Generator):
         self._hand_requests_to_the_scheduler()
         scheduler, runner, params, config = self._scheduler, self.runner, self._params, self.config
         schedule = scheduler.schedule(config.sync_interval)
+        self.preemptions += schedule.preemptions
         if not (runner and params and scheduler.running):
             return []
         runner.prefill(schedule, config.prefill_tokens)
@@ -97,26 +100,28 @@ class PagedGenerator(Generator):
 
     def sync_weights(self) -> None:
         if self._synced_version != self.policy.version:
+            self.policy.drop_gathered()
             self.model.sync()
             self._synced_version = self.policy.version
 
     def release(self) -> None:
         self._pending.clear()
         self._scheduler = Scheduler(0, 0)
-        if not self.recorder:
-            self.runner = self._synced_version = None
-            self.model.release()
+        self._free_the_cache()
+        self._synced_version = None
+        self.model.release()
 
-    def prepare(self, params: SamplingParams, requests: Sequence[Request] = ()) -> ModelRunner:
-        """Make sure of a cache with room for these requests, and of graphs for these parameters."""
+    def prepare(self, requests: Sequence[Request] = ()) -> ModelRunner:
+        """Make sure of a cache with room for these requests."""
         sequences = self.config.max_sequences
         length = max(map(_length, requests), default=1)
-        if self.recorder:
+        if self.recorder:  # the same sizes in every rollout, so that no step needs another warm-up
             length = self.config.max_length if length <= self.config.max_length else 1 << length.bit_length()
         elif not self.is_batch_invariant:
             sequences = min(sequences, max(1, sum(len(request.seeds) for request in requests)))
         if not (self.runner and self.runner.sequences >= sequences and self.runner.max_length >= length):
-            self.runner, shape = None, self.model.cache_shape  # the old cache goes first
+            self._free_the_cache()
+            shape = self.model.cache_shape
             affordable = max(self.config.cache_bytes / shape.page_bytes, pages_needed(1, length))
             self.runner = ModelRunner(
                 self.model,
@@ -126,16 +131,20 @@ class PagedGenerator(Generator):
                 max_length=length,
                 pages=int(min(pages_needed(sequences, length), affordable)),
                 sync_interval=self.config.sync_interval,
+                recorder=self.recorder,
             )
-        if self.recorder:
-            self.runner.record(params, self.recorder)
         return self.runner
+
+    def _free_the_cache(self) -> None:
+        if self.recorder:
+            self.recorder.release()
+        self.runner = None
 
     def _hand_requests_to_the_scheduler(self) -> None:
         """A request with other parameters, or too long for the cache, waits until the batch is empty."""
         if self._pending and not (self._scheduler.running or self._scheduler.waiting):
             self._params = self._pending[0].params
-            runner = self.prepare(self._params, self._pending)
+            runner = self.prepare(self._pending)
             self._scheduler = Scheduler(runner.sequences, runner.pages)
         while self._pending and self.runner and self._pending[0].params == self._params:
             if _length(self._pending[0]) > self.runner.max_length:

@@ -73,6 +73,7 @@ class Schedule:
 
     prefills: list[Prefix] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # from a page, to a page
+    preemptions: int = 0  # the sequences that gave up their pages to make room
 
 
 class Scheduler:
@@ -92,16 +93,16 @@ class Scheduler:
 
     def schedule(self, steps: int) -> Schedule:
         """Give the running sequences room for `steps` more tokens, and then fill the free slots."""
-        served = 0
+        schedule, served = Schedule(), 0
         while served < len(self.running):
             sequence = self.running[served]
             missing = self._pages_to_reach(sequence, steps) - len(sequence.pages)
             if missing > len(self.free_pages):
                 self._preempt(self.running[-1])
+                schedule.preemptions += 1
                 continue
             sequence.pages += self._take(missing)
             served += 1
-        schedule = Schedule()
         while self.waiting and len(self.running) < self._max_sequences and self._admit(steps, schedule):
             self.running.append(self.waiting.popleft())
         return schedule

@@ -7,10 +7,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
+from more_itertools import map_reduce
 
 from trainer.engine import hardware
 from trainer.engine.method import Context
@@ -20,7 +22,8 @@ from trainer.text.generation.cuda_graphs import CudaGraphRecorder
 from trainer.text.generation.generator import Request, SamplingParams
 from trainer.text.generation.invariant import BatchInvariantGenerator
 from trainer.text.generation.paged import EngineConfig, PagedGenerator, has_experts
-from trainer.text.kernels import Kernels, load_kernels, plain
+from trainer.text.generation.scheduler import pages_for
+from trainer.text.kernels import OPERATIONS, Kernels, load_kernels, plain
 from trainer.text.kernels.checks import TOLERANCE, KernelShapes, kernel_errors
 from trainer.text.kernels.types import PAGE_SIZE
 from trainer.text.memory.architecture import Architecture
@@ -32,6 +35,8 @@ Trial = Callable[[], str | None]  # returns why a choice will not do, if it will
 
 # The largest mean difference in a token's log-probability that rounding explains, at temperature 1.
 MAX_GAP = {torch.float32: 5e-3, torch.bfloat16: 0.5}
+# The lock's environment names, under these keys, the operations that failed their checks.
+_PLAIN_KERNELS, _PLAIN_KERNELS_OF_OTHERS = "model.plain_kernels", "model.plain_kernels_of_other_models"
 _SYNC_INTERVAL = 16
 _TRIAL_TOKENS = 3
 
@@ -44,24 +49,27 @@ def choose(
     fallback: T,
     trials: Sequence[Trial],
     before_each: Callable[[], None] = lambda: None,
+    *,
+    obstacle: str | None = None,
 ) -> T:
     """Return the value of a setting: `preferred` if it is wanted and passes its trials on every rank.
 
     Where it fails, `auto` says why and takes `fallback`, and a job that asked for it by name is refused.
     A trial may fail on one rank alone, so collective work belongs in `before_each`, whose errors end the run.
+    An `obstacle` rules `preferred` out by design. It is said too, but the run does not report it as a fault.
     """
     value: T = context.pinned.get(name, preferred) if asked == "auto" else asked
-    way_on = f"{name}={str(fallback).lower()}"
+    way_on, tell = f"{name}={str(fallback).lower()}", context.say if obstacle else context.fall_back
     if asked == "auto" and value == fallback != preferred:
-        context.say(f"keeping {way_on}, which the lock pins")
+        tell(f"keeping {way_on}, which the lock pins")
     for trial in trials if value != fallback else ():
         before_each()
-        if reason := next(filter(None, context.ranks.gather(_attempt(trial, context))), None):
+        if reason := obstacle or _failure_on_any_rank(trial, context):
             if asked != "auto" or not _device_works(context.device):
                 raise RlkError(
                     f"{name}={str(value).lower()} cannot run: {reason}. Go on with --set {way_on}."
                 )
-            context.say(f"falling back to {way_on}: {reason}")
+            tell(f"falling back to {way_on}: {reason}")
             value = fallback
             break
     context.settled[name] = value
@@ -69,19 +77,60 @@ def choose(
 
 
 def choose_kernels(job: TextJob, context: Context, config: Any, params: Sequence[SamplingParams]) -> Kernels:
-    """Take the Triton kernels on a GPU, if each of them equals its plain form at this model's shapes."""
+    """On a GPU, take each fused kernel that equals its plain form at this model's shapes."""
+    preferred = "triton" if context.device.type == "cuda" else "torch"
+    kernels = load_kernels("torch")
+    if choose(context, "model.kernels", job.model.kernels, preferred, "torch", []) == "triton":
+        kernels = _passing(OPERATIONS, job, context, config, params, "")
+    context.settled["model.kernels"] = kernels.name
+    if kernels.is_fused:
+        context.settled[_PLAIN_KERNELS] = ", ".join(sorted(kernels.plain)) or "none"
+    return kernels
 
-    def trial() -> str | None:
+
+def choose_kernels_for_other(
+    kernels: Kernels, job: TextJob, context: Context, config: Any, params: Sequence[SamplingParams], name: str
+) -> Kernels:
+    """Keep those of the policy's fused kernels that also pass at the shapes of the model called `name`."""
+    fused = [each for each in OPERATIONS if kernels.fuses(each)]
+    kept = _passing(fused, job, context, config, params, f" for {name}")
+    if failed := sorted(kernels.fused - kept.fused):
+        earlier = context.settled.get(_PLAIN_KERNELS_OF_OTHERS)
+        context.settled[_PLAIN_KERNELS_OF_OTHERS] = "; ".join(filter(None, [earlier, ", ".join(failed)]))
+    return kept
+
+
+def _passing(
+    operations: Sequence[str],
+    job: TextJob,
+    context: Context,
+    config: Any,
+    params: Sequence[SamplingParams],
+    whose: str,
+) -> Kernels:
+    """Try each operation's fused form alone, and return the kernels that have those which pass."""
+    processors = list(dict.fromkeys(each.processor for each in params))
+
+    def trial(operation: str) -> str | None:
         if context.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
             return "Triton needs a GPU"
-        processors = list(dict.fromkeys(each.processor for each in params))
-        for name, error in kernel_errors(kernel_shapes(config), processors, context.device, context.dtype):
+        errors = kernel_errors(kernel_shapes(config), processors, context.device, context.dtype, [operation])
+        for name, error in errors:
             if not error <= TOLERANCE[context.dtype]:
                 return f"the kernel {name} is {error:.2g} away from its plain form"
         return None
 
-    preferred = "triton" if context.device.type == "cuda" else "torch"
-    return load_kernels(choose(context, "model.kernels", job.model.kernels, preferred, "torch", [trial]))
+    reasons: dict[str, str] = {}
+    for operation in operations:
+        if reason := _failure_on_any_rank(partial(trial, operation), context):
+            if job.model.kernels != "auto" or not _device_works(context.device):
+                raise RlkError(
+                    f"model.kernels=triton cannot run{whose}: {reason}. Go on with --set model.kernels=torch."
+                )
+            reasons[operation] = reason
+    for reason, failed in map_reduce(reasons, reasons.__getitem__).items():  # a missing compiler fails many
+        context.fall_back(f"falling back to plain torch in {', '.join(failed)}{whose}: {reason}")
+    return load_kernels("triton", plain=set(OPERATIONS).difference(operations).union(reasons))
 
 
 def choose_engine(
@@ -93,7 +142,7 @@ def choose_engine(
     max_length: int,
     obstacle: str | None,
 ) -> PagedGenerator | None:
-    """Return the paged engine, checked and with its graphs recorded, or None for the simple one.
+    """Return the paged engine, checked and holding no memory, or None for the simple one.
 
     `params` are all that it will generate with. `obstacle` is what is known to rule the engine out.
     """
@@ -113,34 +162,41 @@ def choose_engine(
         engine = PagedGenerator if has_experts(policy) else BatchInvariantGenerator
 
     def record() -> str | None:
-        if not (on_a_gpu and kernels.is_fused):
-            return "graphs need a GPU and model.kernels=triton"
         built[0].recorder = CudaGraphRecorder()
-        for each in params:
-            built[0].prepare(each)
+        try:
+            runner = built[0].prepare()
+            for each in params:  # the largest graph needs the most memory
+                runner.replay_of(each, runner.sequences, pages_for(runner.max_length))
+        finally:
+            built[0].release()
         return None
 
     def sync() -> None:
         for generator in built:
             generator.sync_weights()
 
-    def build() -> str | None:
-        built.extend([] if obstacle else [engine(policy, kernels, config)])
-        return obstacle
+    def build() -> None:
+        built.append(engine(policy, kernels, config))
 
     def check() -> str | None:
         return disagreement(built[0], params[0])
 
-    asked, trials = job.sampling.cuda_graphs, [build, check]
-    if choose(context, "sampling.engine", job.sampling.engine, "paged", "simple", trials, sync) == "simple":
+    asked, named, trials = job.sampling.cuda_graphs, job.sampling.engine, [build, check]
+    chosen = choose(context, "sampling.engine", named, "paged", "simple", trials, sync, obstacle=obstacle)
+    if chosen == "simple":
+        for generator in built:  # another rank may have failed to build one
+            generator.release()
         context.settled["sampling.cuda_graphs"] = asked is True
         return None
-    # Graphs hold their memory for the whole run, which does not pay for evaluations alone.
-    pays = on_a_gpu and kernels.is_fused and job.load().samples
     asked = asked if on_a_gpu or asked == "auto" else _without_a_gpu(asked, context)
-    if not choose(context, "sampling.cuda_graphs", asked, pays, False, [record, check], sync):
-        built[0].recorder = None
+    wanted, trials, obstacle = on_a_gpu and kernels.is_fused, [record, check], None
+    if asked == "auto" and not wanted:  # that setting is the remedy for a GPU's errors, whatever their cause
+        obstacle = "with model.kernels=torch, graphs must be asked for by name"
+    elif (context.exact or job.uses_tools) and not kernels.fuses("paged_attention"):
+        obstacle = "in an exact run or with tools, the plain attention reads each row's length on the host"
+    if not choose(context, "sampling.cuda_graphs", asked, wanted, False, trials, sync, obstacle=obstacle):
         built[0].release()
+        built[0].recorder = None
     return built[0]
 
 
@@ -181,6 +237,10 @@ def _without_a_gpu(asked: object, context: Context) -> bool:
     if asked:  # a job for a cluster must still run on a laptop
         context.say("sampling.cuda_graphs has no effect without a GPU")
     return False
+
+
+def _failure_on_any_rank(trial: Trial, context: Context) -> str | None:
+    return next(filter(None, context.ranks.gather(_attempt(trial, context))), None)
 
 
 def _attempt(trial: Trial, context: Context) -> str | None:

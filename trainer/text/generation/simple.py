@@ -46,12 +46,21 @@ class SimpleGenerator(Generator):
 
     def sync_weights(self) -> None:
         """Gather the weights of each sharded model. An unsharded model needs nothing."""
-        for model in self._policy.models if isinstance(self._policy, LogitsHook) else [self._policy]:
-            if isinstance(model, LanguageModel):
-                model.gather_for_decoding()
+        self._drop_gathered()
+        for model in self._models():
+            model.gather_for_decoding()
 
     def release(self) -> None:
         self._waiting.clear()
+        self._drop_gathered()
+
+    def _drop_gathered(self) -> None:
+        for model in self._models():
+            model.drop_gathered()
+
+    def _models(self) -> list[LanguageModel]:
+        models = self._policy.models if isinstance(self._policy, LogitsHook) else [self._policy]
+        return [model for model in models if isinstance(model, LanguageModel)]
 
     def _next_batch(self) -> list[Request]:
         """Take whole requests that are alike: as many as fit, or one."""

@@ -65,7 +65,7 @@ class TurnDecoder:
         A batch-invariant engine needs the rollouts' `places` among those of all ranks.
         """
         self._generator, self._params, self._steps = generator, params, generator.config.sync_interval
-        self._runner = runner = generator.prepare(params, [Request(each, [0], params) for each in prompts])
+        self._runner = runner = generator.prepare([Request(each, [0], params) for each in prompts])
         rows = min(
             runner.sequences, len(prompts), _ROWS_ON_A_CPU if runner.cache.is_cpu else runner.sequences
         )
@@ -183,6 +183,7 @@ class TurnDecoder:
                     history.swapped = kv_cache.read_pages(self._runner.cache, in_use)
                     self._release(history.pages)
                     history.pages = []
+                    self._generator.preemptions += 1
         while len(self._free) < pages and self._prefixes:
             self._release(self._prefixes.popitem()[1])
         return len(self._free) >= pages

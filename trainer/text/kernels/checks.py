@@ -3,18 +3,18 @@
 A run does this before it trusts the kernels, and so do `rlk gpu-test` and the tests.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from trainer.text.kernels import Kernels, load_kernels
+from trainer.text.kernels import OPERATIONS, Kernels, load_kernels
 from trainer.text.kernels.attention import LayerAttentionConfig
-from trainer.text.kernels.tiles import Span, TiledAttention
+from trainer.text.kernels.tiles import Span
 from trainer.text.kernels.types import PAGE_SIZE, LogitsProcessor, PagedBatch
-from trainer.text.kernels.varlen import VarlenAttention
+from trainer.text.kernels.varlen import packed_attention
 
 # The largest error that rounding explains, as a share of the largest value.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -36,11 +36,21 @@ class KernelShapes:
 
 
 def kernel_errors(
-    shapes: KernelShapes, processors: Sequence[LogitsProcessor], device: torch.device, dtype: torch.dtype
+    shapes: KernelShapes,
+    processors: Sequence[LogitsProcessor],
+    device: torch.device,
+    dtype: torch.dtype,
+    only: Collection[str] = OPERATIONS,
 ) -> Iterator[tuple[str, float]]:
-    """Yield each operation's name and error, to be held against `TOLERANCE`. A NaN is an infinite error."""
+    """Yield the name and the error of each operation among `only`, to be held against `TOLERANCE`.
+
+    A NaN counts as an infinite error.
+    """
+    kernels = load_kernels("triton", plain=set(OPERATIONS).difference(only))
     for name, operation in operations(shapes, processors, device).items():
-        found = operation(load_kernels("triton"), _Inputs(device, dtype, dtype))
+        if not kernels.fuses(name.partition(" ")[0]):
+            continue
+        found = operation(kernels, _Inputs(device, dtype, dtype))
         # The plain form gets the same numbers in fp32, so that only the kernel's rounding counts.
         expected = operation(load_kernels("torch"), _Inputs(device, dtype, torch.float32))
         errors = (
@@ -137,7 +147,7 @@ def _paged_attention(shapes: KernelShapes, kernels: Kernels, inputs: _Inputs) ->
 def _varlen_attention(shapes: KernelShapes, kernels: Kernels, inputs: _Inputs) -> Sequence[Tensor]:
     prompt = range(70)
     spans = [Span(prompt), Span(range(70, 71), prompt), Span(range(71, 300), prompt), Span(range(300, 309))]
-    attention = (VarlenAttention if kernels.is_fused else TiledAttention)(spans, inputs.device)
+    attention = packed_attention(spans, inputs.device, fused=kernels.fuses("varlen_attention"))
     return inputs.with_gradients(
         partial(attention.attend, rule=_attention_config(shapes)), *_joined(shapes, inputs, 309)
     )

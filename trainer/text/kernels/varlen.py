@@ -1,8 +1,10 @@
 """FlashAttention over a packed row, through torch's variable-length kernel. It needs no mask or padding."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +56,7 @@ class VarlenAttention:
             *self._longest,
             scale=rule.scale,
             window_size=(rule.window - 1 if rule.window else -1, 0),
-            enable_gqa=True,
+            **_grouped_heads_option(varlen_attn),
         )
         assert isinstance(attended, Tensor)
         return attended
@@ -63,3 +65,9 @@ class VarlenAttention:
     def _tiles(self) -> TiledAttention:
         """The fallback for what the kernel does not take: fp32, capped scores and unusual head sizes."""
         return TiledAttention(self._spans, self._device)
+
+
+@cache
+def _grouped_heads_option(function: Callable[..., object]) -> dict[str, Any]:
+    """Return the argument that allows grouped key heads. torch 2.11 has none, and takes them anyway."""
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(function).parameters else {}

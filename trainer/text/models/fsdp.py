@@ -5,7 +5,8 @@ the ranks need not keep in step however long their completions are.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,8 @@ class _Root(nn.Module):
 
 class FsdpModel:
     """A model sharded by FSDP2. Every rank must call `run`, `to_decode` and `gather_export` in one order."""
+
+    _all: ClassVar[WeakSet["FsdpModel"]] = WeakSet()
 
     def __init__(
         self,
@@ -66,6 +69,7 @@ class FsdpModel:
         self._full_copies = shards.whole_copies
         self._exported: dict[str, nn.Parameter] = {}
         self._is_first = shards.ranks.is_first
+        self._all.add(self)
 
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which runs the model, as one FSDP forward pass."""
@@ -112,6 +116,12 @@ class FsdpModel:
         self._full_copies.pop(self, None)
         root: Any = self._root
         root.reshard()
+
+    def drop_gathered(self) -> None:
+        """Drop the full copies, embeddings and heads that any model on these shards has left gathered."""
+        for model in self._all:
+            if model._full_copies is self._full_copies:
+                model.refresh(frozen_too=True)
 
 
 class JoiningFsdpModel(FsdpModel):

@@ -54,6 +54,7 @@ class Execution:
     kernels: str = "torch"  # or "triton"
     # Whether all ranks run each pass of a sharded model together, as the `Learner` makes them do.
     lockstep: bool = False
+    plain_kernels: frozenset[str] = frozenset()  # the operations that stay plain with "triton"
 
 
 class LanguageModel:
@@ -105,7 +106,7 @@ class LanguageModel:
         self.module, self.device = self._copy.module, self._copy.device
         self.pattern = master  # a module to copy the structure from, which has none of our changes
         self.version = 0  # counts the changes to the weights
-        self._kernels = load_kernels(execution.kernels)
+        self._kernels = load_kernels(execution.kernels, execution.plain_kernels)
         if packed and self._kernels.is_fused and has_llama_blocks(master):
             fuse_llama_layers(self.module, self._kernels)
 
@@ -159,6 +160,11 @@ class LanguageModel:
         """Make sure that this rank can decode alone. With a sharded model, every rank must call this."""
         self._copy.to_decode()
 
+    def drop_gathered(self) -> None:
+        """Leave this rank with nothing but its shards of every sharded model. Every rank must call this."""
+        if isinstance(self._copy, FsdpModel):
+            self._copy.drop_gathered()
+
     def decoder(
         self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
     ) -> Decoder:
@@ -175,7 +181,8 @@ class LanguageModel:
         if self.is_seq2seq:
             return seq2seq.lay_out(self.module, groups)
         if self.execution.shares_prefix:
-            return pack(groups, self.device, partial(packed_attention, fused=self._kernels.is_fused))
+            fused = self._kernels.fuses("varlen_attention")
+            return pack(groups, self.device, partial(packed_attention, fused=fused))
         return pad(groups, self.device)
 
     def _routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:

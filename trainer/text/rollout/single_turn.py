@@ -9,10 +9,12 @@ from more_itertools import map_reduce
 from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.rewards.weighted import Scored
+from trainer.runs.records import PREEMPTIONS
 from trainer.text import rewards
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, Request, SamplingParams
+from trainer.text.generation.paged import PagedGenerator
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rollout.env import Env
 from trainer.text.rollout.exchange import gather_trajectories
@@ -39,7 +41,7 @@ class Rollout:
     def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
         """Build the job's rewards, unless the data set is empty as it is for prediction."""
         self._seed, self._context, self._renderer = job.seed, context, dataset.renderer
-        self._batch_size = job.sampling.batch_size
+        self._batch_size, self._has_preempted = job.sampling.batch_size, False
         if dataset.examples:
             job.require_libraries()
         self._rewards = rewards.Rewards(job.rewards if dataset.examples else [], context)
@@ -70,7 +72,22 @@ class Rollout:
         with self._context.phase("sample"):
             generator.sync_weights()
             played = self.play(generator, params, examples, group_size, key, first)
-        return self.score(played)
+        trajectories = self.score(played)
+        if isinstance(generator, PagedGenerator):
+            self._log_preemptions(generator)
+        return trajectories
+
+    def _log_preemptions(self, generator: PagedGenerator) -> None:
+        """Add all ranks' preemptions to the step's record, and say what they mean when they first happen."""
+        count, generator.preemptions = sum(self._context.ranks.gather(generator.preemptions)), 0
+        of_the_step = self._context.phase_seconds  # which the loop logs, and clears after an evaluation
+        of_the_step[PREEMPTIONS] = of_the_step.get(PREEMPTIONS, 0) + count
+        if count and not self._has_preempted:
+            self._has_preempted = True
+            self._context.say(
+                f"the KV cache ran out, so sequences were preempted ({PREEMPTIONS}: {count}). That slows "
+                "sampling; raise sampling.kv_cache_gib if the memory allows"
+            )
 
     def score(self, played: Played) -> list[Trajectory]:
         """Give this rank's rollouts their rewards, and close their environments. Every rank calls this."""

@@ -85,7 +85,7 @@ def _split_kernel(
         tl.store(lse_ptr + places, peak + tl.log(mass), is_member)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])  # so that page tables of every width run the same code
 def _merge_kernel(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
