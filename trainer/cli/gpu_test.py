@@ -25,6 +25,10 @@ def gpu_test(
         Device, typer.Option(help="cuda, or cpu for the same checks on tiny shapes.")
     ] = Device.CUDA,
     out: Annotated[Path, typer.Option(help="The report to write.")] = Path("gpu-test.json"),
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHECK", help="Run only this check, such as graph-replay. Repeat it for several."),
+    ] = None,
 ) -> None:
     """Check the kernels, the engine and a resume on this machine's GPUs, and time a step."""
     from trainer.errors import require
@@ -38,11 +42,12 @@ def gpu_test(
         except OSError as error:
             raise InputError(f"--out: cannot write {out}: {error.strerror}") from None
 
+    chosen = runner.checks_named(only) if only else runner.CHECKS
     if device == Device.CPU:
         require("triton", "dev", "--device cpu")
     results: list[Record] = []
     write(results)
-    for result in runner.run_checks(device):
+    for result in runner.run_checks(device, chosen):
         results.append(result)
         write(results)
         print(_line(result), flush=True)
