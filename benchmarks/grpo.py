@@ -86,7 +86,9 @@ def rows_with_vllm(name, folder, overrides, environment):
 def time_rlk(folder, workload, overrides):
     method = timing.build(folder / "job.yaml", DEVICE, *overrides)
     figures = timing.time_steps(method, TIMED_STEPS)
-    return figures | {"decode_step_seconds": timing.time_decode_step(method, method.job.sampling.batch_size)}
+    return figures | {
+        "decode_step_seconds": timing.time_decode_step(method, method.job.sampling.max_sequences)
+    }
 
 
 def time_trl(folder, workload, overrides, *, use_vllm=False):

@@ -156,10 +156,7 @@ def _gpu_trouble(error: BaseException, place: str) -> str | None:
     if type(error).__name__ == "DistBackendError":
         return f"NCCL failed {place}: {in_one_line(error)}"
     if type(error).__name__ == "OutOfMemoryError":
-        return (
-            f"the GPU ran out of memory {place}. Lower train.micro_batch_size or sampling.batch_size, or set "
-            "sampling.cuda_graphs=false to free the KV cache during training; the run then resumes."
-        )
+        return " ".join([f"the GPU ran out of memory {place}.", *getattr(error, "__notes__", ())])
     kind = type(error)
     if (
         kind.__name__ == "AcceleratorError"

@@ -27,7 +27,9 @@ def gpu_test(
     out: Annotated[Path, typer.Option(help="The report to write.")] = Path("gpu-test.json"),
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="CHECK", help="Run only this check, such as graph-replay. Repeat it for several."),
+        typer.Option(
+            metavar="CHECK", help="Run only this check, such as graph-replay. Repeat it for several."
+        ),
     ] = None,
 ) -> None:
     """Check the kernels, the engine and a resume on this machine's GPUs, and time a step."""

@@ -66,13 +66,19 @@ def check(
     job: JobName,
     overrides: Overrides = None,
     gpus: Annotated[
-        int | None, typer.Option(min=1, help="The number of GPUs to estimate memory for. [default: 1]")
+        int | None,
+        typer.Option(min=1, help="Plan the job for this many GPUs, and refuse it if it cannot fit."),
     ] = None,
-    gpu_memory: Annotated[float, typer.Option(min=1, metavar="GIB", help="The memory of each.")] = 80,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(
+            min=1, metavar="GIB", help="The memory of each. [default: cluster.gpu_memory_gib, or 80]"
+        ),
+    ] = None,
     as_json: AsJson = False,
     sweep: Sweep = None,
 ) -> None:
-    """Validate a job's settings, data and reward files, and estimate its memory, without loading a model."""
+    """Validate a job's settings, data and reward files, and plan its sizes, without loading a model."""
     jobs = load_sweep(job, overrides, sweep)
     found = {point: _check(each, gpus, gpu_memory, as_json=as_json) for point, each in jobs.items()}
     if as_json:
@@ -83,36 +89,37 @@ def check(
         print("\n  ".join([" ".join(point), *lines]) if sweep else "\n".join(lines))
 
 
-def _check(job: "Job", gpus: int | None, gpu_memory: float, *, as_json: bool) -> Any:
+def _check(job: "Job", gpus: int | None, gpu_memory: float | None, *, as_json: bool) -> Any:
     """Check one job, and return a record of it or the lines to print."""
     import hashlib
 
-    from trainer.cluster import memory, settings
+    from trainer.cluster import settings
+    from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
     from trainer.launch.prepare import checked_data
-    from trainer.text.memory.sizing import asked_shard_size
-    from trainer.text.memory.utilization import too_small
+    from trainer.spec.servers import Servers
 
-    per_node = min(gpus, settings.load(job).gpus_per_node) if gpus and gpus > 1 else 1
-    if gpus and (taken := job.servers(per_node).gpus):
-        gpus, per_node = gpus // per_node * (per_node - taken), per_node - taken
-    for stage in job.stages():
-        if gpus:
-            asked_shard_size(stage, gpus)
-        data = checked_data(stage)
+    cluster = settings.load(job)
+    count = gpus or max(
+        size if isinstance(size := each.train.shard_size, int) else 1 for each in job.stages()
+    )
+    per_node = max(each for each in range(1, cluster.gpus_per_node + 1) if count % each == 0)
+    servers = job.servers(per_node) if gpus else Servers()
+    gib = gpu_memory or cluster.gpu_memory_gib or USUAL_GPU_GIB
+    every = [checked_data(stage) for stage in job.stages()]
+    machines = Machines(count // per_node, per_node - servers.gpus, gib, servers)
+    sizes, data = JobSizes.of(job, machines, [each.get("train") for each in every]), every[-1]
+    if gpus:
+        sizes.refuse_if_impossible()
     rows = {split: len(rows) for split, rows in data.items()}
-    if not gpus:
-        gpus = job.train.shard_size if isinstance(job.train.shard_size, int) else 1
-        per_node = min(gpus, settings.load(job).gpus_per_node) if gpus > 1 else 1
-    estimate = memory.estimate(job, gpus, gpu_memory, data.get("train"), per_node)
     if as_json:
         digest = hashlib.sha256()
         for split, own in data.items():
             for row in own:
                 digest.update(json.dumps([split, row], sort_keys=True, default=str).encode())
         found = {"method": job.method, "rows": rows, "sha256": digest.hexdigest()}
-        return found | {"memory": estimate and estimate.record()}
+        return found | sizes.record(cluster)
     verdict = ", ".join([f"ok: {job.method}", *(f"{count} {split} rows" for split, count in rows.items())])
-    return [verdict, *(estimate.lines() if estimate else filter(None, [too_small(job, gpus)]))]
+    return [verdict, *(sizes.lines(cluster) if gpus else [*sizes.memory_lines(), *sizes.warnings()])]
 
 
 @commands.command()

@@ -136,6 +136,7 @@ def _rerun_on_cluster(
     cluster = settings.load(launch.job, **flags)
     if image.resolve(cluster.image)[0] is None:
         cluster = cluster.model_copy(update={"image": lock.origin.image})
+    launch.origin.sizes = lock.origin.sizes  # for a model whose size cannot be read from here
     plan = RunPlan.of(launch, cluster, Topology.of(gpus, nodes, cluster.gpus_per_node), name, name)
     api, outcomes = create([plan])
     announce(api, outcomes, cluster.context, as_json=False)

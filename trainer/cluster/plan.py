@@ -3,12 +3,15 @@
 import base64
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from trainer.cluster import backends, image, memory
+from trainer.cluster import backends, image
 from trainer.cluster.kube import helm, patch
+from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
 from trainer.errors import InputError
 from trainer.launch import plugins
 from trainer.launch.prepare import Launch
@@ -25,8 +28,8 @@ from trainer.spec.servers import Servers
 # Helm's limit. It also leaves room for the "-worker-99" that the operator adds to name a Service.
 LONGEST_NAME = 53
 
-# What a pod requests at least. The smallest cloud machines have 4 CPUs and 16 GiB for a GPU.
-_CPUS_PER_GPU, _GIB_PER_GPU_RANK, _GIB_PER_CPU_RANK = 3, 8, 2
+# What a pod requests at least. The smallest cloud machines have 4 CPUs for a GPU.
+_CPUS_PER_GPU = 3
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,6 @@ class RunPlan:
     submission: Submission
     files: dict[str, Path]
     uploads: dict[str, Input]  # by their folder on the volume
-    host_gib: float | None = None  # the estimate of a pod's memory, if the model's size can be read here
     submission_id: str = ""  # new for each submit or resume
     has_servers: bool = True  # False for a pod that only uses what the run has trained
 
@@ -128,12 +130,22 @@ class RunPlan:
             _checked(name, shape, settings), job, launch.job, shape, settings, submission, files, uploads
         )
         plan = replace(plan, has_servers=has_servers)
-        if settings.memory:
-            return plan
-        report = memory.estimate(
-            launch.job, plan.trainer_gpus * shape.nodes, memory.USUAL_GPU_GIB, None, plan.procs_per_node
+        sizes = JobSizes.of(launch.job, plan.machines(settings.gpu_memory_gib or USUAL_GPU_GIB))
+        origin.sizes = {key: each.value for key, each in sizes.cluster_choices(settings).items()}
+        if not sizes.stages:  # a model on the volume cannot be read here, but its run knows what it had
+            plan.keep_sizes(launch.origin.sizes)
+        return plan
+
+    def keep_sizes(self, earlier: Mapping[str, str | int]) -> None:
+        """Take an earlier submit's pod memory, claim size and grace period, where they are left to `auto`."""
+        sizes = self.submission.origin.sizes
+        sizes |= {k: v for k, v in earlier.items() if k in sizes and attrgetter(k)(self.settings) == "auto"}
+
+    def machines(self, gpu_gib: float) -> Machines:
+        """Return the nodes of this run, if each of their GPUs has so much memory."""
+        return Machines(
+            self.shape.nodes, self.procs_per_node, gpu_gib if self.shape.gpus else None, self.servers
         )
-        return replace(plan, host_gib=report.host_gib if report else None)
 
     @property
     def servers(self) -> Servers:
@@ -167,11 +179,9 @@ class RunPlan:
     @property
     def requests(self) -> dict[str, str]:
         """The `cpu` and `memory` that each trainer requests: as set, or else by its GPUs and its model."""
-        gpus = self.trainer_gpus
-        least = self.procs_per_node * (_GIB_PER_GPU_RANK if gpus else _GIB_PER_CPU_RANK)
         return {
-            "cpu": self.settings.cpu or str(max(1, _CPUS_PER_GPU * gpus)),
-            "memory": self.settings.memory or f"{max(least, math.ceil(self.host_gib or 0))}Gi",
+            "cpu": self.settings.cpu or str(max(1, _CPUS_PER_GPU * self.trainer_gpus)),
+            "memory": str(self.submission.origin.sizes["memory"]),
         }
 
     def runs_needed(self) -> list[str]:
@@ -193,7 +203,9 @@ class RunPlan:
 
     def _values(self) -> dict[str, Any]:
         settings = self.settings
-        return helm.placement_values(settings) | {
+        values, sizes = helm.placement_values(settings), self.submission.origin.sizes
+        values["volume"] |= {} if settings.volume.claim else {"size": sizes["volume.size"]}
+        return values | {
             "job": yaml_io.dump(self.job.to_dict()),
             "launch": self.submission.model_dump_json(),
             "submission": self.submission_id,
@@ -212,7 +224,7 @@ class RunPlan:
             | self.server_requests,
             "gpuResource": settings.gpu_resource,
             **self.requests,
-            "limitMemory": settings.memory is not None,
+            "limitMemory": settings.memory != "auto",
             "sharedMemory": settings.shared_memory,
             "resources": settings.resources,
             "extraVolumes": settings.extra_volumes,
@@ -223,7 +235,7 @@ class RunPlan:
             "queue": settings.queue or "",
             "annotations": settings.annotations,
             "timeLimitSeconds": math.ceil((settings.time_limit_hours or 0) * 3600),
-            "graceSeconds": settings.grace_seconds,
+            "graceSeconds": sizes["grace_seconds"],
         }
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
-
-from kubernetes.utils import parse_quantity
 
 from trainer import methods
 from trainer.cluster import settings
@@ -57,8 +56,10 @@ def plan_again(
     if gpus is None:
         gpus, nodes = stored.gpus, nodes or stored.nodes
     shape = Topology.of(gpus, nodes, cluster.gpus_per_node)
+    kept = _sizes_to_keep(run)
+    origin = stored.origin.model_copy(update={"sizes": kept})
     plan = RunPlan.of(
-        Launch(job, stored.origin, stored.pins), cluster, shape, run.name, run.name, has_servers=has_servers
+        Launch(job, origin, stored.pins), cluster, shape, run.name, run.name, has_servers=has_servers
     )
     earlier = replace(plan, shape=Topology(stored.gpus, stored.nodes), settings=run.settings)
     rounding = [each.name for each in differences if each.effect(changeable) in ("rounding", "settled")]
@@ -66,10 +67,17 @@ def plan_again(
         say(f"{', '.join(rounding)} may change the result in its rounding")
     if earlier.world_size != plan.world_size and not (rounding and job.train.exact):
         say(changes.other_rank_count(earlier.world_size, plan.world_size, exact=job.train.exact))
-    if not differences and (shape.gpus, shape.nodes, image) == (stored.gpus, stored.nodes, None):
-        plan.submission.identity, plan.submission.origin = stored.identity, stored.origin
-    # A model on the volume cannot be read from here, but it could be when the run was submitted.
-    requested = run.configs[-1]["metadata"].get("annotations", {}).get("rlk/memory-request")
-    if plan.host_gib is None and requested and not run.settings.memory:
-        return replace(plan, host_gib=float(parse_quantity(requested)) / 2**30)
+    if not differences and (shape.gpus, shape.nodes) == (stored.gpus, stored.nodes):
+        plan.keep_sizes(kept)
+        if image is None:
+            plan.submission.identity = stored.identity
+            plan.submission.origin = origin.model_copy(update={"sizes": plan.submission.origin.sizes})
     return plan
+
+
+def _sizes_to_keep(run: ClusterRun) -> dict[str, str | int]:
+    """Return the sizes that were chosen for a run, and not those that its settings spelt out."""
+    assert run.submission
+    requested = run.configs[-1]["metadata"].get("annotations", {}).get("rlk/memory-request")
+    sizes = run.submission.origin.sizes or ({"memory": requested} if requested else {})
+    return {key: value for key, value in sizes.items() if attrgetter(key)(run.settings) == "auto"}

@@ -127,7 +127,8 @@ class ClusterRun:
         """
         for manifest in filter(None, [self.workload(), *self.objects("Service")]):
             self.api.delete(manifest)
-        grace_ends = time.monotonic() + self.settings.grace_seconds
+        graces = (pod["spec"].get("terminationGracePeriodSeconds", 0) for pod in self.pods())
+        grace_ends = time.monotonic() + max(graces, default=0)
         deadline = grace_ends + 120
         while (left := self.pods()) or self.workload():
             if time.monotonic() > deadline:

@@ -7,10 +7,10 @@ from trainer.engine import hardware, micro_batch
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.method import Context
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Lock, Results, value_at
+from trainer.runs.lock import PLANNED, Lock, Results, value_at
 from trainer.spec.job import Job
 
-_BY_MEMORY = ("train.micro_batch_size", "train.shard_size", micro_batch.SETTING)
+_BY_MEMORY = (*PLANNED, "train.micro_batch_size", micro_batch.SETTING)
 
 
 class AutoSettings:

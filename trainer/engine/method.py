@@ -68,7 +68,13 @@ class Context:
     # Whether this rank has heard of a stop. Long work may poll it and give up early, before a `stop_point`.
     # Each poll is also a heartbeat, so do not poll while waiting for something that may hang.
     stop_requested: Callable[[], bool] = lambda: False
-    shards: Shards | None = None  # if the job asks for FSDP, and there are ranks to spread over
+    shards: Shards | None = None  # if the run uses FSDP, and there are ranks to spread over
+    # A method with a planner calls this with a `train.shard_size` to set `shards`, before it loads a model.
+    shard: Callable[[int | str], None] = lambda size: None
+    # Given the phase in which a GPU has run out of memory, if any, this says what would help.
+    memory_advice: Callable[[str | None], str] = lambda phase: (
+        "The run resumes with a lower train.micro_batch_size, or with larger GPUs."
+    )
     # These follow from the built method: its rows, its checkpoint and its memory. A constructor that reads
     # one gets an error.
     steps: _KnownLater = _KnownLater()
@@ -250,11 +256,6 @@ class Method(ABC):
 
     @abstractmethod
     def __init__(self, job: Any, context: Context) -> None: ...
-
-    @classmethod
-    def auto_shard_size(cls, job: Any, ranks: Ranks, ranks_per_node: int, dtype: torch.dtype) -> int:
-        """Return the number of ranks that `train.shard_size: auto` stands for, before a model is built."""
-        return ranks.size
 
     @abstractmethod
     def auto_micro_batch_size(self) -> int:

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 
 import torch
 
@@ -29,6 +31,8 @@ from trainer.spec.sections import checked_shard_size, stateful_and_exact
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _HEARTBEAT_SECONDS = 5
+# The first changes no bit, and `_shard` notes the second where it matters.
+_NO_PART_OF_THE_BITS = ("model.gradient_checkpointing", "train.shard_size")
 
 
 class Session:
@@ -71,20 +75,27 @@ class Session:
                     gc.collect()  # those, and cycles, hold the models of the stage before
                 if len(stages) > 1:
                     self._say(f"stage {index + 1} of {len(stages)}: {stage.method}")
-                # Sharded models round in their own way, so an exact run shards them even over one rank.
-                always_shards = stage.train.exact and stage.train.sharding == "fsdp"
-                with self._ranks.with_a_process_group() if always_shards else nullcontext():
-                    self._run_stage(stage, folder, index)
+                with ExitStack() as cleanup:
+                    self._run_stage(stage, folder, index, cleanup)
             ending = Mark.FINISHED
         except StopRequestedError:
             ending = Mark.SAVED
         self._ranks.from_first(lambda: self._attempt.mark(ending))
 
-    def _run_stage(self, job: Job, folder: RunDirectory, index: int) -> None:
-        ranks = self._ranks
+    def _run_stage(self, job: Job, folder: RunDirectory, index: int, cleanup: ExitStack) -> None:
         prefix = "first." * (len(self._lock.stages) - 1 - index)
-        auto = AutoSettings(job, self._lock, ranks, prefix, self._lock.stages[index])
-        context = self._set_up(job, auto)
+        auto = AutoSettings(job, self._lock, self._ranks, prefix, self._lock.stages[index])
+        context = self._set_up(job, auto, cleanup)
+        try:
+            self._train(job, folder, index, prefix, context, auto)
+        except torch.OutOfMemoryError as error:
+            error.add_note(context.memory_advice(context.failed_phase))
+            raise
+
+    def _train(
+        self, job: Job, folder: RunDirectory, index: int, prefix: str, context: Context, auto: AutoSettings
+    ) -> None:
+        ranks = self._ranks
         self._verify_inputs(job, prefix)
         with reward_state.collecting() as rewards:
             method = self._build(job, context, auto)
@@ -125,7 +136,7 @@ class Session:
         self._ranks.gather(None)
         self._ranks.from_first(lambda: inputs.verify(self._run, self._lock, job, prefix))
 
-    def _set_up(self, job: Job, auto: AutoSettings) -> Context:
+    def _set_up(self, job: Job, auto: AutoSettings, cleanup: ExitStack) -> Context:
         """Settle the device, the threads and the precision, on which building a method depends."""
         ranks, device, exact = self._ranks, self._ranks.device, job.train.exact
         auto.settle("device", lambda: device.type)
@@ -140,24 +151,28 @@ class Session:
             ranks, dtype, self._say, self._poll_stop, steps_done=None, pinned=auto.pinned, exact=exact
         )
         context.micro_batch_tokens, context.folder = job.train.micro_batch_tokens, self._run.path
-        if job.train.sharding == "fsdp" and ranks.size > 1:
-            context.shards = Shards(ranks, self._shard_size(job, dtype, auto), exact=exact)
-        else:
-            context.shards = Shards(ranks, exact=True) if exact and job.train.sharding == "fsdp" else None
-            auto.record({"train.shard_size": "all"})
+        context.shard = partial(self._shard, weakref.proxy(context), auto, cleanup)
+        if not job.has_planner:
+            size = "all" if job.train.shard_size == "auto" else job.train.shard_size
+            sharding = job.train.sharding.replace("auto", "none")
+            context.settled |= {"train.sharding": sharding, "train.shard_size": size}
+            if sharding == "fsdp":
+                context.shard(size)
         return context
 
-    def _shard_size(self, job: Job, dtype: torch.dtype, auto: AutoSettings) -> int:
-        ranks, method = self._ranks, self._method_named(job.method)
-        on_each_node = set(ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))))
-        per_node = on_each_node.pop() if len(on_each_node) == 1 else ranks.size
-        size = auto.settle("shard_size", lambda: method.auto_shard_size(job, ranks, per_node, dtype))
-        if size in ("all", ranks.size):
-            del auto.train["shard_size"]  # the environments of older locks say the same by having none
-            return ranks.size
-        size = checked_shard_size(size, ranks.size)
-        self._say(f"sharding {ranks.size // size} copies of each model over {size} ranks each")
-        return int(size)
+    def _shard(self, context: Context, auto: AutoSettings, cleanup: ExitStack, size: int | str) -> None:
+        """Set the context's shards. They change rounding, so an exact run has them even on one rank."""
+        ranks = self._ranks
+        if context.shards or (ranks.size == 1 and not context.exact):
+            return
+        cleanup.enter_context(ranks.with_a_process_group())
+        size = (
+            ranks.size if isinstance(size, str) or ranks.size == 1 else checked_shard_size(size, ranks.size)
+        )
+        if size < ranks.size:  # an environment with no shard size has all ranks share one copy
+            auto.train["shard_size"] = size
+            self._say(f"sharding {ranks.size // size} copies of each model over {size} ranks each")
+        context.shards = Shards(ranks, size, exact=context.exact)
 
     def _build(self, job: Job, context: Context, auto: AutoSettings) -> Method:
         """Build the method, and settle what follows from it."""
@@ -180,7 +195,7 @@ class Session:
             ranks=self._ranks.size,
             nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
             hardware=self._ranks.gather(hardware.describe(context.device))[0],
-            settings=auto.train | context.settled,
+            settings=auto.train | {k: v for k, v in context.settled.items() if k not in _NO_PART_OF_THE_BITS},
             software=provenance.software({*method.libraries, *installed, *compilers}) | context.software,
         )
 

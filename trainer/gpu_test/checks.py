@@ -200,7 +200,7 @@ class Checks:
             method = timing.build(
                 workloads.WORKLOADS["G1"].write(self._folder / "g1", self._device), self._device
             )
-        sequences = method.job.sampling.batch_size
+        sequences = method.job.sampling.max_sequences
         figures: Figures = timing.time_steps(method, 3) | method.context.settled
         figures["decode_step_seconds"] = timing.time_decode_step(method, sequences)
         if self._on_a_gpu:

@@ -14,7 +14,7 @@ from trainer.rewards.settings import check_functions
 from trainer.runs import changes, checkpoints, files
 from trainer.runs.control.inputs import remember, stamps_of
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Lock, Origin, Pins, Results, value_at
+from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, value_at
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import Ref, replace, walk
@@ -96,6 +96,8 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
                 console.say(f"{run.export} is gone, so the model is exported again")
             elif result["step"] >= _last_step(job, old, result):
                 return False
+    if old and stages:
+        pins.settings = _sizes_in_use(old, job, run) | pins.settings
     run.update_result(status="running", error=None, exit_code=None)
     lock = _lock_for(launch, job, found, pins, stages)
     for name, commit in hub.fetch(lock.pins().apply(job), quiet=not console.stream.isatty()).items():
@@ -107,6 +109,16 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
     remember(run, stamps)
     lock.write(run.lock)
     return True
+
+
+def _sizes_in_use(old: Lock, job: Job, run: RunDirectory) -> dict[str, Any]:
+    """Return the sizes that a run's job once spelt out, in each stage that has saved work with them."""
+    sizes: dict[str, Any] = {}
+    for depth, stage in enumerate(reversed(run.stages(job))):
+        if checkpoints.steps_in(stage.checkpoints) or stage.is_finished():
+            names = ("first." * depth + name for name in PLANNED)
+            sizes |= {name: value_at(old.job, name) for name in names if name not in old.asked}
+    return {name: value for name, value in sizes.items() if value not in (None, "auto")}
 
 
 def _differences(old: Lock, job: Job, found: inputs.Inputs) -> list[changes.Change]:

@@ -18,11 +18,22 @@ from trainer.spec.yaml_io import Key, dotted
 
 FORMAT = 1
 
-# A choice that was made to fit the memory is made again when one of these settings of `train` changes.
+# The settings that the planner chooses before a model loads.
+PLANNED = (
+    "train.sharding",
+    "train.shard_size",
+    "model.gradient_checkpointing",
+    "sampling.batch_size",
+    "sampling.kv_cache_gib",
+)
+_LAYOUT, _MICRO_BATCH = PLANNED[:2], ("train.micro_batch_size", "train.micro_batch_tokens")
+# A choice that was made to fit the memory is made again when one of these settings changes.
 _CHOSEN_FOR = {
-    "shard_size": ("sharding",),
-    "micro_batch_size": ("sharding", "shard_size"),
-    "halve_micro_batch_at": ("sharding", "shard_size", "micro_batch_size", "micro_batch_tokens"),
+    "train.shard_size": ("train.sharding",),
+    "train.micro_batch_size": _LAYOUT,
+    "train.halve_micro_batch_at": (*_LAYOUT, *_MICRO_BATCH),
+    "model.gradient_checkpointing": (*_LAYOUT, *_MICRO_BATCH),
+    "sampling.kv_cache_gib": (*_LAYOUT, "sampling.batch_size", "sampling.engine"),
 }
 
 
@@ -39,6 +50,8 @@ class Origin(_Part):
     image_digest: str | None = None
     # Where each input was, by setting: relative to the git checkout if it was inside one.
     sources: dict[str, str] = Field(default_factory=dict)
+    # On a cluster, the pods' `memory`, the `volume.size` and the `grace_seconds` that it was submitted with.
+    sizes: dict[str, str | int] = Field(default_factory=dict)
 
 
 class Pins(_Part):
@@ -199,8 +212,8 @@ class Lock(_Part):
         """Return the pins, without those that were chosen to fit settings which `job` has changed."""
         pins, asked, now = self.pins(), self.asked_job(), job.to_dict()
         for name in list(pins.settings):
-            section, _, key = name.rpartition(".")
-            for other in (f"{section}.{each}" for each in _CHOSEN_FOR.get(key, ())):
+            key = name.replace("first.", "")
+            for other in (name.removesuffix(key) + each for each in _CHOSEN_FOR.get(key, ())):
                 if value_at(now, other) not in (value_at(asked, other), value_at(self.job, other)):
                     pins.settings.pop(name, None)
         return pins

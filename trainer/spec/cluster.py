@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from trainer.spec.fields import Count, Natural, Positive, Section, setting
 
+LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS = 100, 360
+
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY)(_KEY)?$", re.IGNORECASE)
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 _NOT_IN_POD = {
@@ -36,7 +38,9 @@ class VolumeSettings(Section):
     storage_class: str | None = setting(
         None, "The storage class of a run's own claim; null takes the cluster's default."
     )
-    size: Quantity = setting("100Gi", "The size of a run's own claim.")
+    size: Quantity | Literal["auto"] = setting(
+        "auto", "The size of a run's own claim; `auto` holds what the run writes, and is at least 100Gi."
+    )
     access_mode: Literal["auto", "ReadWriteOnce", "ReadWriteMany"] = setting(
         "auto", "The access mode of a run's own claim; `auto` takes ReadWriteMany for several nodes."
     )
@@ -73,12 +77,17 @@ class ClusterSettings(Section):
     image_pull_secrets: list[str] = setting([], "The names of the Secrets with which to pull the image.")
     gpus_per_node: Count = setting(8, "The most GPUs that one pod asks for.")
     gpu_resource: str = setting("nvidia.com/gpu", "The resource name under which nodes offer their GPUs.")
+    gpu_memory_gib: Positive | None = setting(
+        None, "The memory of each GPU; null takes it from the nodes' labels, or else assumes 80."
+    )
     procs_per_node: Count | None = setting(
         None, "The number of ranks in a pod; null is one for each GPU, or 1."
     )
     cpu: Quantity | None = setting(None, "Each pod's CPU request; null is 3 for each GPU, or 1.")
-    memory: Quantity | None = setting(
-        None, "Each pod's memory request and limit; null requests what the model needs, with no limit."
+    memory: Annotated[
+        Quantity | Literal["auto"], BeforeValidator(lambda given: "auto" if given is None else given)
+    ] = setting(
+        "auto", "Each pod's memory request and limit; `auto` requests what the model needs, with no limit."
     )
     shared_memory: Quantity = setting("8Gi", "The size of each pod's `/dev/shm`.")
     resources: dict[str, Quantity] = setting(
@@ -107,8 +116,9 @@ class ClusterSettings(Section):
     time_limit_hours: Positive | None = setting(
         None, "After this many hours the run saves and fails, and can be resumed."
     )
-    grace_seconds: Annotated[int, Field(ge=15)] = setting(
-        360, "The number of seconds that a stopped pod has to save."
+    grace_seconds: Annotated[int, Field(ge=15)] | Literal["auto"] = setting(
+        "auto",
+        "The seconds that a stopped pod has to save; `auto` follows the checkpoint, and is at least 360.",
     )
 
     @field_validator("env")

@@ -52,8 +52,8 @@ class Job(Section, ReleasedQueries):
     may_be_exact: ClassVar[bool] = False
     # Whether the next stage trains its export. If not, that stage starts from where this one did.
     passes_its_model_on: ClassVar[bool] = True
-    # The function that estimates its memory on a GPU, as `module:name`; see `cluster.memory.estimate`.
-    memory_estimator: ClassVar[str | None] = None
+    # Whether its method settles the sharding itself, as a `ModelLoader` does. Otherwise `auto` is `none`.
+    has_planner: ClassVar[bool] = False
     # What a run did before these settings existed. A lock that lacks one of them keeps to that.
     earlier_defaults: ClassVar[dict[str, Any]] = {}
 
@@ -103,7 +103,7 @@ class Job(Section, ReleasedQueries):
 
     @model_validator(mode="after")
     def _can_be_sharded(self) -> Self:
-        if self.train.sharding != "none" and not self.may_shard:
+        if self.train.sharding == "fsdp" and not self.may_shard:
             raise ValueError(f"train.sharding: the method {self.method} keeps its model whole on each rank")
         if (self.train.micro_batch_tokens or self.train.packing == "tokens") and not self.may_pack:
             raise ValueError(

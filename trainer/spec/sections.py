@@ -137,13 +137,15 @@ class TrainSettings(Section):
         "The number of CPU threads of each rank; `auto` is its share of the cores, or 1 with `exact`.",
         on_resume="settled",
     )
-    sharding: Literal["none", "fsdp"] = setting(
-        "none", "With `fsdp`, the models are sharded over the ranks.", on_resume="rounding"
+    sharding: Literal["auto", "none", "fsdp"] = setting(
+        "auto",
+        "With `fsdp`, the models are sharded over the ranks. `auto` leaves that to the planner.",
+        on_resume="settled",
     )
     shard_size: Count | Literal["auto", "all"] = setting(
         "auto",
-        "The number of ranks that share one copy of a sharded model. `auto` takes a node's ranks, or as many "
-        "nodes as the model needs, and runs from before this key keep `all`.",
+        "The number of ranks that share one copy of a sharded model. `auto` takes the ranks of some whole "
+        "nodes, and runs from before this key keep `all`.",
         on_resume="settled",
     )
     deterministic: bool = setting(
@@ -202,7 +204,7 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _shard_size_has_an_effect(self) -> Self:
-        if self.sharding == "none" and isinstance(self.shard_size, int):
+        if self.sharding != "fsdp" and isinstance(self.shard_size, int):
             raise ValueError("shard_size has no effect without sharding: fsdp")
         return self
 

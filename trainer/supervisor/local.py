@@ -7,6 +7,7 @@ from pathlib import Path
 from trainer.errors import Exit, InputError
 from trainer.launch.prepare import Launch, at_its_commits, check
 from trainer.runs.directory import RunDirectory
+from trainer.spec.cluster import LEAST_GRACE_SECONDS
 from trainer.supervisor.leader import Leader
 from trainer.supervisor.servers import local_servers
 from trainer.supervisor.signals import Signals
@@ -21,7 +22,8 @@ def run_here(launch: Launch, folder: Path, procs: int | None = None) -> Exit:
     if servers.gpus and (procs or 0) > gpus - servers.gpus:
         raise InputError(f"--procs {procs}: vLLM takes {servers.gpus} of the {gpus} GPUs")
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
-    signals = Signals(launch.job.cluster.grace_seconds)
+    grace = launch.job.cluster.grace_seconds
+    signals = Signals(LEAST_GRACE_SECONDS if grace == "auto" else grace)
     with signals.listening(), local_servers(servers, names) as variables:
         place = Placement(procs or gpus - servers.gpus or 1, variables=variables)
         return Leader(RunDirectory(folder), place, signals).supervise(lambda: launch)

@@ -1,15 +1,13 @@
 """Load a job's models, all to compute in the same way, and start the engine that generates with them."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
 import torch
 
-from trainer.engine import hardware, randomness
-from trainer.engine.distributed.ranks import Ranks
+from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
@@ -22,8 +20,6 @@ from trainer.text.generation.paged import PagedGenerator
 from trainer.text.generation.selection import choose_engine, choose_kernels, choose_kernels_for_other
 from trainer.text.generation.simple import SimpleGenerator
 from trainer.text.generation.vllm.generator import VllmGenerator
-from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.sizing import TOKENS_PER_PASS, Sizing, choose_shard_size
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.embeddings import grow_embeddings, tokens_without_embeddings
 from trainer.text.models.export import Exporter
@@ -32,22 +28,11 @@ from trainer.text.models.multimodal import is_multimodal
 from trainer.text.models.self_check import packed_attention_unsupported
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 from trainer.text.models.trainable import TrainableModel
+from trainer.text.planning import RunPlanner
 
 ANY_LENGTH = 2**20
 _SPARE_TOKENS = 256
-_USUAL_PROMPT_TOKENS = 2048
 _CPU = torch.device("cpu")
-
-
-def auto_shard_size(job: TextJob, ranks: Ranks, ranks_per_node: int, dtype: torch.dtype) -> int:
-    """Return the ranks of the fewest nodes that hold one copy of the job's models, by the estimate."""
-    model = Architecture.of(PretrainedSource.of(job.model).config().to_dict())
-    # The rows are not read yet. What decides is the weights and their state, which no length changes.
-    longest = _USUAL_PROMPT_TOKENS + job.sampling.max_new_tokens
-    device, capacity = ranks.device.type, hardware.capacity(ranks.device)
-    return choose_shard_size(
-        job, model, longest, ranks.size, ranks_per_node, device, dtype.itemsize, capacity
-    )
 
 
 class SupportsLoading(Protocol):
@@ -63,8 +48,9 @@ class SupportsLoading(Protocol):
 class ModelLoader:
     """This loads a job's models. The first is tried on the fast path, and the result holds for all.
 
-    `sampling` and `evaluation` are the parameters with which training and evaluation generate, and
-    `distribution` scores tokens as training draws them.
+    `job` is the job with the planner's choices in place of `auto`. `sampling` and `evaluation` are the
+    parameters with which training and evaluation generate, and `distribution` scores tokens as training draws
+    them.
     """
 
     def __init__(
@@ -76,21 +62,25 @@ class ModelLoader:
         start: PretrainedSource | None = None,
         *,
         lockstep: bool = True,
+        trains: bool = True,
     ) -> None:
         """`longest` is the length of the method's own sequences, if it has any besides the data set's.
 
         `start` is the model that training started from, where that is not the data set's `source`.
-        `Execution` explains `lockstep`.
+        `Execution` explains `lockstep`. Unless it `trains`, the plan is for one model that only generates.
         """
-        self._job, self._context, self.dataset, self._lockstep = job, context, dataset, lockstep
+        self._context, self.dataset, self._lockstep = context, dataset, lockstep
         self._start = start or dataset.source
         self.longest = max(longest, dataset.longest) or ANY_LENGTH
+        config = dataset.source.config().to_dict()
+        self._planner = RunPlanner(job, context, config, max(longest, dataset.longest), trains=trains)
+        self.job = self._planner.job
         self.sampling = SamplingParams.of(dataset.renderer, job.sampling)
         self.evaluation = SamplingParams.of(dataset.renderer, job.sampling, job.evaluation)
         self.distribution = Distribution.of(self.sampling.processor)
-        trains, splits = "train" in dataset.examples, set(dataset.examples)
+        samples, splits = "train" in dataset.examples, set(dataset.examples)
         evaluates = splits != {"train"} and self.evaluation.beams == 1  # with no split at all, it predicts
-        self._params_in_use = [self.sampling] * (trains or not evaluates) + [self.evaluation] * evaluates
+        self._params_in_use = [self.sampling] * (samples or not evaluates) + [self.evaluation] * evaluates
         self._noise = context.settled["sampling.noise"] = job.sampling.noise.replace("auto", "splitmix64")
         self._execution: Execution | None = None
         self._reference: SupportsPredict | None = None
@@ -100,7 +90,7 @@ class ModelLoader:
 
     def load_policy(self, prepare: Callable[[Any], None] | None = None) -> TrainableModel:
         """Return a new copy of the model to train. `prepare` may freeze parts of it first."""
-        job, source = self._job, self.dataset.source
+        job, source = self.job, self.dataset.source
         master, stored, has_new_tokens = self._load(source)
         if len(lineage := source.lineage()) > 1:
             self._say_once(f"starting from {lineage[-1].name} with the adapter {source.name} merged into it")
@@ -137,7 +127,7 @@ class ModelLoader:
             )
         if execution.kernels != "torch":  # they were tried at the policy's shapes alone
             kernels = choose_kernels_for_other(
-                self._kernels, self._job, self._context, master.config, self._params_in_use, source.name
+                self._kernels, self.job, self._context, master.config, self._params_in_use, source.name
             )
             execution = dataclasses.replace(execution, kernels=kernels.name, plain_kernels=kernels.plain)
         return LanguageModel.frozen(master, execution, stored)
@@ -149,13 +139,13 @@ class ModelLoader:
         """
         if self._reference is None:
             without_adapters = policy.as_it_started() if isinstance(policy, TrainableModel) else None
-            quantized = bool(self._job.model.quantization)
+            quantized = bool(self.job.model.quantization)
             self._reference = without_adapters or self.load_frozen(self._start, quantized=quantized)
         return self._reference
 
     def start_engine(self, policy: LanguageModel) -> None:
         """Settle `sampling.engine` for the model that generates, and build the paged engine if chosen."""
-        job, dataset, obstacle = self._job, self.dataset, None
+        job, dataset, obstacle = self.job, self.dataset, None
         if job.sampling.engine == "vllm" and isinstance(policy, TrainableModel):
             return self._start_vllm(policy)
         if job.sampling.engine == "vllm":
@@ -186,22 +176,13 @@ class ModelLoader:
             return self.vllm
         if self.paged and policy is self.paged.policy and (params or self.sampling).beams == 1:
             return self.paged
-        if self._job.sampling.engine == "paged" or self.vllm:
-            raise InputError(f"sampling.engine: the method {self._job.method} needs the simple engine")
-        return SimpleGenerator(policy, self._job.sampling.batch_size, self._noise)
+        if self.job.sampling.engine == "paged" or self.vllm:
+            raise InputError(f"sampling.engine: the method {self.job.method} needs the simple engine")
+        return SimpleGenerator(policy, self._planner.closed_batch_size, self._noise)
 
     def micro_batch_size(self, policy: LanguageModel, longest: int) -> int:
         """Return the most sequences of `longest` tokens that are of use in one pass and, by estimate, fit."""
-        job, context = self._job, self._context
-        device, capacity = context.device.type, hardware.capacity(context.device)
-        if context.exact and device == "cpu":  # a rank's part of the memory depends on the number of ranks
-            capacity = math.inf
-        if (model := Architecture.of(policy.master.config.to_dict())) is None:
-            return max(1, TOKENS_PER_PASS[device] // longest)
-        job = replace(job, ("sampling", "cuda_graphs"), bool(self.paged and self.paged.recorder))
-        sizing = Sizing(job, model, longest, context.ranks.size, device, context.dtype.itemsize, capacity)
-        sizing = dataclasses.replace(sizing, shard_size=context.shards.size if context.shards else None)
-        return max(1, sizing.fitting(capacity))
+        return self._planner.micro_batch_size(longest)
 
     def _start_vllm(self, policy: TrainableModel) -> None:
         dataset, renderer = self.dataset, self.dataset.renderer
@@ -213,7 +194,7 @@ class ModelLoader:
         length = (
             None if dataset.has_unmeasured_rows else min(self.longest, renderer.positions or self.longest)
         )
-        self.vllm = VllmGenerator(self._job, self._context, policy, renderer, prompt, length)
+        self.vllm = VllmGenerator(self.job, self._context, policy, renderer, prompt, length)
         self._context.settled |= {"sampling.engine": "vllm", "sampling.cuda_graphs": False}
 
     @property
@@ -223,11 +204,11 @@ class ModelLoader:
 
     def _load(self, source: PretrainedSource) -> tuple[Any, StoredWeights | None, bool]:
         """Return an fp32 model, its weights if it has only stand-ins yet, and whether its embeddings grew."""
-        context, settings, stored = self._context, self._job.model, None
+        context, settings, stored = self._context, self.job.model, None
         # A CPU that computes in fp32 keeps all that it reads, just as it is.
         keeps_all = context.device.type == "cpu" and context.dtype == torch.float32
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
-            torch.default_generator.manual_seed(randomness.seed_for(self._job.seed, "weights"))
+            torch.default_generator.manual_seed(randomness.seed_for(self.job.seed, "weights"))
             try:
                 if context.shards or settings.quantization or not keeps_all:
                     if settings.lora and settings.lora.variant == "dora":
@@ -242,7 +223,7 @@ class ModelLoader:
             return master, stored, self._fit_to_tokenizer(master, source)
 
     def _fit_to_tokenizer(self, master: Any, source: PretrainedSource) -> bool:
-        tokenizer, resizes = self.dataset.renderer.tokenizer, self._job.model.resize_embeddings
+        tokenizer, resizes = self.dataset.renderer.tokenizer, self.job.model.resize_embeddings
         if not (new := tokens_without_embeddings(master, tokenizer, placeholders=resizes is True)):
             return False
         problem = (
@@ -257,7 +238,7 @@ class ModelLoader:
 
     def _execution_of(self, master: Any) -> Execution:
         if self._execution is None:
-            job, context, dataset = self._job, self._context, self.dataset
+            job, context, dataset = self.job, self._context, self.dataset
             shares = job.sampling.share_prefix and not master.config.is_encoder_decoder
             if shares and (reason := packed_attention_unsupported(master, self._reach)):
                 context.fall_back(f"taking the slower plain path for {dataset.source.name}: {reason}")

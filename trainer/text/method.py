@@ -6,10 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.method import Context, Exported, LoadParts, Method, Stateful, StepOutput
 from trainer.engine.optimizer import Optimizer
 from trainer.rl.losses import bounded_exp, importance_weights
@@ -19,7 +17,7 @@ from trainer.text.eval.evaluator import Evaluator
 from trainer.text.eval.exported import ExportedModel
 from trainer.text.generation.hooks import LogitsHook
 from trainer.text.learner import Learner
-from trainer.text.loader import ModelLoader, auto_shard_size
+from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
 from trainer.text.released.task import Task
 from trainer.text.rollout.exchange import gather_trajectories
@@ -45,10 +43,12 @@ class TextMethod(Method):
         A method that trains on sequences of its own passes a `dataset` without the split `train`, and the
         length of its `longest` sequence.
         """
-        self.job, self.context, self.libraries = job, context, job.libraries()
+        self.context, self.libraries = context, job.libraries()
         self.dataset = dataset or PromptDataset(job, context)
         self.train_rows = len(self.dataset.examples.get("train", ()))
         self.loader = ModelLoader(job, context, self.dataset, longest)
+        self.job: Any = self.loader.job
+        job = self.job
         self.longest = self.loader.longest  # the most tokens of a sequence in training
         self.distribution = self.loader.distribution
         self.rollout = rollout_for(job, context, self.dataset)
@@ -163,10 +163,6 @@ class TextMethod(Method):
         if self.loader.vllm:
             self.loader.vllm.close()
 
-    @classmethod
-    def auto_shard_size(cls, job: Any, ranks: Ranks, ranks_per_node: int, dtype: torch.dtype) -> int:
-        return auto_shard_size(job, ranks, ranks_per_node, dtype)
-
     def auto_micro_batch_size(self) -> int:
         return self.loader.micro_batch_size(self.policy, self.longest)
 
@@ -185,7 +181,7 @@ class TextMethod(Method):
         if cls.export is not TextMethod.export:
             return super().export_checkpoint(job, context, load, folder)
         dataset = PromptDataset(job, context, splits=[])
-        policy = ModelLoader(job, context, dataset).load_policy(cls.prepare_policy)
+        policy = ModelLoader(job, context, dataset, trains=False).load_policy(cls.prepare_policy)
         load({"policy": policy})
         policy.export(folder, dataset.renderer, job.sampling)
 

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 
 import pytest
 import torch
+from trainer.text.memory.utilization import too_small
 from transformers import Qwen2Config
 
 from tests.support import tiny
@@ -24,7 +25,6 @@ from trainer.errors import InputError
 from trainer.text.memory.architecture import Architecture
 from trainer.text.memory.model_files import ModelFiles
 from trainer.text.memory.sizing import Sizing, choose_shard_size
-from trainer.text.memory.utilization import too_small
 from trainer.text.models import prepacked
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.types import Group

@@ -65,7 +65,6 @@ def placement_values(settings: ClusterSettings) -> dict[str, Any]:
         "volume": {
             "claim": volume.claim or "",
             "storageClass": volume.storage_class or "",
-            "size": volume.size,
             "accessMode": volume.access_mode,
             "fsGroup": "auto" if volume.fs_group is None else volume.fs_group,
         },

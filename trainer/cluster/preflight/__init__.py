@@ -34,13 +34,15 @@ def check(api: Api, plan: RunPlan, say: Say) -> RunPlan:
         say(f"warning: {warning}")
     for warning in plugins.expected_in_the_image(plan.job):
         say(f"warning: {warning}")
-    ranks, has_estimate = plan.shape.nodes * plan.procs_per_node, plan.shape.gpus and plan.host_gib
-    if ranks > plan.job.train.batch_size and not has_estimate:  # an estimate says the same
+    ranks = plan.world_size
+    if ranks > plan.job.train.batch_size and not plan.shape.gpus:  # with GPUs, the sizes say the same
         say(
             f"warning: {ranks} ranks share train.batch_size {plan.job.train.batch_size}, so some will be idle"
         )
-    nodes.check(api, plan, say)
-    plan = replace(plan, settings=with_fs_group(plan.settings, storage.check(api, plan, say)))
+    sizes = nodes.check(api, plan, say)
+    claim = storage.check(api, plan, say)
+    storage.check_room(plan, claim, sizes, say)
+    plan = replace(plan, settings=with_fs_group(plan.settings, claim))
     storage.warn_of_fs_group(api, plan.settings, say)
     check_secrets(api, plan.settings)
     plan = with_other_runs(api, plan, say)

@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from kubernetes.utils import parse_quantity
 
-from trainer.cluster import memory
 from trainer.cluster.kube.api import Api
 from trainer.cluster.kube.volume_pod import gpus_of
 from trainer.cluster.plan import RunPlan
 from trainer.cluster.run import Say
+from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Rows
 from trainer.errors import InputError, RlkError
 from trainer.spec.cluster import Manifest
+from trainer.spec.job import Job
 
 OLDEST_DRIVER = 580  # for CUDA 13, which the pinned torch is built with
 # Labels from NVIDIA's feature discovery, and an annotation from GKE's device plug-in.
@@ -22,23 +23,21 @@ _DRIVER_KEYS = (
 )
 
 
-def check(api: Api, plan: RunPlan, say: Say) -> None:
-    """Refuse pods with more GPUs than any node has, and warn of what else the nodes lack.
+def check(api: Api, plan: RunPlan, say: Say) -> JobSizes:
+    """Refuse a job that the nodes' GPUs cannot hold, warn of what else they lack, and return its sizes.
 
     The rest is no reason to refuse: an autoscaler may add other nodes, and an image may hold another torch.
     """
     settings, wanted = plan.settings, plan.shape.gpus_per_node
     nodes = api.find_if_allowed("Node", ",".join(map("=".join, settings.node_selector.items())))
-    if wanted:
-        _check_gpu_memory(plan, nodes or [], say)
-    if nodes is None:
-        return
-    large_enough = [node for node in nodes if gpus_of(node, settings.gpu_resource) >= wanted]
-    if wanted:
+    large_enough = [node for node in nodes or () if gpus_of(node, settings.gpu_resource) >= wanted]
+    sizes = _check_memory(plan, large_enough, say)
+    if wanted and nodes is not None:
         _check_gpus(plan, nodes, say)
         if warning := old_drivers(large_enough):
             say(f"warning: {warning}")
     _check_requests(plan, large_enough, say)
+    return sizes
 
 
 def old_drivers(nodes: Sequence[Manifest]) -> str | None:
@@ -88,19 +87,33 @@ def _check_requests(plan: RunPlan, nodes: list[Manifest], say: Say) -> None:
             )
 
 
-def _check_gpu_memory(plan: RunPlan, nodes: list[Manifest], say: Say) -> None:
-    """Warn if the job may not fit. NVIDIA's feature discovery labels a node with its GPUs' MiB."""
+def _check_memory(plan: RunPlan, nodes: list[Manifest], say: Say) -> JobSizes:
+    """Plan for the largest of the nodes' GPUs. NVIDIA's feature discovery labels a node with their MiB."""
+    settings, job = plan.settings, plan.local_job
     labels = (node["metadata"].get("labels", {}).get("nvidia.com/gpu.memory", "") for node in nodes)
-    gib = min(
-        (round(int(label) / 1024, 1) for label in labels if label.isdigit()), default=memory.USUAL_GPU_GIB
-    )
-    job, rows = plan.local_job, None
-    if job.memory_estimator is None:
-        return
-    with suppress(RlkError):  # a run may be resumed from a machine that lacks its libraries
-        rows = job.read_data().get("train")
-    estimate = memory.estimate(job, plan.trainer_gpus * plan.shape.nodes, gib, rows, plan.procs_per_node)
-    for line in estimate.lines() if estimate else ():
+    labelled = sorted(round(int(label) / 1024, 1) for label in labels if label.isdigit())
+    gibs = [settings.gpu_memory_gib] if settings.gpu_memory_gib else labelled or [USUAL_GPU_GIB]
+    rows = [_training_rows(stage) for stage in job.stages()]
+    sizes = JobSizes.of(job, plan.machines(gibs[-1]), rows)
+    if not plan.shape.gpus:
+        return sizes
+    is_a_guess = not (settings.gpu_memory_gib or labelled)
+    sizes.refuse_if_impossible("\nIf the GPUs have more memory, set cluster.gpu_memory_gib." * is_a_guess)
+    for line in sizes.lines(settings):
         say(line)
-    if estimate and (limit := plan.settings.memory) and parse_quantity(limit) < estimate.host_gib * 2**30:
-        say(f"warning: that is more host memory than the limit of {limit} (cluster.memory)")
+    if gibs[0] < gibs[-1] and sizes.fits and not JobSizes.of(job, plan.machines(gibs[0]), rows).fits:
+        say(
+            f"warning: the job does not fit the nodes with GPUs of {gibs[0]:g} GiB; set cluster.node_selector"
+        )
+    if settings.memory != "auto" and parse_quantity(settings.memory) < sizes.host_gib * 2**30:
+        say(
+            f"warning: a pod needs about {sizes.host_gib:.1f} GiB of host memory, which is more than the "
+            f"limit of {settings.memory} (cluster.memory)"
+        )
+    return sizes
+
+
+def _training_rows(stage: Job) -> Rows | None:
+    with suppress(RlkError):  # a run may be resumed from a machine that lacks its libraries
+        return stage.read_data().get("train") if stage.has_planner else None
+    return None

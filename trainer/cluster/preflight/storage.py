@@ -1,6 +1,9 @@
 """Check that a run's volume exists or can be made, and can do what a run needs."""
 
 import json
+import math
+
+from kubernetes.utils import parse_quantity
 
 from trainer.cluster.kube.api import Api
 from trainer.cluster.kube.helm import SHARED_FROM_DEFAULT
@@ -8,9 +11,11 @@ from trainer.cluster.kube.volume import open_volume
 from trainer.cluster.kube.volume_pod import is_shared
 from trainer.cluster.plan import RunPlan, claim_of
 from trainer.cluster.run import OURS, Say
+from trainer.cluster.sizes import JobSizes
 from trainer.errors import InputError, RlkError
 from trainer.launch.submission import run_folder
 from trainer.spec.cluster import ClusterSettings, Manifest
+from trainer.text.memory.disk import SAMPLES
 
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _PROVISIONER = "volume.kubernetes.io/storage-provisioner"
@@ -28,6 +33,8 @@ _DISKS = (
     "rancher.io/local-path",
 )
 _BUCKETS = ("gcsfuse.csi.storage.gke.io", "s3.csi.aws.com")
+# These drivers' volumes hold more than their claims say.
+_UNBOUNDED = ("efs.csi.aws.com", "nfs.csi.k8s.io", "nfs-subdir-external-provisioner", "rancher.io/local-path")
 _USE_A_FILE_SYSTEM = "Use a disk or a network file system; a bucket can hold inputs, in extra_volumes."
 
 
@@ -52,6 +59,30 @@ def check(api: Api, plan: RunPlan, say: Say) -> Manifest | None:
     else:
         _check_class(api, plan.settings, plan.shape.nodes > 1 or "ReadWriteMany" in modes, say)
     return claim
+
+
+def check_room(plan: RunPlan, claim: Manifest | None, sizes: JobSizes, say: Say) -> None:
+    """Raise `InputError` if a claim that the user has named or sized cannot hold what the run writes."""
+    volume, name = plan.settings.volume, claim_of(plan.name, plan.settings)
+    known = [] if volume.size == "auto" or (claim and not volume.claim) else [volume.size]
+    if claim:
+        bound = claim.get("status", {}).get("capacity") or claim["spec"].get("resources", {}).get(
+            "requests", {}
+        )
+        known += filter(None, [bound.get("storage")])
+    room = max((float(parse_quantity(each)) / 2**30 for each in known), default=math.inf)
+    if room >= sizes.disk_gib:
+        return None
+    problem = f"the claim '{name}' has {room:.3g} GiB, and the run writes {sizes.disk_text}"
+    driver = claim["metadata"].get("annotations", {}).get(_PROVISIONER, "") if claim else ""
+    is_close = room >= sizes.disk_gib - sizes.disk.get(SAMPLES, 0) / 2**30
+    if is_close or driver.endswith(_UNBOUNDED) or (claim and not volume.claim):  # the last is a resume
+        return say(f"warning: {problem}")
+    raise InputError(
+        f"{problem}. Use a larger claim, a lower train.keep_last, or export.dtype=bf16."
+        + " If the volume holds more than its claim says, give its true size as cluster.volume.size."
+        * bool(claim)
+    )
 
 
 def is_default(storage_class: Manifest) -> bool:

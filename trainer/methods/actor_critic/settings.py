@@ -101,7 +101,10 @@ class ActorCriticJob(PromptJob):
     def load(self) -> MemoryProfile:
         models = 2 if self.algorithm.critic == "separate" else 1
         reference = bool(self.algorithm.kl_coef) or self.evaluates_against_its_start()
-        return MemoryProfile(trained=models, reference=reference, activations=models, samples=True)
+        epochs = self.algorithm.epochs if isinstance(self.algorithm, PpoSettings) else 1
+        return MemoryProfile(
+            trained=models, reference=reference, activations=models, samples=True, epochs=epochs
+        )
 
 
 class PpoJob(ActorCriticJob):

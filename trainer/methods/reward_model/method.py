@@ -76,7 +76,7 @@ class RewardModel(TextMethod):
     @classmethod
     def export_checkpoint(cls, job: RewardModelJob, context: Context, load: LoadParts, folder: Path) -> None:
         dataset = _without_prompts(job, context, PretrainedSource.of(job.model))
-        trunk = ModelLoader(job, context, dataset).load_policy()
+        trunk = ModelLoader(job, context, dataset, trains=False).load_policy()
         scorer = Scorer(trunk, dataset.renderer, job.seed)
         load({"policy": trunk, "score": scorer})
         save_classifier(trunk, scorer.weight, dataset.renderer, job.export, folder)
@@ -93,7 +93,7 @@ class _Exported:
         source = PretrainedSource(str(folder), trust_remote_code=job.model.trust_remote_code)
         self._job, self._context, self._dataset = job, context, _without_prompts(job, context, source)
         pairs = _read_pairs(job, context, self._dataset, splits)
-        trunk = ModelLoader(job, context, self._dataset, pairs.longest).load_frozen()
+        trunk = ModelLoader(job, context, self._dataset, pairs.longest, trains=False).load_frozen()
         self._pairs, self._scorer = pairs.held_out, Scorer(trunk, self._dataset.renderer, job.seed)
 
     def evaluate(self, split: str) -> StepOutput:

@@ -7,7 +7,7 @@ from trainer.sdk import MemoryProfile, NonNegative, OptimizerSettings, PairJob, 
 
 _TRL_NAMES = PairJob.trl_names | {"center_rewards_coefficient": "algorithm.center_coef"}
 # These say how any model computes, and a lock pins some of them.
-_HOW_IT_COMPUTES = {"engine", "noise", "cuda_graphs", "share_prefix"}
+_HOW_IT_COMPUTES = {"engine", "noise", "cuda_graphs", "share_prefix", "batch_size"}
 
 
 class RewardModelSettings(Section):

@@ -124,4 +124,6 @@ class RlooJob(PromptJob):
 
     def load(self) -> MemoryProfile:
         reference = bool(self.algorithm.kl_coef) or self.evaluates_against_its_start()
-        return MemoryProfile(reference=reference, samples=True, siblings=self.algorithm.k)
+        return MemoryProfile(
+            reference=reference, samples=True, siblings=self.algorithm.k, epochs=self.algorithm.epochs
+        )

@@ -128,7 +128,9 @@ def compare(
         environment=environment,
         notes=of_the_ranks
         + with_effect("harmless")
-        + changes.between(*(lock.origin.model_dump(exclude={"sources"}) for lock in (expected, found))),
+        + changes.between(
+            *(lock.origin.model_dump(exclude={"sources", "sizes"}) for lock in (expected, found))
+        ),
         steps=steps or expected.stages[-1].step,
     )
     comparison.drift = _first_drift(expected, found, steps, None)

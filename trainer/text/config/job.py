@@ -38,7 +38,7 @@ TAKEN_NAMES |= {"completion_length", "truncated", "prompts_truncated"}
 
 @dataclass(frozen=True)
 class MemoryProfile:
-    """What a method keeps in memory, for `Sizing`."""
+    """What a method keeps in memory and computes in a step, for the planner."""
 
     trained: int = 1  # models with an optimiser
     delayed: int = 0  # fp32 copies that decode beside the policy
@@ -50,6 +50,7 @@ class MemoryProfile:
     samples: bool = False  # whether a step decodes
     siblings: int = 1  # the group size: completions for each prompt
     teacher: ModelSettings | None = None  # a further frozen model, which scores every token
+    epochs: int = 1  # passes over a step's sequences
 
 
 class TextJob(Job):
@@ -71,7 +72,7 @@ class TextJob(Job):
     may_use_tools: ClassVar[bool] = False
     # Whether its step calls `sample_ahead`, and updates the weights through the learner every time.
     may_lag: ClassVar[bool] = False
-    memory_estimator: ClassVar[str | None] = "trainer.text.memory.estimate:estimate"
+    has_planner: ClassVar[bool] = True
     earlier_defaults: ClassVar[dict[str, Any]] = {
         "model.freeze_towers": False,
         "model.kernels": "torch",
@@ -141,13 +142,13 @@ class TextJob(Job):
             raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
         if self.model.trainable_layers == 0 and not self.has_own_heads:
             raise ValueError("model.trainable_layers: 0 leaves nothing to train")
-        if self.model.gradient_checkpointing and not self.may_recompute:
+        if self.model.gradient_checkpointing is True and not self.may_recompute:
             raise ValueError(f"model.gradient_checkpointing: the method {self.method} needs its activations")
         if self.model.quantization and not self.may_recompute:
             raise ValueError(
                 f"model.quantization: the method {self.method} cannot differentiate 4-bit layers"
             )
-        if self.model.quantization and self.train.sharding != "none":
+        if self.model.quantization and self.train.sharding == "fsdp":
             raise ValueError("model.quantization: 4-bit weights are not sharded; set train.sharding to none")
         if self.model.quantization and self.sampling.engine == "paged":
             raise ValueError("sampling.engine: a 4-bit model needs the simple engine")

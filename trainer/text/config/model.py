@@ -97,9 +97,10 @@ class TextModelSettings(ModelSettings):
     trainable_layers: Natural | None = setting(
         None, "Only this many of the decoder's top blocks are trained or adapted; null is the whole model."
     )
-    gradient_checkpointing: bool = setting(
-        False,
-        "Whether to save memory by computing activations again in the backward pass.",
+    gradient_checkpointing: bool | Literal["auto"] = setting(
+        "auto",
+        "Whether to save memory by computing activations again in the backward pass. `auto` leaves that to "
+        "the planner.",
         on_resume="harmless",
     )
     kernels: Literal["auto", "triton", "torch"] = setting(

@@ -18,6 +18,7 @@ Stops = list[Annotated[str, Field(min_length=1)]]
 Url = Annotated[str, Field(pattern=r"^https?://[^/\s@]+(/\S*)?$")]
 # With these, a server could be reached from outside the job, or its answers would be misread.
 _OWN_FLAGS = ("--host", "--port", "--uds", "--config", "--logprobs-mode", "--served-model-name")
+_USUAL_BATCH_SIZE = 128
 
 
 class VllmSettings(Section):
@@ -107,7 +108,18 @@ class SamplingSettings(Section):
         "The scheme of the sampling noise. `auto` is `splitmix64`, and runs from before this key keep "
         "`pcg64`.",
     )
-    batch_size: Count = setting(128, "The most sequences that a rank decodes at once.", on_resume="rounding")
+    batch_size: Count | Literal["auto"] = setting(
+        "auto",
+        "The most sequences that a rank decodes at once. `auto` is 128, or on a GPU up to 512 if a step has "
+        "so many.",
+        on_resume="settled",
+    )
+    kv_cache_gib: Positive | Literal["auto"] = setting(
+        "auto",
+        "The most GiB of keys and values that a rank holds while it decodes. `auto` is what the plan leaves "
+        "free.",
+        on_resume="settled",
+    )
     share_prefix: bool = setting(
         True, "Whether the completions of a prompt share one computation of it.", on_resume="rounding"
     )
@@ -133,11 +145,20 @@ class SamplingSettings(Section):
             raise ValueError("a lag needs an engine with devices of its own; set engine: vllm")
         if self.engine != "vllm" and (self.url or self.vllm != VllmSettings()):
             raise ValueError(f"{'url' if self.url else 'vllm'} has no effect without engine: vllm")
+        if self.engine == "vllm" and self.kv_cache_gib != "auto":
+            raise ValueError(
+                "kv_cache_gib has no effect on vLLM, whose --gpu-memory-utilization is in vllm.args"
+            )
         if self.url and (self.vllm.args or self.vllm.servers != "auto" or self.vllm.gpus != 1):
             raise ValueError("vllm.servers, vllm.gpus and vllm.args have no effect on the servers of a url")
         if self.engine == "vllm" and self.min_p and self.top_p < 1:
             raise ValueError("vLLM applies min_p before top_p, and training after it; use one of the two")
         return self
+
+    @property
+    def max_sequences(self) -> int:
+        """The number that `batch_size` stands for. The planner may replace `auto` by a larger one."""
+        return _USUAL_BATCH_SIZE if self.batch_size == "auto" else self.batch_size
 
     @property
     def urls(self) -> list[str]:

@@ -58,7 +58,7 @@ class Evaluator:
         """Return `evaluation.samples` scored completions of each row in turn, always with the same noise."""
         examples, params, samples = self.dataset.examples[split], self._params, self._job.evaluation.samples
         generator = self._loader.generator(policy, params)
-        size = max(1, self._job.sampling.batch_size // samples) * self._context.ranks.size
+        size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.size
         # These engines refill their slots, so they do best with all the prompts. Environments cost memory.
         if generator in (self._loader.paged, self._loader.vllm) and not (
             self._job.uses_tools and self._job.environment
@@ -114,7 +114,7 @@ class Evaluator:
                 check_prompt(row)
         if not all(map(is_chat, checked)) and self.dataset.is_trained_on_chats():
             checked = [row if is_chat(row) else _as_a_users_turn(row) for row in checked]
-        size, params = self._job.sampling.batch_size, self._params
+        size, params = self._job.sampling.max_sequences, self._params
         generator = self._loader.generator(policy, params)
         for start in range(0, len(checked), size):
             batch = self.dataset.encode(checked[start : start + size], params.max_new_tokens, "the inputs")

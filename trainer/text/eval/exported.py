@@ -23,7 +23,8 @@ class ExportedModel:
     def __init__(self, job: TextJob, context: Context, folder: Path, splits: Iterable[str]) -> None:
         source, start = sources_of_export(job, folder)
         self.dataset = PromptDataset(job, context, splits, source)
-        self.loader = ModelLoader(job, context, self.dataset, start=start)
+        self.loader = ModelLoader(job, context, self.dataset, start=start, trains=False)
+        job = self.loader.job
         self.evaluator = Evaluator(
             job, context, self.dataset, self.loader, rollout_for(job, context, self.dataset)
         )

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import torch
 from more_itertools import map_reduce
 
-from trainer.engine import hardware
 from trainer.engine.method import Context
 from trainer.errors import RlkError, first_line
 from trainer.text.config.job import TextJob
@@ -27,7 +26,7 @@ from trainer.text.kernels import OPERATIONS, Kernels, load_kernels, plain
 from trainer.text.kernels.checks import TOLERANCE, KernelShapes, kernel_errors
 from trainer.text.kernels.types import PAGE_SIZE
 from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.sizing import CACHE_SHARE, TOKENS_PER_PASS, decoding_sequences, exact_decoding_rows
+from trainer.text.memory.sizing import GIB, TOKENS_PER_PASS, decoding_sequences, exact_decoding_rows
 from trainer.text.models.language_model import LanguageModel
 
 T = TypeVar("T")
@@ -148,17 +147,15 @@ def choose_engine(
     """
     on_a_gpu, built = context.device.type == "cuda", list[PagedGenerator]()
     config = EngineConfig(
-        decoding_sequences(job, context.ranks.size) or job.sampling.batch_size,
+        decoding_sequences(job, context.ranks.size) or job.sampling.max_sequences,
         max_length,
-        CACHE_SHARE * hardware.capacity(context.device),
+        math.inf if job.sampling.kv_cache_gib == "auto" else job.sampling.kv_cache_gib * GIB,
         TOKENS_PER_PASS[context.device.type],
         _SYNC_INTERVAL if on_a_gpu or kernels.is_fused else 1,
     )
     engine = PagedGenerator
     if context.exact:
-        # A rank's part of a CPU's memory depends on the number of ranks.
-        room = config.cache_bytes if on_a_gpu else math.inf
-        config = replace(config, max_sequences=exact_decoding_rows(job), cache_bytes=room)
+        config = replace(config, max_sequences=exact_decoding_rows(job))
         engine = PagedGenerator if has_experts(policy) else BatchInvariantGenerator
 
     def record() -> str | None:
@@ -247,7 +244,7 @@ def _attempt(trial: Trial, context: Context) -> str | None:
     try:
         return trial()
     except torch.OutOfMemoryError:
-        return "the GPU ran out of memory, of which a lower sampling.batch_size needs less"
+        return "the GPU ran out of memory, of which a lower sampling.kv_cache_gib needs less"
     except Exception as error:  # a compiler, a driver or a model's own code can raise anything
         return first_line(error)
     finally:

@@ -1,1 +1,1 @@
-"""How much memory a job needs, estimated from a configuration and without torch."""
+"""The planner, and its estimates of a job's memory, time and disk. None of this needs torch."""

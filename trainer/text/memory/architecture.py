@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# The models that rlk's fused blocks compute, and those whose attention transformers lets nobody replace.
+_LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+OWN_ATTENTION = ("bloom", "codegen", "falcon", "gpt_neo", "gptj", "mpt")
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -23,6 +28,10 @@ class Architecture:
     active_experts: int
     is_tied: bool
     positions: int | None
+    model_type: str
+    attention_chunk: int | None
+    is_recurrent: bool  # in some of its layers
+    stored_itemsize: int  # of a weight in its files
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture | None":
@@ -60,7 +69,28 @@ class Architecture:
             active_experts=size("num_experts_per_tok") or 1,
             is_tied=bool(config.get("tie_word_embeddings", True)),
             positions=size("max_position_embeddings", "n_positions") or None,
+            model_type=str(config.get("model_type")),
+            attention_chunk=size("attention_chunk_size") or None,
+            is_recurrent=bool(
+                _RECURRENT_LAYERS.intersection(map(str, config.get("layer_types") or ()))
+                or size("mamba_d_state", "linear_num_key_heads")
+            ),
+            stored_itemsize=2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4,
         )
+
+    def plain_path_reason(self, longest: int) -> str | None:
+        """Return why sequences of `longest` tokens cannot be packed, as far as the configuration tells."""
+        if self.encoder_layers:
+            return "it has an encoder"
+        if self.is_recurrent:
+            return "it has recurrent layers"
+        if self.attention_chunk and self.attention_chunk < longest:
+            return f"it attends within chunks of {self.attention_chunk} tokens"
+        return "its attention cannot be replaced" if self.model_type in OWN_ATTENTION else None
+
+    @property
+    def has_llama_blocks(self) -> bool:
+        return self.model_type in _LLAMA_TYPES and self.is_gated
 
     @property
     def blocks(self) -> int:
@@ -91,6 +121,16 @@ class Architecture:
         """The number of weights without the language-model head, as a classifier has them."""
         return self.vocabulary * self.hidden + self.blocks * self.block_weights
 
+    @property
+    def active_weights(self) -> int:
+        """The number of weights that a token is multiplied by."""
+        idle = self.expert_weights * (self.experts - self.active_experts) // self.experts
+        return self.trunk_weights - self.blocks * idle
+
+    def cache_per_token(self, itemsize: int) -> int:
+        """Return the bytes of a token's keys and values in all layers."""
+        return 2 * self.layers * self.key_width * itemsize
+
     def adapter_weights(self, rank: int, *, experts: bool = True) -> int:
         """Return the number of LoRA weights in one block, with an adapter on each linear layer and expert."""
         attention = 4 * self.hidden + 2 * (self.query_width + self.key_width)
@@ -99,8 +139,12 @@ class Architecture:
             return rank * (attention + experts * self.experts * each)
         return rank * (attention + (2 + self.is_gated) * (self.hidden + self.inner))
 
-    def kept_per_token(self, itemsize: int) -> int:
-        """Return the bytes that one block keeps of a token for the backward pass. Norms work in fp32."""
-        norms = self.norms * self.hidden * (4 + 2 * itemsize)
+    def kept_per_token(self, itemsize: int, *, fused: bool = False) -> int:
+        """Return the bytes that one block keeps of a token for the backward pass."""
+        if fused:  # each norm's input and output, the attention's four tensors, and the network's three
+            normed = (self.query_width + self.key_width) * (self.model_type == "qwen3")
+            attention = 2 * (self.query_width + self.key_width) + normed
+            return itemsize * (2 * self.norms * self.hidden + attention + 3 * self.inner)
+        norms = self.norms * self.hidden * (4 + 2 * itemsize)  # they work in fp32
         feed_forward = self.active_experts * self.inner * (4 if self.is_gated else 2)
         return norms + itemsize * (5 * self.query_width + feed_forward)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.text.kernels.attention import Attention, LayerAttentionConfig
+from trainer.text.memory.architecture import Architecture
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.layout import pack
 from trainer.text.types import Group
@@ -17,10 +18,8 @@ def packed_attention_unsupported(master: Any, longest: int) -> str | None:
     """Return why this fp32 model cannot use packed attention for up to `longest` tokens, or None."""
     config = master.config.get_text_config()
     layers = getattr(config, "layer_types", None) or ()
-    if (chunk := getattr(config, "attention_chunk_size", None)) and chunk < longest:
-        return f"it attends within chunks of {chunk} tokens"
-    if {"linear_attention", "mamba", "conv"} & set(layers):
-        return "it has recurrent layers"
+    if (model := Architecture.of(config.to_dict())) and (reason := model.plain_path_reason(longest)):
+        return reason
     if not master.is_backend_compatible():
         return "its attention cannot be replaced"
     try:

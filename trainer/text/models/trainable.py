@@ -65,7 +65,7 @@ class TrainableModel(LanguageModel):
         constants = [weight for name, weight in master.named_parameters() if name not in saved]
         super().__init__(master, execution, constants, stored, quantized=bool(settings.quantization))
         self._saved = {name: weight for name, weight in self.named_parameters() if name in saved}
-        if settings.gradient_checkpointing:
+        if settings.gradient_checkpointing is True:
             recompute_blocks(self.module)
 
     def state_dict(self) -> Mapping[str, Tensor]:

@@ -42,7 +42,8 @@ class Task:
         """`start` is the model that training started from, where that is not `source`."""
         _refuse_tools(job)
         dataset = PromptDataset(job, context, splits, source)
-        loader = ModelLoader(job, context, dataset, start=start, lockstep=False)
+        loader = ModelLoader(job, context, dataset, start=start, lockstep=False, trains=start is None)
+        job = loader.job
         rollout = Rollout(job, context, dataset)
         self._adopt(
             job,

@@ -18,7 +18,7 @@ class Writer:
     """This generates the completions of one closed batch of prompts. `Generator` is its successor."""
 
     def __init__(self, codec: Renderer, sampling: SamplingSettings, changes: EvaluationSettings) -> None:
-        self._renderer, self._batch_size = codec, sampling.batch_size
+        self._renderer, self._batch_size = codec, sampling.max_sequences
         self._params = SamplingParams.of(codec, sampling, changes)
         self.new_tokens = self._params.max_new_tokens
         self.distribution = Distribution.of(self._params.processor).untruncated()

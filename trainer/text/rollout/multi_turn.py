@@ -165,7 +165,7 @@ class ToolRollout(Rollout):
         queue = deque[tuple[int, Future[Answered] | None]]((n, None) for n in range(len(conversations)))
         while queue:
             turns = []
-            for _ in range(min(len(queue), self._job.sampling.batch_size)):
+            for _ in range(min(len(queue), self._job.sampling.max_sequences)):
                 number, answer = queue.popleft()
                 while answer and not wait([answer], _POLL_SECONDS).done:
                     if should_stop():

@@ -41,7 +41,7 @@ class Rollout:
     def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
         """Build the job's rewards, unless the data set is empty as it is for prediction."""
         self._seed, self._context, self._renderer = job.seed, context, dataset.renderer
-        self._batch_size, self._has_preempted = job.sampling.batch_size, False
+        self._batch_size, self._has_preempted = job.sampling.max_sequences, False
         if dataset.examples:
             job.require_libraries()
         self._rewards = rewards.Rewards(job.rewards if dataset.examples else [], context)

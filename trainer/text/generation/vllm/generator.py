@@ -78,7 +78,7 @@ class VllmGenerator(Generator):
         self._command["of"] = job.model.model_dump(mode="json")
         most = min(_PROBE_TOKENS, (length or renderer.positions or _PROBE_TOKENS) - 1)
         self._probe = [*prompt[-most // 2 :], *renderer.encode_after("", _PROBE_TEXT)][:most]
-        self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(job.sampling.batch_size)
+        self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(job.sampling.max_sequences)
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._pending: dict[Future[Completion], tuple[Request, int]] = {}
         self._running: set[Future[Any]] = set()

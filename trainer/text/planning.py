@@ -1,0 +1,103 @@
+"""Plan a stage as it starts, from its data's true lengths and the devices that it has."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from trainer.engine import hardware
+from trainer.engine.method import Context
+from trainer.errors import InputError
+from trainer.runs.changes import shown
+from trainer.runs.lock import PLANNED
+from trainer.text.config.job import TextJob
+from trainer.text.memory import planner, remedies, report
+from trainer.text.memory.architecture import Architecture
+from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.planner import Plan
+from trainer.text.memory.sizing import TOKENS_PER_PASS, Sizing, with_settings
+
+_USUAL_PROMPT_TOKENS = 2048
+# What a job gets whose model's dimensions cannot be read.
+_WITHOUT_A_PLAN = {"train.sharding": "none", "train.shard_size": "all", "model.gradient_checkpointing": False}
+
+
+class RunPlanner:
+    """This settles the planned settings in the context, and shards it. `job` has them in place of `auto`."""
+
+    def __init__(
+        self, job: TextJob, context: Context, config: Mapping[str, Any], longest: int, *, trains: bool
+    ) -> None:
+        """Plan for a model's configuration, and for sequences of `longest` tokens if that is not 0."""
+        self._context, self._plan = context, None
+        left_open = [name for name in PLANNED if attrgetter(name)(job) == "auto"]
+        earlier = {**context.pinned, **context.settled}
+        pinned = with_settings(job, {name: earlier[name] for name in left_open if name in earlier})
+        if model := Architecture.of(config):
+            self._plan = planner.plan(_sizing(pinned, context, model, longest, trains))
+            self.job = self._plan.sizing.job
+            self._announce(self._plan)
+        else:
+            still_open = (name for name in _WITHOUT_A_PLAN if attrgetter(name)(pinned) == "auto")
+            self.job = with_settings(pinned, {name: _WITHOUT_A_PLAN[name] for name in still_open})
+            if context.device.type == "cuda":
+                context.say(
+                    "warning: the model's dimensions are not understood, so its memory is not planned"
+                )
+        values = {name: attrgetter(name)(self.job) for name in PLANNED}
+        context.settled |= {name: value for name, value in values.items() if value != "auto"}
+        if self.job.train.sharding == "fsdp" and trains:
+            context.shard(self.job.train.shard_size)
+
+    @property
+    def closed_batch_size(self) -> int:
+        """The most sequences in a batch of the simple engine, whose cache holds each at its full length."""
+        most = self.job.sampling.max_sequences
+        if self._plan is None or self._plan.sizing.sequences_in_the_cache >= self._plan.sizing.decode_batch:
+            return most
+        return self._plan.sizing.sequences_in_the_cache
+
+    def micro_batch_size(self, longest: int) -> int:
+        """Return the largest useful micro-batch that fits the plan, in sequences of `longest` tokens."""
+        if self._plan is None:
+            return max(1, TOKENS_PER_PASS[self._context.device.type] // longest)
+        left_open = {"train.micro_batch_size": "auto", "train.micro_batch_tokens": None}
+        return planner.plan(replace(self._plan.sizing, longest=longest).with_settings(left_open)).micro_batch
+
+    def _announce(self, plan: Plan) -> None:
+        """Refuse a job that cannot fit on its GPUs, and say what was chosen to make one fit."""
+        context, sizing = self._context, plan.sizing
+        if not sizing.trains:
+            return
+        if plan.is_impossible and sizing.device == "cuda":
+            raise InputError(f"the job cannot fit: {report.shortage(plan)}")
+        context.memory_advice = partial(remedies.after_running_out, plan)
+        saves_memory = sizing.shard_size > plan.asked.shard_size or sizing.recomputes > plan.asked.recomputes
+        if sizing.device == "cuda" or saves_memory:
+            context.say(
+                "plan: " + ", ".join(f"{name}={shown(value)}" for name, value in plan.settings.items())
+            )
+        if not plan.fits:
+            context.say(f"warning: {report.shortage(plan)}")
+
+
+def _sizing(job: TextJob, context: Context, model: Architecture, longest: int, trains: bool) -> Sizing:
+    ranks, device = context.ranks, context.device
+    on_this_node, capacity = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)), hardware.capacity(device)
+    if context.exact and device.type == "cpu":  # a rank's part of the memory depends on the number of ranks
+        capacity = round(capacity * on_this_node)
+    capacities, on_each_node = zip(*ranks.gather((capacity, on_this_node)), strict=True)
+    return Sizing(
+        job,
+        model,
+        longest or min(_USUAL_PROMPT_TOKENS + job.sampling.max_new_tokens, model.positions or 2**20),
+        ranks.size,
+        device.type,
+        context.dtype.itemsize,
+        min(capacities),
+        ranks_per_node=min(on_this_node, ranks.size) if len(set(on_each_node)) == 1 else ranks.size,
+        files=ModelFiles.of(job),
+        trains=trains,
+    )
