@@ -41,6 +41,7 @@ def open_export(
     job = run.resolved_stages(job)[-1]
     device = torch.device(hardware.choose_device(job.train.device))
     precision = hardware.choose_precision(device) if job.train.precision == "auto" else job.train.precision
+    hardware.make_repeatable(device, torch.get_num_threads(), deterministic=job.train.deterministic)
     context = Context(Ranks(device), DTYPES[precision], _say)
     context.steps = context.steps_done = run.result().get("step", 0)
     if step is not None:

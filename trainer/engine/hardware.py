@@ -86,6 +86,8 @@ def make_repeatable(device: torch.device, threads: int, *, deterministic: bool =
         torch.use_deterministic_algorithms(deterministic)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = False
+        # torch would prefer cuDNN's attention on an H100, and that builds a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -79,6 +79,8 @@ class Torchrun:
             | _NEVER_KILL
             | {"PYTHONSAFEPATH": "1", "PYTHONHASHSEED": "0"}
         )
+        if "PYTORCH_CUDA_ALLOC_CONF" not in env:  # passes of ever new lengths would fragment a GPU's memory
+            env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         if place.nodes == 1 and sys.platform == "linux":
             env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         first = place.node * place.procs

@@ -148,6 +148,9 @@ class Learner:
         groups = packing.groups_of(trajectories) if self._keeps_groups else []
         size, whole_groups = max([size, *map(len, groups)]), whole_groups or self._keeps_groups
         if budget := self.token_budget:
+            is_unbalanced = self._context.device.type == "cuda" and self._job.train.deterministic
+            if is_unbalanced and not whole_groups and packing.gains_from_like_lengths(trajectories):
+                return packing.pack_by_length(trajectories, budget, world_size)
             budget = max([budget, *map(packing.packed_tokens, groups)])
             return packing.pack_by_tokens(trajectories, budget, world_size, whole_groups=whole_groups)
         shares = packing.deal_out(trajectories, world_size, self._order, self._job.train.batch_size)

@@ -1,7 +1,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.text.data.packing import deal_out, groups_of, pack_by_count, pack_by_tokens, packed_tokens
+from trainer.text.data.packing import (
+    deal_out,
+    gains_from_like_lengths,
+    groups_of,
+    pack_by_count,
+    pack_by_length,
+    pack_by_tokens,
+    packed_tokens,
+)
 from trainer.text.types import Trajectory
 
 GROUPS = st.lists(
@@ -62,3 +70,22 @@ def test_each_trajectory_is_packed_once_within_the_budget(groups, budget, ranks,
     for group in groups_of(batch):
         if whole_groups and packed_tokens(group) <= budget:
             assert any(set(group) <= set(members) for members in packed)
+
+
+def test_long_completions_are_packed_with_their_like():
+    batch = trajectories([(100, [8000, 500, 7000]), (100, [400, 7500, 600])])
+    assert gains_from_like_lengths(batch)
+    assert [lengths(own) for own in pack_by_length(batch, 16000, 1)] == [
+        [[8000, 7500], [500, 7000, 400, 600]]
+    ]
+    assert not gains_from_like_lengths(trajectories([(100, [2000, 50, 1500])]))
+    assert not gains_from_like_lengths(trajectories([(4000, [3000, 50, 60])]))  # its prompt would cost more
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(GROUPS, st.integers(10, 200), st.integers(1, 4))
+def test_by_length_too_each_trajectory_is_packed_once_within_the_budget(groups, budget, ranks):
+    batch = trajectories(groups)
+    packed = [members for own in pack_by_length(batch, budget, ranks) for members in own]
+    assert sorted(batch.index(each) for members in packed for each in members) == list(range(len(batch)))
+    assert all(len(members) == 1 or tokens(members) <= budget for members in packed)

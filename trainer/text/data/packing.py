@@ -17,6 +17,10 @@ Members = list[Trajectory]
 Order = Literal["given", "longest_first", "shortest_first", "whole_step"]
 # A further pass costs about as much as this many tokens, since it handles every weight's gradient again.
 _TOKENS_WORTH_A_PASS = 256
+# Packing by length saves a completion of L tokens about the time of L^2 / 2^16 tokens of a pass. That is
+# computed, for models of 1.5B to 8B on an H100. Up to `_LONG_COMPLETION` tokens, it is not worth a change.
+_SCORES_WORTH_A_TOKEN = 2**16
+_LONG_COMPLETION = 2048
 
 
 def groups_of(trajectories: Sequence[Trajectory]) -> list[Members]:
@@ -59,8 +63,37 @@ def pack_by_tokens(
         else:
             micro_batches[rank][place] += piece
             sizes[rank][place] += size
-    order = {each: number for number, each in enumerate(trajectories)}
-    return [[sorted(members, key=order.__getitem__) for members in own] for own in micro_batches]
+    return _in_order_of(trajectories, micro_batches)
+
+
+def gains_from_like_lengths(trajectories: Sequence[Trajectory]) -> bool:
+    """Say whether `pack_by_length` saves more time in attention than its repeated prompts cost."""
+    lengths = [len(each.completion_ids) for each in trajectories]
+    if max(lengths, default=0) <= _LONG_COMPLETION:
+        return False
+    apart = sum(packed_tokens([each]) for each in trajectories)
+    repeated = apart - sum(map(packed_tokens, groups_of(trajectories)))
+    return sum(length**2 for length in lengths) > repeated * _SCORES_WORTH_A_TOKEN
+
+
+def pack_by_length(trajectories: Sequence[Trajectory], budget: int, world_size: int) -> list[list[Members]]:
+    """Return micro-batches as `pack_by_tokens` does, but each of trajectories that are about equally long.
+
+    In deterministic mode, FlashAttention's backward pass gives every sequence the same share of the GPU, so
+    the longest sets the time. Here groups are split, and the trajectories go to the least loaded rank from
+    the longest down. Short ones do not fill an earlier micro-batch, whose long ones would lose their share.
+    """
+    micro_batches: list[list[Members]] = [[] for _ in range(world_size)]
+    loads, room = [0] * world_size, [0] * world_size
+    for each in sorted(trajectories, key=lambda each: each.length, reverse=True):
+        rank, size = loads.index(min(loads)), packed_tokens([each])
+        if size > room[rank]:
+            micro_batches[rank].append([])
+            room[rank] = budget
+        micro_batches[rank][-1].append(each)
+        loads[rank] += size
+        room[rank] -= size
+    return _in_order_of(trajectories, micro_batches)
 
 
 def deal_out(
@@ -95,6 +128,12 @@ def pack_by_count(
         else:
             micro_batches += sliced(group, size)
     return micro_batches
+
+
+def _in_order_of(trajectories: Sequence[Trajectory], by_rank: list[list[Members]]) -> list[list[Members]]:
+    """Sort each micro-batch as the trajectories were given, so that those of one prompt are neighbours."""
+    order = {each: number for number, each in enumerate(trajectories)}
+    return [[sorted(members, key=order.__getitem__) for members in own] for own in by_rank]
 
 
 def _split(group: Members, limit: int) -> Iterator[Members]:
