@@ -1,4 +1,4 @@
-"""What commit 509ae81 computed and stored, which every later one must reproduce and open."""
+"""What commits 509ae81 and 19cd3aa computed and stored, which every later one must reproduce and open."""
 
 import json
 import shutil
@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 
 from tests.conformance.curves import assert_close, columns, stored
-from tests.support.running import curve, load, rlk_here, said, train
+from tests.support.running import curve, load, rlk, rlk_here, said, train
+from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.runs.records import Records
+from trainer.testing import three_ranks
 
 CURVES = stored("509ae81")
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")  # of checkpoints; its run is sharded over two ranks
 
 
 @pytest.mark.parametrize("case", CURVES)
@@ -28,14 +31,43 @@ def released(tmp_path, monkeypatch):
     return Lock.read(Path("finished.lock.json"))
 
 
-def test_a_stopped_run_of_format_1_resumes_to_the_end_that_it_had(released):
-    run = train("job.yaml", "stopped")
+@pytest.fixture
+def sharded(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "released"))
+    return Lock.read(Path("finished.lock.json"))
+
+
+def assert_resumed_to_the_end(run, finished):
     assert "resuming from checkpoint step-000003" in said(run)
-    assert_close(columns(curve(run)), columns(released.stages[0].curve))
+    assert_close(columns(curve(run)), columns(finished.stages[0].curve))
     expected = Records(Path("finished.samples.jsonl"))
     assert [each["completion_ids"] for each in run.train_samples] == [
         each["completion_ids"] for each in expected
     ]
+
+
+def test_a_stopped_run_of_format_1_resumes_to_the_end_that_it_had(released):
+    assert_resumed_to_the_end(train("job.yaml", "stopped"), released)
+
+
+def test_a_stopped_sharded_run_of_format_2_resumes_on_one_rank(sharded):
+    assert_resumed_to_the_end(train("job.yaml", "stopped"), sharded)
+
+
+@pytest.mark.ranks
+def test_a_stopped_sharded_run_of_format_2_resumes_with_the_sizes_that_it_had(sharded):
+    three_ranks.train_in_turn([(2, [(Path("job.yaml"), Path("stopped").absolute(), [], None)])])
+    run = RunDirectory(Path("stopped"))
+    assert_resumed_to_the_end(run, sharded)
+    job = Lock.read(run.lock).job
+    assert job["train"] == sharded.job["train"] and job["model"] == sharded.job["model"]
+    assert job["sampling"]["batch_size"] == sharded.job["sampling"]["batch_size"]
+
+
+@pytest.mark.ranks
+def test_a_lock_of_a_sharded_run_verifies(sharded):
+    done = rlk("rerun", "finished.lock.json", "--verify", "--tolerance=0.001", "--out=again")
+    assert "match: 6 steps agree" in done.stdout and "on 2 x cpu" in done.stdout
 
 
 def test_a_lock_of_format_1_verifies(released):
