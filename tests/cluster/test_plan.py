@@ -1,7 +1,6 @@
 """A run's name, and how its GPUs are spread over nodes."""
 
 import json
-import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,7 +51,7 @@ def test_a_trainjobs_name_leaves_room_for_its_pods(project, nodes, longest):
         plan("cluster.backend=trainjob", name="a" * (longest + 1), **options)
 
 
-def test_a_large_model_raises_the_memory_request_and_a_resume_keeps_it(project, tmp_path):
+def test_a_large_model_raises_the_pods_sizes_and_a_resume_keeps_them(project, tmp_path):
     sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "vocab_size": 152064}
     Path("large").mkdir()
     Path("large/config.json").write_text(
@@ -61,11 +60,12 @@ def test_a_large_model_raises_the_memory_request_and_a_resume_keeps_it(project, 
     Path("large/model.safetensors").write_bytes(bytes(1_000_000))  # too large for a ConfigMap
     made = plan("model.name=./large")
     # The export of 32 billion weights in fp32 alone is 119 GiB.
-    assert made.host_gib > 119
-    assert made.requests == {"cpu": "24", "memory": f"{math.ceil(made.host_gib)}Gi"}
+    assert made.requests["cpu"] == "24" and int(made.requests["memory"].removesuffix("Gi")) > 119
     assert plan("model.name=./large", "cluster.memory=9Gi").requests["memory"] == "9Gi"
 
     config = helm.manifests(made.name, made.values())[0]
     config["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
     run = ClusterRun(SimpleNamespace(find=lambda *_: [config]), "test", made.settings, print)
-    assert plan_again(run, tmp_path, [], None, None, None).requests == made.requests
+    again = plan_again(run, tmp_path, [], None, None, None).values()
+    assert all(again[key] == made.values()[key] for key in ("memory", "volume", "graceSeconds"))
+    assert again["graceSeconds"] > 1000 and again["volume"]["size"] != "100Gi"

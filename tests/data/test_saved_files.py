@@ -151,7 +151,7 @@ def test_an_accent_far_into_a_file_is_guessed_too():
 
 
 def test_a_guess_is_told_once_by_check_and_before_a_run_and_the_setting_overrides_it(capsys, monkeypatch):
-    monkeypatch.setattr("trainer.cluster.memory.estimate", lambda *arguments: None)
+    monkeypatch.setattr("trainer.launch.hub.read_config", lambda model: {})
     write("a.txt", f"plain\n{POLISH}".encode("cp1250"))
     loaded = job("data.val=0.5")
     for command in (lambda: jobs.check("job.yaml", ["data.val=0.5"]), lambda: prepare.check(loaded)):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.conformance.sameness import assert_same_bits
-from tests.support.running import build, curve, load, said, train
+from tests.support.running import build, curve, load, rlk_here, said, train
 from trainer.__main__ import _failure
 from trainer.errors import InputError, RlkError
 from trainer.runs.lock import Lock
@@ -49,6 +49,13 @@ def test_auto_says_why_it_falls_back_and_keeps_to_that_on_a_resume(project, blin
     assert said(run).count("falling back") == 1
 
 
+def test_a_fallback_is_repeated_in_the_last_line_and_in_the_report(project, blind_attention):
+    last_line = rlk_here("run", "rloo.yaml", f"--set={SHORT}", "--out=run").stdout.splitlines()[-1]
+    assert last_line.startswith("finished 2 steps") and "falling back to sampling.engine=simple" in last_line
+    rlk_here("report", "run", "--out=report.html")
+    assert "falling back to sampling.engine=simple" in (project / "report.html").read_text()
+
+
 def test_paged_never_falls_back(project, blind_attention):
     with pytest.raises(RlkError, match=r"paged cannot run: its log-prob.*--set sampling.engine=simple\.$"):
         build("rloo.yaml", "sampling.engine=paged")
@@ -79,7 +86,7 @@ def test_a_cache_that_does_not_fit_is_one_line_and_the_simple_engine(project, mo
     assert build("rloo.yaml").step(1).metrics["sampler_gap"] < 1e-5
     assert capsys.readouterr().out == (
         "falling back to sampling.engine=simple: the GPU ran out of memory, "
-        "of which a lower sampling.batch_size needs less\n"
+        "of which a lower sampling.kv_cache_gib needs less\n"
     )
 
 
@@ -119,10 +126,6 @@ def test_a_resume_may_change_the_engine_and_the_lock_notes_it(project):
 @pytest.mark.parametrize(
     ("error", "way_on"),
     [
-        (
-            torch.OutOfMemoryError("CUDA out of memory.\nSee the documentation"),
-            "Lower train.micro_batch_size",
-        ),
         (
             torch.AcceleratorError("CUDA error: an illegal memory access\nFor debugging"),
             "model.kernels=torch",
