@@ -1,10 +1,12 @@
 """The memory estimate beside the peaks of real runs: `python benchmarks/memory.py [KIND ...]`.
 
 Each kind is up to three steps of GRPO with a reference, on random weights, so this needs no network.
+The kinds with a cap leave every size to the planner, on a machine that claims to have only so much memory.
 """
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,10 +24,11 @@ from trainer import api
 from trainer.engine import hardware
 from trainer.gpu_test.workloads import REWARD, bias_stop_token
 from trainer.runs.directory import RunDirectory
+from trainer.runs.lock import Lock
 from trainer.testing import tiny
 from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.estimate import GIB
-from trainer.text.memory.sizing import Sizing
+from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.sizing import GIB, Sizing
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _SHARED = {"vocab_size": 32768, "num_hidden_layers": 12, "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
@@ -47,6 +50,12 @@ train: {steps: 2, batch_size: 3, micro_batch_size: 12, save_every_minutes: null}
 """
 LORA = {"model.lora.r": 16}
 ONE_STEP = LORA | {"train.steps": 1}  # the moments of adapters are too small to wait for
+PLANNED = {"train.micro_batch_size": "auto"}
+CAP = """
+import psutil
+memory = psutil.virtual_memory()._replace(total={})
+psutil.virtual_memory = lambda: memory
+"""
 SHORT = {"sampling.min_new_tokens": 2, "sampling.max_new_tokens": 2, "algorithm.k": 2}
 
 
@@ -56,6 +65,7 @@ class Kind:
     model: str = "small"
     ranks: int = 1
     prompt_tokens: int = 8
+    cap_gib: float | None = None  # of all ranks together
 
 
 KINDS = {
@@ -85,6 +95,16 @@ KINDS = {
         | {"sampling.min_new_tokens": 0, "sampling.max_new_tokens": 1528}
         | {"train.batch_size": 4, "train.micro_batch_size": 1}
     ),
+    "capped-micro-batch": Kind(PLANNED | {"train.batch_size": 4}, cap_gib=5.5),
+    "capped-checkpointing": Kind(
+        PLANNED | ONE_STEP | SHORT | {"train.batch_size": 2}, prompt_tokens=1000, cap_gib=3.2
+    ),
+    "capped-cache": Kind(
+        PLANNED
+        | ONE_STEP
+        | {"sampling.min_new_tokens": 0, "sampling.max_new_tokens": 1528, "train.batch_size": 8},
+        cap_gib=4.5,
+    ),
 }
 
 
@@ -99,9 +119,12 @@ def write_model(name):
     tiny.save(model.to(torch.bfloat16), Path(name))
 
 
-def watch(command):
+def watch(command, cap_gib):
     """Run a command, and return the most bytes that its processes held together, without mapped files."""
-    process, most = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    Path("cap").mkdir(exist_ok=True)
+    Path("cap/sitecustomize.py").write_text(CAP.format(int(cap_gib * GIB)) if cap_gib else "")
+    path = os.pathsep.join(filter(None, [str(Path("cap").absolute()), os.environ.get("PYTHONPATH")]))
+    process, most = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": path}), 0
     while process.poll() is None:
         with suppress(psutil.Error):
             held = (each.memory_info() for each in (process, *process.children(recursive=True)))
@@ -120,16 +143,34 @@ def compare(name, kind):
     settings = kind.settings | {"model.name": f"./{kind.model}"}
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
     rlk = [sys.executable, "-m", "trainer.cli"]
-    host = watch([*rlk, "run", "job.yaml", f"--out=runs/{name}", f"--procs={kind.ranks}", *flags])
+    host = watch(
+        [*rlk, "run", "job.yaml", f"--out=runs/{name}", f"--procs={kind.ranks}", *flags], kind.cap_gib
+    )
     # The second step is the first with the optimiser's moments, and no save has begun.
-    rank = list(RunDirectory(Path("runs", name)).metrics)[:2][-1]["peak_memory_gib"] * GIB
+    run = RunDirectory(Path("runs", name))
+    rank = list(run.metrics)[:2][-1]["peak_memory_gib"] * GIB
 
-    job, model = api.load("job.yaml", settings), Architecture.of(MODELS[kind.model].to_dict())
+    job, model = (
+        Lock.read(run.lock).pins().apply(api.load("job.yaml", settings)),
+        Architecture.of(MODELS[kind.model].to_dict()),
+    )
     itemsize = 2 if hardware.choose_precision(DEVICE) == "bf16" else 4
     longest, micro_batch = kind.prompt_tokens + job.sampling.max_new_tokens, job.train.micro_batch_size
-    sizing = Sizing(job, model, longest, kind.ranks, DEVICE.type, itemsize, hardware.capacity(DEVICE))
-    pairs = ((sizing.need(micro_batch).peak, rank), (sizing.host(kind.ranks, micro_batch), host))
+    sizing = Sizing(
+        job,
+        model,
+        longest,
+        kind.ranks,
+        DEVICE.type,
+        itemsize,
+        ranks_per_node=kind.ranks,
+        files=ModelFiles.of(job),
+    )
+    pairs = ((sizing.need(micro_batch).peak, rank), (sizing.host(micro_batch), host))
     cells = (f"{ours / GIB:.2f} / {seen / GIB:.2f} = {ours / seen:.2f}" for ours, seen in pairs)
+    if kind.cap_gib:
+        name += f" at {kind.cap_gib} GiB: micro-batch {micro_batch}, cache {job.sampling.kv_cache_gib} GiB"
+        name += ", checkpointing" * job.model.gradient_checkpointing
     return f"| {name} | {model.weights / 1e6:.0f}M | {' | '.join(cells)} |"
 
 

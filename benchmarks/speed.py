@@ -22,23 +22,21 @@ from trainer.engine import hardware
 from trainer.gpu_test import timing, workloads
 from trainer.runs import provenance
 
-WARM_UP = 2
 HEADER = (
-    "| workload | TRL, s a step | rlk, s a step | ratio | rlk over the floor | GiB: TRL, in fp32, rlk |"
-    "\n|---|---|---|---|---|---|"
+    "| workload | method | TRL's best: sampler, micro-batches | TRL, s a step | rlk, s a step | ratio "
+    "| rlk over the floor | GiB: TRL, in fp32, rlk |\n" + "|---" * 8 + "|"
 )
 
 
-def one_round(workload, rows, overrides):
-    steps = WARM_UP + workload.timed_steps
-    theirs = contenders.trl(workload, rows, steps)[WARM_UP:]
+def one_round(workload, rows, plan, warm_up, overrides):
+    theirs = contenders.trl(plan)[warm_up:]
     rates = timing.peak_rates(floor.DEVICE, floor.DTYPE)
-    ours = contenders.rlk(workload, rows, steps, *overrides)[WARM_UP:]
+    ours = contenders.rlk(workload, rows, len(plan.batches), *overrides)[warm_up:]
     if not workload.k:  # both train on the same rows in each step
         theirs = [their | {"tokens": our["tokens"]} for their, our in zip(theirs, ours, strict=True)]
-    batches = contenders.batches_of(workload, rows, steps)[WARM_UP:]
     least = [
-        floor.seconds(workload, rows, step["tokens"], rates) for rows, step in zip(batches, ours, strict=True)
+        floor.seconds(workload, batch, step["tokens"], rates)
+        for batch, step in zip(plan.batches[warm_up:], ours, strict=True)
     ]
     return {
         "trl": median(step["step_seconds"] for step in theirs),
@@ -48,24 +46,43 @@ def one_round(workload, rows, overrides):
         "over_floor": median(step["step_seconds"] / each for step, each in zip(ours, least, strict=True)),
         "trl_gib": theirs[-1]["peak_memory_gib"],
         "rlk_gib": ours[-1]["peak_memory_gib"],
+        "trl_sample_seconds": median(step["sample_seconds"] for step in theirs),
     } | {name: median(step[name] for step in ours) for name in ours[0] if name.endswith("_seconds")}
 
 
-def row_of(name, workload, rows, rounds, overrides):
-    found = []
+def rows_of(name, workload, rows, rounds, warm_up, overrides):
+    """Return a workload's rows of the table: one for GRPO and one for RLOO, or one if it is supervised."""
+    variants = [replace(workload, variant=each) for each in ("grpo", "rloo")] if workload.k else [workload]
+    plan = contenders.plan_of(variants[0], rows, warm_up + workload.timed_steps)
+    best = contenders.fastest_trl(plan, workload.trl_micro_batches)
+    found = {each: [] for each in variants}
     for _ in range(rounds):
-        found.append(one_round(workload, rows, overrides))
-        print(name, *(f"{key} {value:.2f}" for key, value in found[-1].items()), sep=", ", file=sys.stderr)
+        for each, own in found.items():
+            own.append(one_round(each, rows, replace(best, method=each.method), warm_up, overrides))
+            figures = (f"{key} {value:.2f}" for key, value in own[-1].items())
+            print(name, each.method, *figures, sep=", ", file=sys.stderr)
+    return [row_of(name, replace(best, method=each.method), own) for each, own in found.items()]
+
+
+def row_of(name, plan, found):
     each = {key: [one[key] for one in found] for key in found[0]}
     fp32 = max(each["trl_gib"])
     if floor.DTYPE.itemsize < 4:  # its optimiser's state is there from the second step on
-        fp32 = contenders.trl(workload, rows, 2, fp32=True)[-1]["peak_memory_gib"]
-    spread = [
-        f"{median(each[key]):.2f} ({min(each[key]):.2f}-{max(each[key]):.2f})"
-        for key in ("trl", "rlk", "ratio")
+        fp32 = contenders.trl(replace(plan, batches=plan.batches[:2], fp32_weights=True))[-1][
+            "peak_memory_gib"
+        ]
+    cells = [
+        name,
+        plan.method,
+        f"{plan.sampler if plan.k else 'none'}, {plan.micro_batches}",
+        *(
+            f"{median(each[key]):.2f} ({min(each[key]):.2f}-{max(each[key]):.2f})"
+            for key in ("trl", "rlk", "ratio")
+        ),
+        f"{median(each['over_floor']):.1f}",
+        f"{max(each['trl_gib']):.1f}, {fp32:.1f}, {max(each['rlk_gib']):.1f}",
     ]
-    memory = f"{max(each['trl_gib']):.1f}, {fp32:.1f}, {max(each['rlk_gib']):.1f}"
-    return f"| {name} | {' | '.join(spread)} | {median(each['over_floor']):.1f} | {memory} |"
+    return f"| {' | '.join(cells)} |"
 
 
 def main():
@@ -79,6 +96,7 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="shrink G1 to G4, to try them on a CPU")
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM and TRL, for G1 to G4")
     parser.add_argument("--steps", type=int, help="the steps to time in a round but for G1 to G4")
+    parser.add_argument("--warm-up", type=int, default=2, help="the steps before those that are timed")
     parser.add_argument("--rounds", type=int, help="3, or 1 with --gpu")
     parser.add_argument("--set", action="append", default=[], dest="overrides", help="a setting for rlk")
     arguments = parser.parse_args()
@@ -106,7 +124,8 @@ def main():
                 if offline
                 else (workload, workload.rows(arguments.gsm8k))
             )
-            print(row_of(name, workload, rows, rounds, arguments.overrides), flush=True)
+            found = rows_of(name, workload, rows, rounds, arguments.warm_up, arguments.overrides)
+            print(*found, sep="\n", flush=True)
         print(*["", grpo.HEADER] * bool(large), sep="\n", flush=True)
         for name in large:
             print(grpo.row_of(name, Path(folder, name), arguments.overrides, tiny=arguments.tiny), flush=True)

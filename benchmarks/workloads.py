@@ -25,9 +25,10 @@ class Workload:
     k: int | None = None  # None is supervised
     new_tokens: int = 0
     classifier: str | None = None
-    trl_micro_batches: int = 1
+    trl_micro_batches: tuple[int, ...] = (2, 4, 8)  # the numbers in a step that are probed
     timed_steps: int = 4
     on_pairs: str | None = None  # `dpo` or `reward-model`
+    variant: str = "rloo"  # or `grpo`
 
     def rows(self, gsm8k):
         if self.gsm8k:
@@ -50,15 +51,21 @@ class Workload:
         return {"prompt": [{"role": "user", "content": row["question"]}]} | answer
 
     @property
+    def method(self):
+        return self.variant if self.k else self.on_pairs or "sft"
+
+    @property
     def min_new_tokens(self):
         return 0 if self.gsm8k else self.new_tokens
 
 
 WORKLOADS = {
-    "A": Workload(GPT2, 8, k=4, new_tokens=24, classifier=CLASSIFIER, timed_steps=8),
-    "B": Workload(SMOL, 2, prompt_tokens=128, k=8, new_tokens=32, trl_micro_batches=4),
-    "C": Workload(SMOL, 2, gsm8k=True, k=8, new_tokens=256, trl_micro_batches=4, timed_steps=2),
-    "SFT": Workload(SMOL, 8, gsm8k=True, trl_micro_batches=4),
-    "DPO": Workload(SMOL, 4, gsm8k=True, trl_micro_batches=4, on_pairs="dpo"),
-    "RM": Workload(SMOL, 4, gsm8k=True, trl_micro_batches=4, on_pairs="reward-model"),
+    "A": Workload(
+        GPT2, 8, k=4, new_tokens=24, classifier=CLASSIFIER, trl_micro_batches=(1, 2, 4), timed_steps=8
+    ),
+    "B": Workload(SMOL, 2, prompt_tokens=128, k=8, new_tokens=32),
+    "C": Workload(SMOL, 2, gsm8k=True, k=8, new_tokens=256, timed_steps=2),
+    "SFT": Workload(SMOL, 8, gsm8k=True),
+    "DPO": Workload(SMOL, 4, gsm8k=True, trl_micro_batches=(1, 2, 4), on_pairs="dpo"),
+    "RM": Workload(SMOL, 4, gsm8k=True, trl_micro_batches=(1, 2, 4), on_pairs="reward-model"),
 }
