@@ -6,7 +6,6 @@ method: rloo
 
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
-  gradient_checkpointing: true
 
 data:                           # nothing is chosen on `val`, so it can be GSM8K's test set
   train: {dataset: openai/gsm8k, config: main, split: train, revision: e53f048856ff4f594e959d75785d2c2d37b678ee}

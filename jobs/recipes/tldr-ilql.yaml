@@ -1,6 +1,6 @@
 # ILQL for summaries of Reddit posts, from preferences, with the settings of trlx, for GPUs of 80 GB
 # Aim: ROUGE-1 near 0.33, which trlx gives for its supervised GPT-J. It publishes no figure for ILQL.
-# Cost: 5,000 steps of 8 summaries with a 3B model, sharded over the ranks.
+# Cost: 5,000 steps of 8 summaries with a 3B model.
 # Status: never run at this size.
 method: ilql
 
@@ -25,4 +25,4 @@ algorithm:
 
 optimizer: {lr: 1.0e-6, schedule: constant, weight_decay: 1.0e-6}
 
-train: {steps: 5000, batch_size: 8, eval_every: 1000, sharding: fsdp}
+train: {steps: 5000, batch_size: 8, eval_every: 1000}

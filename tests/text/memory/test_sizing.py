@@ -121,7 +121,7 @@ def test_a_pods_host_memory_worked_by_hand(large):
 
 def test_reward_models_take_room_from_the_micro_batch(large):
     def on_one_gpu(*more):
-        return sizes("model.lora.r=8", "model.gradient_checkpointing=false", *more, gpus=1)
+        return sizes("model.lora.r=8", "model.gradient_checkpointing=false", *more, gpus=1, gib=64)
 
     judged = on_one_gpu("rewards=[{type: classifier, model: ./7b}]")
     plan = judged.stages[0].plan
@@ -140,7 +140,7 @@ def test_the_fused_blocks_keep_what_is_counted(kind, interpreter, monkeypatch):
     # A GPU has one kernel for a norm, which keeps only its input. A CPU composes it of several.
     monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, shape, weight, epsilon: x * weight)
     shape = {"intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 4, "attention_dropout": 0.0}
-    master, kept = tiny.model(kind, **WIDER | shape), {}
+    master, kept = tiny.model(kind, **WIDER | shape, num_key_value_heads=4), {}
     model = LanguageModel(master, Execution(shares_prefix=True, kernels="triton"))
 
     def keep(tensor):
@@ -148,11 +148,12 @@ def test_the_fused_blocks_keep_what_is_counted(kind, interpreter, monkeypatch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = model.predict([Group([1] * 16, [[7]])])
+        output = model.predict([Group([1] * 32, [[7]])])  # a length that a CPU's attention does not pad
     for weight in model.module.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
-    estimated = 16 * 4 * Architecture.of(master.config.to_dict()).kept_per_token(4, fused=True)
-    assert output.hidden.requires_grad and estimated == pytest.approx(sum(kept.values()), rel=0.1)
+    estimated = 32 * 4 * Architecture.of(master.config.to_dict()).kept_per_token(4, fused=True)
+    copied = 32 * 4 * 128 * 4  # a CPU's attention keeps its output twice
+    assert output.hidden.requires_grad and estimated + copied == pytest.approx(sum(kept.values()), rel=0.03)
 
 
 def test_the_cache_is_the_one_that_the_engine_allocates(project):

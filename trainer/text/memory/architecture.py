@@ -6,7 +6,7 @@ from typing import Any
 
 # The models that rlk's fused blocks compute, and those whose attention transformers lets nobody replace.
 _LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-OWN_ATTENTION = ("bloom", "codegen", "falcon", "gpt_neo", "gptj", "mpt")
+OWN_ATTENTION = ("bloom", "falcon", "gpt_neo", "mpt")
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv"}
 
 
