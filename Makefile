@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-ranks test-pretend-gpu test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
+.PHONY: demo test test-ranks test-pretend-gpu test-gpu-test test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -17,6 +17,9 @@ test-ranks: .venv/.installed-dev
 # Only the files that name the marker are collected, since collecting a file imports what it tests.
 test-pretend-gpu: .venv/.installed-dev
 	$(BIN)/pytest -q -m pretend_gpu $$(grep -rl --include='test_*.py' mark.pretend_gpu tests) $(ARGS)
+
+test-gpu-test: .venv/.installed-dev
+	$(BIN)/pytest -q -m long tests/cli/test_gpu_test.py $(ARGS)
 
 test-long: .venv/.installed-dev
 	$(BIN)/pytest -q -m long $(ARGS)
