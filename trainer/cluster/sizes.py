@@ -81,6 +81,7 @@ class JobSizes:
         model = Architecture.of(hub.read_config(every[0].model)) if has_plans else None
         for number, stage in enumerate(every):
             if model and isinstance(stage, TextJob):
+                _check_context(stage, model)
                 own = rows[number] if rows else None
                 plan = planner.plan(_sizing(stage, model, machines, own))
                 stages.append(Stage("first." * (len(every) - 1 - number), plan, _steps(stage, own)))
@@ -255,6 +256,16 @@ class JobSizes:
 
     def _about(self, stage: Stage, text: str) -> str:
         return f"in the stage {stage.plan.sizing.job.method}, {text}" if stage.prefix else text
+
+
+def _check_context(job: TextJob, model: Architecture) -> None:
+    """Refuse completions that leave no room for any prompt. The run checks each row, with its tokenizer."""
+    new, limit = job.sampling.max_new_tokens, model.positions or math.inf
+    if job.load().samples and new + (not model.encoder_layers) > limit:
+        raise InputError(
+            f"sampling.max_new_tokens is {new}, but {job.model.name} has {limit} positions for a prompt and "
+            "its completion; lower it, or use a model with a longer context"
+        )
 
 
 def _sizing(job: TextJob, model: Architecture, machines: Machines, rows: Rows | None) -> Sizing:

@@ -139,6 +139,12 @@ def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(settings, gpus, e
         assert json.loads(rlk_here("check", "rloo.yaml", "--json", *given).stdout)["memory"]["fits"]
 
 
+def test_completions_that_fill_the_context_are_refused_and_not_planned_as_shorter_ones():
+    errors = check("sampling.max_new_tokens=32768", code=2).stderr
+    assert "sampling.max_new_tokens is 32768, but" in errors and "has 32768 positions" in errors
+    assert "x 32768 tokens" in check("sampling.max_new_tokens=32767").stdout
+
+
 def test_a_job_that_is_only_close_or_has_no_gpus_named_gets_a_warning():
     said = check("model.lora.r=8", "train.micro_batch_size=64", "model.gradient_checkpointing=false").stdout
     assert "warning: at the longest lengths the job needs" in said
@@ -183,7 +189,7 @@ def test_a_submit_plans_for_the_gpus_that_the_nodes_have():
 
     assert "warning" not in said([gpu_node(80)])
     assert "does not fit the nodes with GPUs of 24 GiB" in said([gpu_node(80), gpu_node(24)])
-    with pytest.raises(InputError, match=r"the job cannot fit: .* one has 24 GiB"):
+    with pytest.raises(InputError, match=r"the job cannot fit: .* a GPU has 24 GiB"):
         said([gpu_node(24)])
     with pytest.raises(InputError, match=r"set cluster.gpu_memory_gib"):
         said(None, "train.sharding=none")

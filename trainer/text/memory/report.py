@@ -53,8 +53,7 @@ def memory(plan: Plan) -> list[str]:
     ]
     if need.reward_models:
         parts.append(f"{need.reward_models / GIB:.1f} of reward models and {need.scoring / GIB:.1f} to score")
-    unit = ("GPU" if sizing.device == "cuda" else "CPU rank") + "s" * (sizing.ranks > 1)
-    lines = [f"memory: about {_gib(need.peak)} on each of {sizing.ranks} {unit} ({', '.join(parts)})"]
+    lines = [f"memory: about {_gib(need.peak)} on {_devices(sizing)} ({', '.join(parts)})"]
     if sizing.servers.gpus:
         cache = max(0, sizing.server_cache)
         lines.append(
@@ -91,8 +90,7 @@ def shortage(plan: Plan) -> str:
     elif plan.is_impossible:
         problem = (
             f"the weights and optimiser state, with the least that a step needs, take "
-            f"{_gib(sizing.certain_need)} on each of "
-            f"{sizing.ranks} {device}{'s' * (sizing.ranks > 1)}, and one has {capacity}"
+            f"{_gib(sizing.certain_need)} on {_devices(sizing)}, and a {device} has {capacity}"
         )
     else:
         how = "more than" if plan.need.peak > sizing.capacity else "close to"
@@ -168,6 +166,11 @@ def _against(plan: Plan, is_simpler: Callable[[Sizing], bool], otherwise: str) -
     if not rivals:
         return "the job needs it"
     return f"{otherwise} the job would need {_gib(min(each.need.peak for each in rivals))}"
+
+
+def _devices(sizing: Sizing) -> str:
+    unit = "GPU" if sizing.device == "cuda" else "CPU rank"
+    return f"each of {sizing.ranks} {unit}s" if sizing.ranks > 1 else f"one {unit}"
 
 
 def _gib(size: float) -> str:
