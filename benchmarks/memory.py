@@ -105,6 +105,9 @@ KINDS = {
         | {"sampling.min_new_tokens": 0, "sampling.max_new_tokens": 1528, "train.batch_size": 8},
         cap_gib=4.5,
     ),
+    "capped-sharding": Kind(
+        PLANNED | SHORT | {"train.batch_size": 2}, "large", ranks=2, prompt_tokens=60, cap_gib=17
+    ),
 }
 
 
@@ -170,7 +173,7 @@ def compare(name, kind):
     cells = (f"{ours / GIB:.2f} / {seen / GIB:.2f} = {ours / seen:.2f}" for ours, seen in pairs)
     if kind.cap_gib:
         name += f" at {kind.cap_gib} GiB: micro-batch {micro_batch}, cache {job.sampling.kv_cache_gib} GiB"
-        name += ", checkpointing" * job.model.gradient_checkpointing
+        name += ", checkpointing" * job.model.gradient_checkpointing + ", sharded" * sizing.is_sharded
     return f"| {name} | {model.weights / 1e6:.0f}M | {' | '.join(cells)} |"
 
 

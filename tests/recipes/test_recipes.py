@@ -197,9 +197,17 @@ def test_an_archive_is_downloaded_and_unpacked(tmp_path, monkeypatch):
 
 def test_a_recipe_is_listed_extended_and_rendered_by_name(project, public_data):
     assert "7B model" in json.loads(rlk_here("templates", "--json").stdout)["gsm8k-grpo-7b"]
-    Path("mine.yaml").write_text("extends: gsm8k-grpo\nmodel: {name: models/llama}")
+    Path("mine.yaml").write_text(
+        "extends: gsm8k-grpo\nmodel: {name: models/llama}\nsampling: {max_new_tokens: 8}"
+    )
     assert json.loads(rlk_here("check", "mine.yaml", "--json").stdout)["rows"] == {"train": 5, "val": 5}
     assert (
         "kind: PyTorchJob"
-        in rlk_here("render", "gsm8k-grpo", "--gpus=8", "--set=model.name=models/llama").stdout
+        in rlk_here(
+            "render",
+            "gsm8k-grpo",
+            "--gpus=8",
+            "--set=model.name=models/llama",
+            "--set=sampling.max_new_tokens=8",
+        ).stdout
     )

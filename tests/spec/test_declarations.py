@@ -35,14 +35,15 @@ def test_every_key_has_a_sentence():
         ),
         (
             "rounding",
-            "train.sharding train.deterministic train.micro_batch_tokens sampling.batch_size "
+            "train.deterministic train.micro_batch_tokens sampling.vllm.batch_invariant "
             "sampling.share_prefix sampling.vllm.servers sampling.vllm.gpus sampling.vllm.args "
             "sampling.vllm.weights",
         ),
         (
             "settled",
             "train.micro_batch_size train.packing train.threads train.device model.kernels sampling.engine "
-            "sampling.cuda_graphs train.shard_size train.halve_micro_batch_at",
+            "sampling.cuda_graphs train.shard_size train.halve_micro_batch_at train.sharding "
+            "sampling.batch_size sampling.kv_cache_gib",
         ),
         ("length", "train.steps train.epochs"),
     ],

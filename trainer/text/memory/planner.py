@@ -87,8 +87,7 @@ def micro_batch(sizing: Sizing) -> int:
     useful = max(load.siblings, int(TOKENS_PER_PASS[sizing.device] / (load.activations * sizing.longest)))
 
     def while_training(size: int) -> float:
-        need = replace(sizing.need(size), scoring=0)
-        return (need if need.decoding_stays else replace(need, kv_cache=0, decoding=0, syncing=0)).peak
+        return replace(sizing.need(size), scoring=0, kv_cache=0, decoding=0, syncing=0).peak
 
     sizes = range(1, min(useful, sizing.sequences) + 1)
     return max(1, bisect_right(sizes, _room(sizing), key=while_training))

@@ -36,7 +36,7 @@ class MemoryEstimate:
     kv_cache: float = 0
     decoding: float = 0  # all that decoding needs besides the cache
     syncing: float = 0  # what decoding needs while its weights are gathered, before there is a cache
-    decoding_stays: bool = False
+    fragmentation: float = _FRAGMENTATION
     reward_models: float = 0  # their weights
     scoring: float = 0  # their activations
 
@@ -48,15 +48,12 @@ class MemoryEstimate:
     @property
     def peak(self) -> float:
         """The most bytes in use at once, with an allowance for libraries and fragmentation."""
-        passes = max(self.training, self.scoring)
-        working = passes + self.rollout if self.decoding_stays else max(passes, self.rollout)
-        return _RESERVED + _FRAGMENTATION * (self.state + self.reward_models + working)
+        working = max(self.training, self.scoring, self.rollout)
+        return _RESERVED + self.fragmentation * (self.state + self.reward_models + working)
 
     def free_for_the_cache(self, capacity: float) -> float:
         """Return the bytes of the largest KV cache with which a rollout stays within `capacity` bytes."""
-        passes = max(self.training, self.scoring) * self.decoding_stays
-        held = self.state + self.reward_models + self.decoding + passes
-        return (capacity - _RESERVED) / _FRAGMENTATION - held
+        return (capacity - _RESERVED) / self.fragmentation - (self.state + self.reward_models + self.decoding)
 
 
 def decoding_sequences(job: TextJob, ranks: int) -> int:
@@ -115,10 +112,10 @@ class Sizing:
             self._state(),
             self._training(micro_batch) if self.trains else 0,
             min(self.wanted_cache, allowed),
-            self._decoding_weights() + self._decoding_activations() if self.decodes else 0,
+            (self._decoding_weights() + self._prepacked() + self._decoding_activations()) * self.decodes,
             self._decoding_weights() + gathering if self.decodes else 0,
-            # A CPU rank's allocator keeps what is freed, and FSDP's buffers leave gaps that it cannot reuse.
-            self.is_sharded and self.device == "cpu",
+            # A sharded CPU rank gives each freed tensor back to the kernel, which leaves no gaps.
+            1 if self.is_sharded and self.device == "cpu" else _FRAGMENTATION,
             sum(map(self._weights_of, scorers)),
             max(map(self._scoring, scorers), default=0),
         )
@@ -362,9 +359,12 @@ class Sizing:
             # Adapters are merged into a copy of the blocks. Without any, only joined projections are copied.
             share = 1 if self.job.model.lora else 2 / 3
             weights = max(weights, share * self.itemsize * model.blocks * model.block_weights)
-            if self.device == "cpu":  # the matrices are prepacked too
-                weights += self.itemsize * model.trunk_weights
         return (1 + self.job.load().delayed) * weights
+
+    def _prepacked(self) -> float:
+        """Return the bytes of the matrices that the paged engine packs on a CPU, once it has the weights."""
+        copies = (1 + self.job.load().delayed) * (self.is_paged and self.device == "cpu")
+        return copies * self.itemsize * self._policy.trunk_weights
 
     def _decoding_activations(self) -> float:
         """Return the bytes of a decode step's logits or of one block's prefill, whichever is more."""
