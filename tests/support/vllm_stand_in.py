@@ -26,6 +26,7 @@ class Engine:
 
     def __init__(self, folder, length=None):
         self.models, self.tokenizer = {}, AutoTokenizer.from_pretrained(folder)
+        self.in_place, self.adapters_read = {}, 0
         self.reload(folder)
         self.length = length or self.models["policy"].config.max_position_embeddings
         self.faults, self.lock, self.is_processed = lambda path, body, answer: answer, threading.Lock(), True
@@ -47,16 +48,23 @@ class Engine:
                 self.reload(body["kwargs"]["weights_path"])
                 return {"results": [None]}
             case "/v1/load_lora_adapter":
-                self.models[body["lora_name"]] = self._adapted(Path(body["lora_path"]))
+                name, folder = body["lora_name"], Path(body["lora_path"])
+                if name in self.models and not body.get("load_inplace"):
+                    raise RefusalError(400, f"the adapter {name} is loaded already")
+                self.models[name] = self._adapted(folder)
+                self.in_place |= {name: folder} if body.get("load_inplace") else {}
                 return "Success"
             case "/v1/unload_lora_adapter" if self.models.pop(body["lora_name"], None):
                 return "Success"
             case "/v1/completions" if body["model"] in self.models:
+                if folder := self.in_place.get(body["model"]):  # vLLM 0.32 does this at every decode step
+                    self.models[body["model"]] = self._adapted(folder)
                 return {"choices": [self._complete(self.models[body["model"]], body)]}
         raise RefusalError(404, "does not exist")
 
     @torch.no_grad()
     def _adapted(self, folder):
+        self.adapters_read += 1
         model, config = (
             copy.deepcopy(self.models["policy"]),
             json.loads((folder / "adapter_config.json").read_text()),

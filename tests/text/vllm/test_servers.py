@@ -7,12 +7,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import transformers
 import yaml
 
-from tests.support.running import RLK, curve, rlk, rlk_here, said, wait_until
+from tests.support.running import RLK, curve, load, rlk, rlk_here, said, wait_until
 from trainer.assets import CHART
 from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits
+from trainer.text.generation.vllm.command import serve_command
 
 VLLM = "--set=sampling.engine=vllm"
 
@@ -83,3 +86,24 @@ def test_the_servers_are_sidecars_with_no_port_on_the_gpus_that_the_trainer_give
     assert "initContainers" not in pod_of("--gpus=8", "--set=sampling.url=http://vllm:8000")
     assert "leaves none to train on" in rlk_here("render", "grpo", VLLM, "--gpus=1", code=2).stderr
     assert "on each of 4 GPUs" in rlk_here("check", "rloo.yaml", VLLM, "--gpus=8").stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "is_invariant", "is_multimodal"),
+    [
+        ("Qwen3Config", [], True, False),
+        ("Qwen3Config", ["sampling.vllm.batch_invariant=false"], False, False),
+        ("Qwen3Config", ["train.deterministic=false"], False, False),
+        ("Qwen3NextConfig", [], False, False),
+        ("Qwen3_5Config", [], False, True),
+        ("Gemma3Config", ["model.tokenizer=team/tokenizer"], True, True),
+    ],
+)
+def test_a_server_is_asked_only_for_what_it_can_do_with_the_model(
+    project, config, settings, is_invariant, is_multimodal
+):
+    job, model = load("rloo.yaml", "sampling.engine=vllm", *settings), getattr(transformers, config)()
+    command = serve_command(job, model, torch.device("cuda"), torch.bfloat16, 64, adapts=False)
+    assert ("VLLM_BATCH_INVARIANT" in command["environment"]) == is_invariant
+    assert ("--language-model-only" in command["arguments"]) == is_multimodal
+    assert not any("tokenizer" in each for each in command["arguments"]), "the server is offline"

@@ -164,6 +164,35 @@ def test_a_server_that_stumbles_or_loses_its_weights_changes_no_bit(server):
     assert draws[True] > 31 and "is asked again, since its answer is no completion" in said(stormy)
 
 
+def test_each_adapter_is_read_once_even_if_the_answer_to_its_load_is_lost(server):
+    loads = []
+
+    def lose_the_second(path, body, answer):
+        loads.extend([path] * (path == "/v1/load_lora_adapter"))
+        if path == "/v1/load_lora_adapter" and len(loads) == 2:
+            raise ConnectionError
+        return answer
+
+    server.faults = lose_the_second
+    run = train("rloo.yaml", "run", *server.settings, SHORT, "model.lora.r=4", "data.val=null")
+    assert len(curve(run)) == server.adapters_read == 4
+
+
+def test_one_probe_that_looks_stale_by_chance_does_not_fail_the_run(server):
+    settings, first = [*server.settings, SHORT, "optimizer.lr=1e-5", "data.val=null"], []
+
+    def repeat_the_first_proof_once(path, body, answer):
+        if path == "/v1/completions" and not is_a_draw(path, body):
+            first.append(answer)
+            return first[0] if len(first) == 2 else answer
+        return answer
+
+    calm = train("rloo.yaml", "calm", *settings)
+    server.faults = repeat_the_first_proof_once
+    assert_same_bits(train("rloo.yaml", "run", *settings), calm)
+    assert len(first) == 4 + 1
+
+
 def ignores_updates(server):
     server.reload = lambda folder: None
 

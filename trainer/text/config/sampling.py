@@ -40,6 +40,12 @@ class VllmSettings(Section):
         "With LoRA, `auto` sends only the adapter where vLLM can take one, and `whole` the merged model.",
         on_resume="rounding",
     )
+    batch_invariant: bool | Literal["auto"] = setting(
+        "auto",
+        "Whether the servers use slower GPU kernels whose bits do not depend on the batch. `auto` follows "
+        "`train.deterministic`, except for a model with recurrent layers, for which vLLM has none.",
+        on_resume="rounding",
+    )
     correction: Literal["truncate", "mask", "none"] = setting(
         "truncate",
         "A token's gradient is weighted by its probability in the trainer over that in the server. "

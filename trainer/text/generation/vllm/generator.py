@@ -26,7 +26,7 @@ from trainer.text.generation.selection import MAX_GAP
 from trainer.text.generation.turns import Turn
 from trainer.text.generation.vllm import weights
 from trainer.text.generation.vllm.command import command_file, is_batch_invariant, serve_command
-from trainer.text.generation.vllm.server import Server, Weights
+from trainer.text.generation.vllm.server import Probe, Server, Weights
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.types import Completion, Group
@@ -35,7 +35,10 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _PROBE_TOKENS = 48
-_PROBE_TEXT = " The film is long, and the plot is thin, but 12 + 30 = 42 is the answer to the question." * 2
+_PROBE_TEXTS = (
+    " The film is long, and the plot is thin, but 12 + 30 = 42 is the answer to the question." * 2,
+    " If a train leaves at 9 and needs 75 minutes, it is late for a meeting that starts at 10." * 2,
+)
 
 
 class VllmGenerator(Generator):
@@ -73,16 +76,20 @@ class VllmGenerator(Generator):
         self._own, self._place = range(place, len(self._servers), sharing), place
         self._adapts = job.sampling.vllm.weights == "auto" and weights.fits_an_adapter(policy)
         self._root, self._base = run.control / "vllm", list[Path]()
-        self._command = serve_command(job, context.device, context.dtype, length, adapts=self._adapts)
+        config = policy.master.config
+        self._command = serve_command(job, config, context.device, context.dtype, length, adapts=self._adapts)
         # A keeper starts its server anew when the command changes, as it does for another stage's model.
         self._command["of"] = job.model.model_dump(mode="json")
         most = min(_PROBE_TOKENS, (length or renderer.positions or _PROBE_TOKENS) - 1)
-        self._probe = [*prompt[-most // 2 :], *renderer.encode_after("", _PROBE_TEXT)][:most]
+        self._probes = [
+            Probe([*prompt[-most // 2 :], *renderer.encode_after("", text)][:most], (), ())
+            for text in _PROBE_TEXTS
+        ]
         self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(job.sampling.max_sequences)
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._pending: dict[Future[Completion], tuple[Request, int]] = {}
         self._running: set[Future[Any]] = set()
-        self._sent, self._scores = 0, list[float]()
+        self._sent = 0
         self.synced_version: int | None = None
         # Called before the weights change, so that what is sampled in the background can finish first.
         self.before_sync: Callable[[], None] = lambda: None
@@ -93,7 +100,7 @@ class VllmGenerator(Generator):
             "not started by rlk"
             if urls
             else "batch-invariant"
-            if is_batch_invariant(job, context.device)
+            if is_batch_invariant(job, config, context.device)
             else None
         )
         context.software["vllm"] = f"{ranks.gather(version)[0]}, {promise or 'not batch-invariant'}"
@@ -131,18 +138,15 @@ class VllmGenerator(Generator):
             if self._adapts and self._logs and not self._base:
                 self._base = [self._write(lambda folder: self._write_whole(folder, with_adapters=False))]
             folder = self._write(self._write_adapter if self._adapts else self._write_whole)
-            with torch.no_grad():
-                group = Group(self._probe[:1], [self._probe[1:]])
-                scores = Distribution(stop_ids=()).score(self.policy, [group])[0].tolist()
-            tolerance = MAX_GAP[self._context.dtype]
-            new = Weights(folder, self._adapts, self._probe, scores, self._scores or None, tolerance)
+            probes = [Probe(each.ids, self._scores(each.ids), each.scores) for each in self._probes]
+            new = Weights(folder, self._adapts, probes, MAX_GAP[self._context.dtype])
             for n in self._own if self._logs else ():  # a server that dies starts again on these weights
                 model = {"model": str([*self._base, folder][0]), "log": str(self._logs[n])}
                 files.write_json(command_file(self._servers[n].address), self._command | model, durable=False)
             self._wait_for(each.update(new, loads=n in self._own) for n, each in enumerate(self._servers))
             if ranks.any(self._is_stopping()):
                 raise StopRequestedError
-            self.synced_version, self._scores = self.policy.version, scores
+            self.synced_version, self._probes = self.policy.version, probes
             for old in set(self._root.iterdir()) - {folder, *self._base} if ranks.is_first else ():
                 shutil.rmtree(old, ignore_errors=True)
 
@@ -161,6 +165,10 @@ class VllmGenerator(Generator):
             command_file(self._servers[n].address).unlink(missing_ok=True)
         if self._context.ranks.is_first:
             shutil.rmtree(self._root, ignore_errors=True)
+
+    @torch.no_grad()
+    def _scores(self, ids: Sequence[int]) -> list[float]:
+        return Distribution(stop_ids=()).score(self.policy, [Group([ids[0]], [list(ids[1:])])])[0].tolist()
 
     def _write(self, fill: Callable[[Path | None], None]) -> Path:
         """Have rank 0 fill a new folder with the others' help. No name recurs, so no cache can be stale."""

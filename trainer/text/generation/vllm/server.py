@@ -39,14 +39,21 @@ class RefusedError(Exception):
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Some tokens, and the trainer's log-probabilities of them."""
+
+    ids: Sequence[int]
+    scores: Sequence[float]
+    earlier_scores: Sequence[float]  # under the version of the weights before, if there is one
+
+
+@dataclass(frozen=True)
 class Weights:
-    """One version of the policy on the volume, and how the trainer scores some tokens with it."""
+    """One version of the policy on the volume, and the probes by which a server proves that it has it."""
 
     folder: Path
     is_adapter: bool
-    probe: Sequence[int]
-    scores: Sequence[float]
-    earlier_scores: Sequence[float] | None  # under the version before
+    probes: Sequence[Probe]
     tolerance: float  # the largest mean difference that rounding explains
 
 
@@ -159,9 +166,8 @@ class Server:
         assert self.weights
         folder = self.weights.folder
         try:
-            if self.weights.is_adapter:  # the prefix cache keeps adapters apart by their names
-                body = {"lora_name": folder.name, "lora_path": str(folder), "load_inplace": True}
-                await self._ask("/v1/load_lora_adapter", body)
+            if self.weights.is_adapter:
+                await self._load_adapter(folder)
                 return
             await self._ask(
                 "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
@@ -173,31 +179,46 @@ class Server:
             needs += "; sampling.vllm.weights=whole sends no adapter" * self.weights.is_adapter
             raise type(error)(f"{error}{needs}") from None
 
+    async def _load_adapter(self, folder: Path) -> None:
+        """The prefix cache keeps adapters apart by their names, and no name recurs."""
+        # With `load_inplace`, vLLM 0.32 would read the adapter's files again at every decode step.
+        try:
+            await self._ask("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+        except RefusedError:  # as it is when an earlier try, or another rank's, has loaded it
+            names = await self._field("/v1/models", lambda answer: [each["id"] for each in answer["data"]])
+            if folder.name not in names:
+                raise
+
     async def _prove(self) -> None:
-        """Raise unless the server scores the probe as the trainer does. Its own "success" proves nothing."""
+        """Raise unless the server scores a probe as the trainer does. Its own "success" proves nothing."""
         assert self.weights
-        weights = self.weights
-        answer = await self._generate(protocol.scoring_request(weights.probe))
-        found, is_processed = protocol.scores_in(answer, weights.probe)
-        if not is_processed:
-            raise RefusedError(
-                "it reports raw log-probabilities; start it with --logprobs-mode processed_logprobs"
-            )
-        gap = _distance(found, weights.scores)
-        # A small update moves the scores by less than the tolerance, so ask too which version is nearer.
-        is_stale = weights.earlier_scores and 2 * _distance(found, weights.earlier_scores) + 1e-4 < gap
-        if gap <= weights.tolerance and not is_stale:
-            return
         cause = "they fit the weights from before the update"
-        if not is_stale:
+        # Rounding alone can make one probe look stale, so the next has to confirm that.
+        for probe in self.weights.probes:
+            found = await self._scores(probe.ids)
+            gap = _distance(found, probe.scores)
+            # A small update moves the scores by less than the tolerance, so ask too which version is nearer.
+            if probe.earlier_scores and 2 * _distance(found, probe.earlier_scores) + 1e-4 < gap:
+                continue
+            if gap <= self.weights.tolerance:
+                return
             cause = (
                 "it has loaded the weights wrongly, or runs another model or precision. A model with tied "
                 """embeddings may need --hf-overrides '{"tie_word_embeddings": false}'"""
             )
+            break
         raise ServerError(
             f"after an update, the log-probabilities of {self.title} are {gap:.2g} a token away from the "
             f"trainer's, so nothing was sampled from it: {cause}"
         )
+
+    async def _scores(self, ids: Sequence[int]) -> Sequence[float]:
+        found, is_processed = protocol.scores_in(await self._generate(protocol.scoring_request(ids)), ids)
+        if not is_processed:
+            raise RefusedError(
+                "it reports raw log-probabilities; start it with --logprobs-mode processed_logprobs"
+            )
+        return found
 
     async def _generate(self, body: dict[str, Any]) -> Any:
         assert self.weights
