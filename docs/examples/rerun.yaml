@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. It expects a committed run.lock.json, and rlk named in requirements.txt.
+# Copy to .github/workflows/. It expects a committed run.lock.json, and `rlk[all] @ git+URL` in requirements.txt.
 name: Rerun
 
 on:

@@ -90,3 +90,7 @@ def test_a_push_uploads_the_model_with_its_card_and_replaces_an_earlier_one(proj
         }
         rlk_here("export", "run", "--push=open", "--public")
         assert not server.repositories["me/open"]["private"]
+        server.repositories["me/open"]["files"].clear()
+        assert "me/open is public" in rlk_here("export", "run", "--push=open", code=2).stderr
+        assert not server.repositories["me/open"]["files"]
+        assert "is private" in rlk_here("export", "run", "--push=team/model", "--public", code=2).stderr

@@ -7,10 +7,13 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
+from huggingface_hub import HfApi, constants
 
+from tests.support import hub as stand_in
 from tests.support.running import load, prepared, train
 from trainer.data import hub
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError
+from trainer.launch import hub as launch_hub
 from trainer.launch.prepare import Launch, at_its_commits, check
 from trainer.runs.lock import Lock
 from trainer.spec.sources import HubData
@@ -89,3 +92,18 @@ def test_another_cached_revision_never_stands_in_for_a_commit(server, monkeypatc
         questions(NEW)
     assert questions(OLD) == ["c"] and not notices
     assert questions("main") == ["c"] and OLD in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("troubles", "patience", "error"), [([429, 503], 300, InputError), ([503], 0, RlkError)]
+)
+def test_a_busy_hub_is_asked_again_and_is_no_bad_input(project, monkeypatch, troubles, patience, error):
+    """After its troubles the hub knows no such data set, and that is not asked again."""
+    with stand_in.serving() as server:
+        server.troubles = list(troubles)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(launch_hub, "dataset_info", HfApi(server.url).dataset_info)
+        monkeypatch.setattr(launch_hub, "PATIENCE_SECONDS", patience)
+        with pytest.raises(RlkError, match="cannot find the data set sums") as raised:
+            launch_hub.fetch(load("rloo.yaml", DATA), quiet=True)
+    assert type(raised.value) is error and not server.troubles

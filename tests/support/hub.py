@@ -12,9 +12,13 @@ TOKEN = "a-token-that-may-write"
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        name = self.path.removeprefix("/api/models/").partition("/tree/")[0]
+        if self.server.troubles:
+            return self._answer({"error": "Try again"}, self.server.troubles.pop(0))
+        name, is_listing, _ = self.path.partition("?")[0].removeprefix("/api/models/").partition("/tree/")
         if name not in self.server.repositories:
             return self._answer({"error": "Repository not found"}, 401)
+        if not is_listing:
+            return self._answer({"id": name, "private": self.server.repositories[name]["private"]})
         files = self.server.repositories[name]["files"]
         self._answer(
             [{"type": "file", "path": path, "size": len(each), "oid": "0"} for path, each in files.items()]
@@ -80,9 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    """Yield the server, which has its `url`, and `repositories` by name."""
+    """Yield the server, which has its `url`, `repositories` by name, and statuses to answer first."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.repositories, server.large = f"http://127.0.0.1:{server.server_port}", {}, {}
+        server.troubles = []
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield server

@@ -1,9 +1,12 @@
 """Pin hub models and data sets to commits, and download them once, before any rank starts."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx2
+import tenacity
 from huggingface_hub import (
     dataset_info,
     get_session,
@@ -21,7 +24,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
 from trainer.data import hub as hub_data
-from trainer.errors import InputError, RlkError
+from trainer.errors import InputError, RlkError, first_line
 from trainer.runs import files
 from trainer.spec import adapters, refs
 from trainer.spec.fields import ModelRef, Section, walk
@@ -35,6 +38,7 @@ _WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.sa
 # These hold the same weights again, for other runtimes or in other precisions.
 _COPIES = ["*/*", "consolidated*"]
 _VARIANTS = ["*.fp16*", "*.bf16*", "*.non_ema*"]
+PATIENCE_SECONDS = 300
 
 
 def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
@@ -51,10 +55,37 @@ def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
 def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str]:
     """Download the job's hub models and data sets, and return the commit for each one's revision.
 
-    Settings whose dotted names start as in `skip` are left out.
+    Settings whose dotted names start as in `skip` are left out. A hub that is busy or down is asked again.
     """
     if quiet:
         disable_progress_bars()
+
+    def say(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
+            print(f"warning: {error}; trying again for {PATIENCE_SECONDS} s", file=sys.stderr)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        wait=tenacity.wait_random_exponential(max=60),
+        before_sleep=say,
+    )
+    try:
+        return retrying(_fetch, job, skip)
+    except tenacity.RetryError as error:  # which is no fault of the job's
+        raise RlkError(first_line(error.last_attempt.exception() or error)) from None
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Say whether an error came of a lost connection, a rate limit or a fault of the server."""
+    if error is None:
+        return False
+    if isinstance(error, httpx2.HTTPError) and (response := getattr(error, "response", None)) is not None:
+        return bool(response.status_code == 429 or response.status_code >= 500)
+    return isinstance(error, httpx2.TransportError) or _may_pass(error.__cause__ or error.__context__)
+
+
+def _fetch(job: Job, skip: tuple[str, ...]) -> dict[str, str]:
     data_sets = {dotted((*key, "revision")): each for key, each in walk(job) if isinstance(each, HubData)}
     commits = {name: _commit_of(each) for name, each in data_sets.items() if not name.startswith(skip)}
     for name, revision in commits.items():
@@ -157,6 +188,7 @@ def _download(name: str, section: Any, revision: str | None = None, *, weights: 
             return download([f"{part}/{kind}" for part in parts for kind in _WANTED], _VARIANTS)
         wanted = [*_WANTED, "*.py"] if section.trust_remote_code else _WANTED
         folder = download(wanted if weights else [kind for kind in wanted if kind != "*.safetensors"])
+        download(["additional_chat_templates/*.jinja"], [])  # such as one for tools
         if weights and not any(folder.glob("*.safetensors")):
             # These are pickles, which are read with `weights_only`.
             download(["adapter_model.bin", getattr(section, "weights_file", "pytorch_model*.bin")])

@@ -18,7 +18,16 @@ def create_repository(name: str, *, public: bool) -> str:
     """Create a model's repository unless it exists, and return its name with its owner's."""
     with _naming_errors(name):
         validate_repo_id(name)
-        return HfApi().create_repo(name, private=not public, exist_ok=True).repo_id
+        repository = HfApi().create_repo(name, private=not public, exist_ok=True).repo_id
+        is_private = HfApi().model_info(repository).private
+    if not (is_private or public):
+        raise InputError(
+            f"--push: {repository} is public, so anyone could read the model and the job in its card; "
+            "add --public, or name another repository"
+        )
+    if is_private and public:
+        raise InputError(f"--public: {repository} exists and is private; make it public on the hub first")
+    return repository
 
 
 def push(folder: Path, repository: str, message: str) -> str:

@@ -146,6 +146,7 @@ def test_without_a_key_or_a_server_wandb_is_kept_offline(project, monkeypatch):
 
     def init(mode="online", **options):
         if mode == "online":
+            real(mode="offline", **options)  # a start that times out has claimed the run's id too
             raise wandb.errors.UsageError("no API key")
         return real(mode=mode, **options)
 

@@ -116,6 +116,7 @@ class _WandB:
         try:
             self._run = start()
         except Exception as error:  # no key, or no server
+            wandb.teardown()  # or its service holds on to the run's id, and refuses it
             self._run = start(mode="offline")
             cause = str(error).strip().partition("\n")[0]
             say(f"warning: no W&B ({cause}); `wandb sync` can send {run.path}/wandb later")
