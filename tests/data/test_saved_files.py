@@ -165,12 +165,11 @@ def test_a_guess_is_told_once_by_check_and_before_a_run_and_the_setting_override
         job("data.encoding=rot13")
 
 
-def test_damaged_utf8_is_shown_as_read_or_refused_with_its_line(capsys):
-    write("a.txt", "Translate 猫\n".encode() + b"caf\xe9\n")
-    cells("a.txt")
-    assert (
-        "line 2 is not UTF-8, so it is read as cp1252, and line 1 as 'Translate ç" in capsys.readouterr().err
-    )
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_a_damaged_line_is_shown_as_read_and_spoils_no_other(capsys, start):
+    write("a.txt", start + "Translate 猫\n".encode() + b"caf\xe9\n" + "très\n".encode())
+    assert cells("a.txt") == [["Translate 猫"], ["café"], ["très"]]
+    assert "are read as Windows-1252, and line 2 as 'café'" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"a\.txt:2: not UTF-8"):
         cells("a.txt", encoding="utf-8")
 
@@ -180,7 +179,7 @@ def test_an_encoding_that_seems_wrong_or_has_no_effect_is_told(capsys):
     pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"]}), "a.parquet")
     cells("a.parquet", encoding="cp1250")
     said = capsys.readouterr().err
-    assert "a.txt: the file is valid UTF-8" in said and "data.encoding has no effect on a.parquet" in said
+    assert "a.txt: the file looks like UTF-8" in said and "data.encoding has no effect on a.parquet" in said
 
 
 def test_the_grammar_and_diffusion_methods_take_the_encoding():

@@ -244,9 +244,8 @@ def test_a_stage_keeps_its_own_model_settings_and_takes_none_that_it_cannot(proj
     stored = loading.from_dict(job.to_dict(), "lock", project)
     assert loading.resolve(stored, (), methods.SCHEMAS).to_dict() == job.to_dict()
     assert load("ilql.yaml", "first=sft", "model.trainable_layers=0").first.model.trainable_layers is None
-    assert not load(
-        "rloo.yaml", "first=trpo", "model.gradient_checkpointing=true"
-    ).first.model.gradient_checkpointing
+    first = load("rloo.yaml", "first=trpo", "model.gradient_checkpointing=true").first
+    assert first.model.gradient_checkpointing == "auto"
 
 
 def test_the_labels_of_a_tagger_are_chosen_in_its_first_stage():
@@ -256,3 +255,18 @@ def test_the_labels_of_a_tagger_are_chosen_in_its_first_stage():
 def test_a_stored_job_of_three_stages_reads_back(project):
     job = load("rlhf").to_dict()
     assert loading.resolve(loading.from_dict(job, "lock", project), (), methods.SCHEMAS).to_dict() == job
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# " + "a" * 2**22, r"job\.yaml: holds over 4 MiB"),
+        (f"a: &a {'x' * 50_000}\nb: [{'*a, ' * 100}]", r"job\.yaml:\d: more than 4 MiB of text"),
+        (f"a: &a {{{'x' * 1000}: 1}}\nb: [{'*a, ' * 5000}]", r"job\.yaml:\d: more than 4 MiB of text"),
+    ],
+    ids=["file", "values", "keys"],
+)
+def test_a_job_of_too_much_text_is_refused(tmp_path, text, cause):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        yaml_io.read(tmp_path / "job.yaml")

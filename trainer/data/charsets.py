@@ -3,8 +3,11 @@
 import codecs
 import io
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
+
+from bs4.dammit import EncodingDetector, UnicodeDammit
+from more_itertools import consume
 
 from trainer.data.compression import is_compressed, open_bytes
 from trainer.data.notices import excerpt, notify
@@ -15,16 +18,18 @@ MAX_ROWS = 20_000_000  # of a compressed file
 BOM = "\ufeff"
 
 _BLOCK = 2**16
-_GUESSES = ["utf_16", "utf_32", "cp1252"]  # with more to choose from, most short files are misread
+_USUAL = ["utf-8", "windows-1252"]  # with more to choose from, most short lines are misread
+_UNDECODABLE = "\udc80"
+codecs.register_error("rlk-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 _REMEDY = "state the file's encoding as `data.encoding`, or save it as UTF-8"
 
 
-def _blocks(path: Path, *, is_limited: bool) -> Iterator[bytes]:
+def _blocks(path: Path) -> Iterator[bytes]:
     size = lines = returns = 0
     with open_bytes(path) as file:
         while block := file.read(_BLOCK):
             size += len(block)
-            if is_limited and size > MAX_BYTES:
+            if size > MAX_BYTES:
                 raise InputError(
                     f"{path}: holds over {MAX_BYTES >> 30} GiB; split it, or use uncompressed JSON Lines"
                 )
@@ -37,7 +42,7 @@ def _blocks(path: Path, *, is_limited: bool) -> Iterator[bytes]:
 
 def read_bytes(path: Path) -> bytes:
     """Read a whole file, and decompress it if its name says so."""
-    return b"".join(_blocks(path, is_limited=True))
+    return b"".join(_blocks(path))
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -51,46 +56,38 @@ def with_plain_newlines(text: str) -> str:
 
 
 class TextFile:
-    """A text file in a stated encoding. Without one it is UTF-8, and only a file that is not is guessed.
+    """A text file in the encoding that the job or its byte-order mark states.
 
-    The guesser is not asked about valid UTF-8, since it takes some of that for Windows-1252.
+    Without one, each line is UTF-8 or else Windows-1252, so that a damaged line spoils no other.
     """
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self._doubt = path, None
-        self.encoding = codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
-        bad_line = self._first_bad_line("utf-8")  # this pass also enforces the limits, before any parsing
-        if bad_line and not encoding:
-            import charset_normalizer
-
-            sample = next(_blocks(path, is_limited=False))
-            if guess := charset_normalizer.from_bytes(sample, cp_isolation=_GUESSES, threshold=10).best():
-                self.encoding = guess.encoding
-                self._doubt = None if guess.bom else f"line {bad_line} is not UTF-8"
-        elif not bad_line and self.encoding != "utf-8":
-            self._doubt = "the file is valid UTF-8, but the job states another encoding"
+        if is_compressed(path):
+            consume(_blocks(path))  # which enforces the limits before any parsing
+        with open_bytes(path) as file:
+            marked = EncodingDetector.strip_byte_order_mark(file.read(4))[1]
+        stated = encoding or (marked if marked != "utf-8" else None)
+        self.path, self._encoding = path, stated and codecs.lookup(stated).name.removesuffix("-sig")
+        # Whether the lines read so far lie in the file as their UTF-8, and so can be found again by offset.
+        self.is_verbatim = self._encoding in (None, "utf-8") and not is_compressed(path)
+        self._has_told = False
 
     def lines(self, longest: int) -> Iterator[str]:
         """Yield each line with the ending that it has in the file. One that is too long is refused."""
         # Not `splitlines`, which also breaks at form feeds and Unicode separators inside a row.
-        with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, newline="") as text:
-            try:
-                for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-                    if len(line) > longest:
-                        raise InputError(
-                            f"{self.path}:{number}: the line is longer than {longest >> 20} MiB; "
-                            "a line holds one row"
-                        )
-                    if "\0" in line:
-                        raise InputError(f"{self.path}:{number}: holds NUL bytes; if it is text, {_REMEDY}")
-                    if self._doubt and not line.isascii():
-                        self._show(number, line)
+        with self._open(self._encoding or "latin-1") as text:  # in which each byte is one character
+            for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+                if len(line) > longest:
+                    raise InputError(
+                        f"{self.path}:{number}: the line is longer than {longest >> 20} MiB; "
+                        "a line holds one row"
+                    )
+                if "\0" in line:
+                    raise InputError(f"{self.path}:{number}: holds NUL bytes; if it is text, {_REMEDY}")
+                if line.isascii():
                     yield line
-            except UnicodeError:
-                where = f"{self.path}:{self._first_bad_line(self.encoding)}"
-                raise InputError(
-                    f"{where}: not {self.encoding.upper()} text; mend the line, {_REMEDY}"
-                ) from None
+                else:
+                    yield self._checked(number, line) if self._encoding else self._decoded(number, line)
 
     def read(self) -> str:
         """Return the whole text, in which every line ends in a plain newline."""
@@ -102,27 +99,45 @@ class TextFile:
 
     def first_character(self) -> str:
         """Return the first character that is not blank, if there is one near the start."""
-        with open_bytes(self.path) as file:
-            start = codecs.getincrementaldecoder(self.encoding)("replace")
-            with suppress(UnicodeError):  # `lines` reports it
-                return start.decode(file.read(2**16)).removeprefix(BOM).lstrip()[:1]
-        return ""
+        with self._open(self._encoding or "utf-8") as text:
+            return text.read(_BLOCK).removeprefix(BOM).lstrip()[:1]
 
-    def _show(self, number: int, line: str) -> None:
-        first = next(at for at, character in enumerate(line.strip() + BOM) if not character.isascii())
-        notify(
-            f"{self.path}: {self._doubt}, so it is read as {self.encoding}, and line {number} as "
-            f"{excerpt(line, first)}. If that is wrong, {_REMEDY}."
-        )
-        self._doubt = None
-
-    def _first_bad_line(self, encoding: str) -> int | None:
-        decoder, line, found = codecs.getincrementaldecoder(encoding)(), 1, None
-        for block in _blocks(self.path, is_limited=is_compressed(self.path)):
+    @contextmanager
+    def _open(self, encoding: str) -> Iterator[io.TextIOWrapper]:
+        with open_bytes(self.path) as file, io.TextIOWrapper(file, encoding, "rlk-mark", newline="") as text:
             try:
-                line += 0 if found else decoder.decode(block).count("\n")
-            except UnicodeDecodeError as error:
-                found = line + error.object[: error.start].decode(encoding, "replace").count("\n")
+                yield text
             except UnicodeError:  # UTF-16 without a byte-order mark
-                found = line
-        return found or (line if decoder.getstate()[0] else None)
+                raise self._refusal(1) from None
+
+    def _decoded(self, number: int, line: str) -> str:
+        raw = line.encode("latin-1")
+        found = UnicodeDammit(raw, _USUAL)
+        if found.unicode_markup is None or found.original_encoding not in _USUAL:
+            raise self._refusal(number)
+        text = BOM * raw.startswith(codecs.BOM_UTF8) + found.unicode_markup  # the mark counts in offsets
+        if found.original_encoding != "utf-8":
+            self.is_verbatim = False
+            self._tell("lines that are not UTF-8 are read as Windows-1252", number, text)
+        return text
+
+    def _checked(self, number: int, line: str) -> str:
+        assert self._encoding
+        if _UNDECODABLE in line:
+            raise self._refusal(number)
+        if not (self._has_told or self._encoding.startswith("utf")):
+            if UnicodeDammit(line.encode(self._encoding), _USUAL).original_encoding == "utf-8":
+                self._tell(f"the file looks like UTF-8, but is read as {self._encoding}", number, line)
+            self._has_told = True
+        return line
+
+    def _tell(self, doubt: str, number: int, line: str) -> None:
+        if not self._has_told:
+            first = next(at for at, character in enumerate(line.strip() + BOM) if not character.isascii())
+            shown = excerpt(line, first)
+            notify(f"{self.path}: {doubt}, and line {number} as {shown}. If that is wrong, {_REMEDY}.")
+        self._has_told = True
+
+    def _refusal(self, number: int) -> InputError:
+        name = (self._encoding or "utf-8").upper()
+        return InputError(f"{self.path}:{number}: not {name} text; mend the line, {_REMEDY}")

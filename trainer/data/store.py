@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from more_itertools import before_and_after
+
 from trainer.data.charsets import TextFile
-from trainer.data.compression import is_compressed
 from trainer.data.indexed import Indexed
 from trainer.data.retries import retried
 from trainer.errors import InputError
@@ -46,29 +47,26 @@ class Store:
     ) -> Sequence[Placed]:
         """Keep 24 bytes for each span. `parse` gets its text and its place whenever it is read."""
         name, path = str(file.path), file.path.absolute()
-        if file.encoding != "utf-8" or is_compressed(path):
-            texts = self.copy((f"{name}:{span.line}", span.text) for span in spans)
-        else:
-            lines, starts, sizes, checksums = array("q"), array("q"), array("I"), array("I")
-            for span in spans:
-                raw = span.text.encode()
-                lines.append(span.line)
-                starts.append(span.start)
-                sizes.append(len(raw))
-                checksums.append(zlib.crc32(raw))
-            self.size += sum(sizes)
-
-            def read(row: int) -> Placed:
-                where = f"{name}:{lines[row]}"
-                return where, _unchanged(path, starts[row], sizes[row], checksums[row], where).decode()
-
-            texts = Indexed(len(starts), read)
+        lines, starts, sizes, checksums = array("q"), array("q"), array("I"), array("I")
+        verbatim, others = before_and_after(lambda _: file.is_verbatim, spans)
+        for span in verbatim:
+            raw = span.text.encode()
+            lines.append(span.line)
+            starts.append(span.start)
+            sizes.append(len(raw))
+            checksums.append(zlib.crc32(raw))
+        self.size += sum(sizes)
+        copied = self.copy((f"{name}:{span.line}", span.text) for span in others)
 
         def get(row: int) -> Placed:
-            where, text = texts[row]
+            if row < len(starts):
+                where = f"{name}:{lines[row]}"
+                text = _unchanged(path, starts[row], sizes[row], checksums[row], where).decode()
+            else:
+                where, text = copied[row - len(starts)]
             return where, parse(text, where)
 
-        return self._sequence(len(texts), get)
+        return self._sequence(len(starts) + len(copied), get)
 
     def copy(self, records: Iterable[Placed]) -> Sequence[Placed]:
         """Write the records to the temporary file, and keep 8 bytes for each."""

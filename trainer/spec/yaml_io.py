@@ -17,6 +17,7 @@ from trainer.errors import InputError
 Key = tuple[str | int, ...]
 
 MAX_VALUES = 100_000  # after aliases are expanded
+MAX_BYTES = 2**22  # of a file, and of its text after aliases are expanded
 MAX_DEPTH = 50
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,999})\Z")
@@ -61,7 +62,10 @@ def dotted(key: Key) -> str:
 
 def read(path: Path) -> Document:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise InputError(f"{path}: holds over {MAX_BYTES >> 20} MiB, so it is no file of settings")
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
@@ -73,7 +77,7 @@ def read(path: Path) -> Document:
 
 
 def parse(text: str, name: str, folder: Path, *, numbered: bool = True) -> Document:
-    document, count = Document(), 0
+    document, count, characters = Document(), 0, 0
 
     def place(line: int) -> Place:
         return Place(f"{name}:{line + 1}" if numbered else name, folder)
@@ -85,9 +89,12 @@ def parse(text: str, name: str, folder: Path, *, numbered: bool = True) -> Docum
             )
 
     def build(node: yaml.Node, key: Key, line: int) -> Any:
-        nonlocal count
+        nonlocal count, characters
         count += 1
         check_size(len(key), line)
+        characters += sum(len(each) for each in (*key[-1:], node.value) if isinstance(each, str))
+        if characters > MAX_BYTES:
+            raise InputError(f"{place(line)}: more than {MAX_BYTES >> 20} MiB of text")
         document.places[key] = place(line)
         if isinstance(node, yaml.SequenceNode):
             return [build(item, (*key, i), item.start_mark.line) for i, item in enumerate(node.value)]

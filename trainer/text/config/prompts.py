@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
+from trainer.data.records import MAX_DEPTH, checked
 from trainer.data.rows import Row
 
 Message = dict[str, Any]
@@ -97,9 +97,12 @@ def template_variables(row: Row) -> dict[str, Any]:
 
 def _structured(row: Row, column: str) -> Any:
     """Return a column's value. Tables and many hub data sets hold a structure as JSON text."""
-    with suppress(TypeError, ValueError):
-        return json.loads(row.get(column, ""))
-    return row.get(column)
+    try:
+        return checked(json.loads(row.get(column, "")), row.where)
+    except RecursionError:
+        raise row.error(f"'{column}' is nested more than {MAX_DEPTH} levels deep") from None
+    except (TypeError, ValueError):
+        return row.get(column)
 
 
 def _fault_of(message: Any) -> str | None:
