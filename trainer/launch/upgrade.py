@@ -9,6 +9,8 @@ from trainer.spec import loading
 from trainer.spec.fields import replace, walk
 from trainer.spec.job import Job
 
+# Defaults of language-model jobs that have changed, as released and now.
+_DEFAULTS = {"evaluation.pass_reward": (None, "auto")}
 _CRITIC: dict[str, tuple[Any, Any]] = {
     "algorithm.value_head_lr": (None, 1e-3),
     "algorithm.gamma": (1.0, 0.99),
@@ -50,6 +52,11 @@ def as_it_was_started(job: Job, old: Lock) -> tuple[Job, list[str]]:
             if (value_at(before, prefix + name), value_at(now, prefix + name)) == values
         ]
         names += [prefix + name for name in found if found[0] == next(iter(changed))]
+        names += [
+            prefix + name
+            for name, values in _DEFAULTS.items()
+            if (value_at(before, prefix + name), value_at(now, prefix + name)) == values
+        ]
         # The settings of `model` once reached no earlier stage.
         for name in (f"model.{key}" for key in type(stage.model).model_fields if depth):
             is_shared = value_at(now, prefix + name) == value_at(now, name)

@@ -93,3 +93,12 @@ def check_functions(job: Job, data: Mapping[str, Sequence[Mapping[str, Any]]]) -
             if isinstance(entry, PythonSettings):
                 plays = getattr(job, "environment", None) and not any(entry is each for each in metrics)
                 entry.check_columns(split, rows, ["environments"] if plays else [])
+
+
+def by_unique_names(rewards: Sequence[RewardSettings]) -> dict[str, RewardSettings]:
+    """Return a job's rewards by the names that they are logged under. A repeated name gains its place."""
+    named: dict[str, RewardSettings] = {}
+    for number, entry in enumerate(rewards, 1):
+        name = entry.name or entry.default_name()
+        named[f"{name}_{number}" if name in named else name] = entry
+    return named

@@ -10,12 +10,12 @@ from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import RewardError
 from trainer.rewards.scorer import Answer, UserScorer, ask_about_each, ask_together
-from trainer.rewards.settings import RewardSettings
+from trainer.rewards.settings import RewardSettings, by_unique_names
 
 
 @dataclass
 class Scored:
-    reward: float | None = None  # None if every source abstained
+    reward: float | None = None  # None if every source that has a weight abstained
     parts: dict[str, float | None] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
     logged: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
@@ -25,8 +25,12 @@ class Scored:
         """Add one source's score. With None or NaN, the source abstains."""
         self.weights[name] = weight
         self.parts[name] = None if score is None or math.isnan(score) else score
-        if score is not None and not math.isnan(score):
-            self.reward = (self.reward or 0.0) + weight * score
+        # A source of weight 0 is only logged, so it does not make a completion count as scored.
+        counted = [name for name, weight in self.weights.items() if weight] or self.weights
+        self.reward = None
+        for each in counted:
+            if (part := self.parts[each]) is not None:
+                self.reward = (self.reward or 0.0) + self.weights[each] * part
 
 
 class Scorable(Protocol):
@@ -44,11 +48,8 @@ class WeightedSum(Generic[B]):
         settings: Sequence[RewardSettings],
         scorer_for: Callable[[Any], Scorer[B]],
     ) -> None:
-        self._sources: dict[str, tuple[float, Scorer[B]]] = {}
-        for number, entry in enumerate(settings, 1):
-            name = entry.name or entry.default_name()
-            unique = f"{name}_{number}" if name in self._sources else name
-            self._sources[unique] = (entry.weight, scorer_for(entry))
+        named = by_unique_names(settings)
+        self._sources = {name: (entry.weight, scorer_for(entry)) for name, entry in named.items()}
         self._awaited = {
             name: scorer
             for name, (_, scorer) in self._sources.items()

@@ -45,6 +45,14 @@ def test_an_evaluation_reports_it_for_the_named_reward_in_any_batch(project):
     assert alone.metrics["perplexity"] == report.metrics["perplexity"]
 
 
+def test_of_several_rewards_the_job_must_say_which_one_passes_a_completion(project):
+    several, one = (f"rewards=[length, {{type: regex, pattern: a, weight: {each}}}]" for each in (1, 0))
+    with pytest.raises(InputError, match="name the one of length, regex that means 'correct'"):
+        load("rloo.yaml", several, "evaluation.samples=2")
+    assert not load("rloo.yaml", several, "evaluation={samples: 2, pass_reward: null}").evaluation.pass_reward
+    assert load("rloo.yaml", one, "evaluation.samples=2").evaluation.named_pass_reward is None
+
+
 @pytest.mark.parametrize(
     ("job", "evaluation", "cause"),
     [

@@ -1,9 +1,11 @@
 """The settings by which evaluation and prediction decode."""
 
+from collections.abc import Mapping
 from typing import Self
 
 from pydantic import model_validator
 
+from trainer.errors import suggest
 from trainer.spec.fields import (
     Count,
     Fraction,
@@ -43,15 +45,34 @@ class EvaluationSettings(Section):
         1, "The number of completions for each row. Above 1, pass@1 and so on up to this number are reported."
     )
     pass_reward: str | None = setting(
-        None, "The name of the reward by which a completion passes; null is the weighted sum of all."
+        "auto",
+        "The name of the reward by which a completion passes; null is the weighted sum of all. "
+        "So is `auto`, which is refused if several rewards have a weight.",
     )
     pass_threshold: float = setting(1.0, "A completion passes if its reward is at least this.")
+
+    @property
+    def named_pass_reward(self) -> str | None:
+        """The reward by which a completion passes, or None for the weighted sum."""
+        return None if self.pass_reward == "auto" else self.pass_reward
+
+    def check_pass_reward(self, weights: Mapping[str, float]) -> None:
+        """Raise `ValueError` unless it is clear which of the rewards with these weights means "correct"."""
+        if (name := self.named_pass_reward) and name not in weights:
+            raise ValueError(
+                f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, weights)}"
+            )
+        if self.pass_reward == "auto" and len(counted := [each for each in weights if weights[each]]) > 1:
+            raise ValueError(
+                f"evaluation.pass_reward: name the one of {', '.join(counted)} that means 'correct', or give "
+                "null for their sum. By the sum, a reward for the format alone can pass a wrong answer"
+            )
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
         if self.samples > 1 and (self.beams > 1 or self.temperature == 0):
             raise ValueError("with beams or temperature: 0, all of a row's samples would be the same")
-        if self.samples == 1 and (self.pass_reward or self.pass_threshold != 1):
+        if self.samples == 1 and (self.named_pass_reward or self.pass_threshold != 1):
             raise ValueError("pass_reward and pass_threshold have no effect unless samples is above 1")
         return self
 

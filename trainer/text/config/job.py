@@ -9,8 +9,8 @@ from pydantic import ValidationInfo, field_validator, model_validator
 from trainer.data.indexed import mapped
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.errors import require, suggest
-from trainer.rewards.settings import RewardSettings, ScoreSettings
+from trainer.errors import require
+from trainer.rewards.settings import RewardSettings, ScoreSettings, by_unique_names
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
@@ -189,11 +189,11 @@ class TextJob(Job):
     def _a_sample_can_pass(self) -> Self:
         if self.evaluation.samples == 1 or (self.uses_tools and self.environment):
             return self
-        names = [each.name or each.default_name() for each in self.rewards]
-        if not names:
+        if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
-        if (name := self.evaluation.pass_reward) and name not in names:
-            raise ValueError(f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, names)}")
+        self.evaluation.check_pass_reward(
+            {name: each.weight for name, each in by_unique_names(self.rewards).items()}
+        )
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from more_itertools import chunked
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, StepOutput
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError
 from trainer.rewards.weighted import mean
 from trainer.runs.records import Record
 from trainer.text.config.job import TextJob
@@ -128,9 +128,11 @@ class Evaluator:
         settings = self._job.evaluation
         if settings.samples == 1:
             return {}
-        name, known = settings.pass_reward, drawn[0].scored.parts
-        if name and name not in known:  # an environment's reward has no name until its class is imported
-            raise InputError(f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, known)}")
+        try:  # an environment's reward is not known until its class is imported
+            settings.check_pass_reward(drawn[0].scored.weights)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        name = settings.named_pass_reward
         rewards = (each.scored.parts[name] if name else each.reward for each in drawn)
         passes = (reward is not None and reward >= settings.pass_threshold for reward in rewards)
         return pass_metrics([sum(row) for row in chunked(passes, settings.samples)], settings.samples)
