@@ -73,8 +73,11 @@ def choose_precision(device: torch.device) -> str:
 
 
 def choose_threads(device: torch.device) -> int:
-    """Return the number of CPU threads for this rank: its share of the node's cores."""
-    share = max(1, provenance.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    """Return the number of CPU threads for this rank: its share of the cores, up to `OMP_NUM_THREADS`."""
+    share = provenance.share_of_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # a list has nested levels
+    if asked.isdecimal() and int(asked):
+        share = min(share, int(asked))
     return min(share, 8) if device.type == "cuda" else share
 
 

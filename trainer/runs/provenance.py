@@ -82,6 +82,11 @@ def processor() -> str:
     return f"{facts.get('model name', platform.machine())} ({generation})"
 
 
+def share_of_cores(ranks: int) -> int:
+    """Return how many cores each of this many ranks on one node may use."""
+    return max(1, usable_cores() // ranks)
+
+
 def usable_cores() -> int:
     """Return how many cores this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

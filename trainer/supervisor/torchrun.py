@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from trainer.runs.control.attempt import Attempt
+from trainer.runs.provenance import share_of_cores
 
 # glibc otherwise returns every large tensor to the kernel, and pays a page fault for each 4 KiB of the next.
 KEEP_MEMORY = {
@@ -81,6 +82,9 @@ class Torchrun:
         )
         if "PYTORCH_CUDA_ALLOC_CONF" not in env:  # passes of ever new lengths would fragment a GPU's memory
             env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        # torchrun would set this to 1 for several ranks, which then looks like the user's wish.
+        env.setdefault("OMP_NUM_THREADS", str(share_of_cores(place.procs)))
+        env.setdefault("USE_HUB_KERNELS", "NO")  # transformers would fetch them at whatever their version is
         if place.nodes == 1 and sys.platform == "linux":
             env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         first = place.node * place.procs
