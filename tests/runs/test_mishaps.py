@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.running import curve, load, prepared, rlk, said, train
+from tests.support.running import curve, load, prepared, rlk, rlk_here, said, train
 from trainer import api
 from trainer.cli.app import app
 from trainer.engine.method import RewardError
@@ -96,6 +96,19 @@ def test_a_mended_stage_with_a_checkpoint_is_given_the_command_that_goes_on(proj
     run, unbroken = train("rloo.yaml", words[4], *STAGED, *words[6::2]), train("rloo.yaml", "whole", *STAGED)
     assert [record["step"] for record in curve(run)] == [2]
     assert run.result()["weights_sha256"] == unbroken.result()["weights_sha256"]
+
+
+def test_a_damaged_export_is_not_handed_on_and_is_made_again(project):
+    run = train("rloo.yaml", "run", TWO)
+    file = run.export / "model.safetensors"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    for command in (("export", "run", "--out=model"), ("predict", "run", "a"), ("eval", "run")):
+        assert "is damaged: the weights in model.safetensors" in rlk_here(*command, code=2).stderr
+    with pytest.raises(InputError, match="is damaged"):
+        train("rloo.yaml", "next", TWO, "model.name=run:./run")
+    assert "is damaged, so the model is exported again" in said(train("rloo.yaml", "run", TWO))
+    assert file.read_bytes() == whole
 
 
 def test_a_lost_export_is_made_again_and_a_lost_lock_is_refused(project):

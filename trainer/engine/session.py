@@ -68,7 +68,7 @@ class Session:
         stages = list(zip(self._run.resolved_stages(job), self._run.stages(job), strict=True))
         try:
             for index, (stage, folder) in enumerate(stages):
-                if self._ranks.from_first(folder.is_finished):
+                if self._ranks.from_first(folder.is_finished_and_whole):
                     continue
                 if index > 0:
                     self._ranks.withdraw_offers()

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trainer import methods
@@ -17,7 +18,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, value_at
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
-from trainer.spec.fields import Ref, replace, walk
+from trainer.spec.fields import ModelRef, Ref, replace, walk
 from trainer.spec.job import Job
 from trainer.spec.sections import Extension
 
@@ -94,10 +95,17 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
         elif (result := run.result()).get("status") == "succeeded":
             if not run.has_export():
                 console.say(f"{run.export} is gone, so the model is exported again")
+            elif run.has_damaged_export():
+                console.say(f"{run.export} is damaged, so the model is exported again")
             elif result["step"] >= _last_step(job, old, result):
                 return False
     if old and stages:
         pins.settings = _sizes_in_use(old, job, run) | pins.settings
+    for _, ref in walk(job):
+        if isinstance(ref, ModelRef) and Path(ref).is_absolute():
+            other = RunDirectory(Path(ref).parent)
+            if other.export == Path(ref):
+                other.check_export()
     run.update_result(status="running", error=None, exit_code=None)
     lock = _lock_for(launch, job, found, pins, stages)
     for name, commit in hub.fetch(lock.pins().apply(job), quiet=not console.stream.isatty()).items():

@@ -60,7 +60,10 @@ class Trained:
         if prefix:  # its directory has no stages of its own
             job = replace(job, ("first",), None)
         precision = value_at(lock.job, f"{prefix}train.precision").replace("auto", "fp32")
-        return cls(job, own, _checkpoint_to_use(own, step, anew=anew), run.packages, precision)
+        checkpoint = _checkpoint_to_use(own, step, anew=anew)
+        if checkpoint is None:
+            own.check_export()
+        return cls(job, own, checkpoint, run.packages, precision)
 
     def use_packages(self) -> None:
         """Make the job's `requirements` importable."""

@@ -8,6 +8,7 @@ from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.records import Records
 from trainer.spec.fields import ModelRef, replace
+from trainer.spec.inputs import hash_file, hash_json
 from trainer.spec.job import Job
 from trainer.spec.refs import OF_STAGE, RUNS_FOLDER
 
@@ -96,9 +97,32 @@ class RunDirectory:
         """Return whether the trained model's weights are there."""
         return any(self.export.rglob("*.safetensors"))
 
+    def hash_export(self) -> str:
+        """Return the SHA-256 of the export's one file of weights, or else of all such files' hashes."""
+        weights = sorted(self.export.rglob("*.safetensors"))
+        hashes = {file.relative_to(self.export).as_posix(): hash_file(file) for file in weights}
+        return next(iter(hashes.values())) if len(hashes) == 1 else hash_json(hashes)
+
+    def has_damaged_export(self) -> bool:
+        """Return whether the export's weights differ from those that the run wrote. This reads them all."""
+        return (written := self.result().get("weights_sha256")) is not None and written != self.hash_export()
+
+    def check_export(self) -> None:
+        """Raise `InputError` if the export's weights are not those that the run wrote."""
+        if self.has_damaged_export():
+            names = ", ".join(sorted(file.name for file in self.export.rglob("*.safetensors")))
+            raise InputError(
+                f"{self.export} is damaged: the weights in {names} are not those that the run wrote. The "
+                "command that trained the run exports it again, and `rlk fetch` copies a cluster's again"
+            )
+
     def is_finished(self) -> bool:
         """Return whether the run has succeeded, and still has its export."""
         return self.result().get("status") == "succeeded" and self.has_export()
+
+    def is_finished_and_whole(self) -> bool:
+        """Return whether the run has succeeded, and its export is as it was written."""
+        return self.is_finished() and not self.has_damaged_export()
 
     def stages(self, job: Job) -> list["RunDirectory"]:
         """Return a run directory for each of `job.stages()`; the last is this one."""

@@ -22,7 +22,6 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.runs.reporting.card import model_card
 from trainer.runs.reporting.console import Console, numbers
-from trainer.spec.inputs import hash_file, hash_json
 from trainer.spec.job import Job
 from trainer.spec.masking import masked
 from trainer.spec.sections import BestSettings
@@ -165,8 +164,5 @@ class RunWriter:
             files.write_text(folder / "README.md", model_card(self._job, step, scores))
             self._fence()
 
-        folder = self._run.export
-        write_atomically(folder, fill)
-        weights = sorted(folder.rglob("*.safetensors"))
-        hashes = {file.relative_to(folder).as_posix(): hash_file(file) for file in weights}
-        return hash_file(weights[0]) if len(weights) == 1 else hash_json(hashes)
+        write_atomically(self._run.export, fill)
+        return self._run.hash_export()
