@@ -33,6 +33,7 @@ class RewardModelJob(PairJob):
             include={"rewards", "metrics", "sampling", "evaluation"}, exclude_defaults=True
         )
         unused["sampling"] = unused.get("sampling", {}).keys() - _HOW_IT_COMPUTES
+        unused["evaluation"] = unused.get("evaluation", {}).keys() - {"pass_reward"}  # null in stored locks
         unused["sampling.engine"] = self.sampling.engine in ("paged", "vllm")
         unused["export.generation_config"] = self.export.generation_config != "auto"
         if name := next((name for name, given in unused.items() if given), None):
