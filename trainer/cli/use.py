@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainer.data.rows import Row
     from trainer.engine.method import Exported
     from trainer.launch.trained import Trained
+    from trainer.spec.job import Job
 
 commands = typer.Typer()
 
@@ -121,7 +122,7 @@ def predict(
     traits, view = traits_of(trained.job), "marked" if edits else "text"
     if edits and view not in traits.views:
         raise InputError("--edits is for a model that corrects text, which this run's does not")
-    rows = _inputs(prompts, data, keep_blank_lines=traits.line_for_line)
+    rows = _inputs(trained.job, prompts, data, keep_blank_lines=traits.line_for_line)
     if traits.loading_needs_base:
         hub.fetch(trained.job, quiet=as_json, skip=("first.", "data.", "rewards."))
     with _opened(trained, []) as exported:
@@ -243,10 +244,15 @@ def _save_predictions(samples: list[dict[str, Any]], file: Path) -> None:
             print(f"warning: cannot write the predictions to {file}: {error.strerror}", file=sys.stderr)
 
 
-def _inputs(prompts: list[str] | None, data: Path | None, *, keep_blank_lines: bool) -> list["Row"]:
+def _inputs(
+    job: "Job", prompts: list[str] | None, data: Path | None, *, keep_blank_lines: bool
+) -> list["Row"]:
     from trainer.data.charsets import read_text
     from trainer.data.rows import Row, read_rows
+    from trainer.text.config.job import TextJob
 
+    if data and isinstance(job, TextJob):
+        return job.data.inputs(data)
     if data and not (keep_blank_lines and data.suffix.lower() in ("", ".txt", ".md", ".src")):
         return list(read_rows(data, {}, "prompt"))
     lines = prompts or (read_text(data) if data else _standard_input()).removesuffix("\n").split("\n")

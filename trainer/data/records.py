@@ -97,6 +97,23 @@ def checked(record: Any, where: str) -> Any:
     raise InputError(f"{where}: the row is nested more than {MAX_DEPTH} levels deep")
 
 
+def unpadded(value: Any, *, drops: bool = False) -> Any:
+    """Return a row of an Arrow table without the nulls in its calls' arguments and its tools' schemas.
+
+    Arrow gives each object the keys of all objects in its place, and a template would write those.
+    """
+    if isinstance(value, list):
+        is_nested = value and isinstance(value[0], dict | list)
+        return [unpadded(each, drops=drops) for each in value] if is_nested else value
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: unpadded(each, drops=drops or key in ("arguments", "tools"))
+        for key, each in value.items()
+        if each is not None or not drops
+    }
+
+
 def parquet(path: Path, store: Store | None = None) -> Sequence[Placed]:
     """Read a Parquet file's rows, a batch at a time."""
     import pyarrow
@@ -124,7 +141,7 @@ def _parquet_rows(path: Path) -> Iterator[Placed]:
                 rows = batch.to_pylist()
             except (OverflowError, ValueError):
                 rows = [_parquet_row(batch, number, where) for number, where in enumerate(places)]
-            yield from zip(places, rows, strict=True)
+            yield from zip(places, map(unpadded, rows), strict=True)
             done += len(batch)
 
 

@@ -19,7 +19,6 @@ from trainer.spec.sources import HubData, Source
 # The columns that some method reads. They mark a table's header, and are found in any case.
 KNOWN_COLUMNS = {"prompt", "completion", "references", "messages", "text", "dialogue"}
 KNOWN_COLUMNS |= {"chosen", "rejected", "reward", "observation"}
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
 
 
 class Row(dict[str, Any]):
@@ -56,7 +55,7 @@ def read_rows(
     """Read a source's rows. `columns` maps our names to the file's.
 
     A bare line or string becomes the column `text_column`. What spells a number in one of the `numeric`
-    columns becomes a float. Without an `encoding`, text that is not UTF-8 is guessed, with a notice.
+    columns becomes a float. Without an `encoding`, a line that is not UTF-8 is read as Windows-1252.
     """
     theirs = {plain(columns.get(name, name)) for name in numeric}
     if encoding and (loader or isinstance(source, HubData)):
@@ -102,10 +101,6 @@ def _in_our_terms(record: dict[Any, Any], where: str, columns: Mapping[str, str]
             )
     # The file's own names stay, since reward functions receive every column.
     row.update({ours: row[found] for ours, found in spellings.items() if found is not None})
-    if "messages" not in row and isinstance(row.get("conversations"), list):  # ShareGPT's form
-        with suppress(KeyError, TypeError):
-            turns = ((turn["from"], turn["value"]) for turn in row["conversations"])
-            row["messages"] = [{"role": _SPEAKERS.get(who, who), "content": text} for who, text in turns]
     return row
 
 
@@ -144,8 +139,8 @@ def _from_files(
 def _from_the_hub(source: HubData) -> Sequence[Placed]:
     table = hub.load(source)
     if table.data.nbytes < records.INDEXED_FROM_BYTES:
-        return [(f"{source}: row {number}", record) for number, record in enumerate(table, 1)]
-    return indexed.Indexed(len(table), lambda row: (f"{source}: row {row + 1}", table[row]))
+        return [(f"{source}: row {number}", records.unpadded(each)) for number, each in enumerate(table, 1)]
+    return indexed.Indexed(len(table), lambda row: (f"{source}: row {row + 1}", records.unpadded(table[row])))
 
 
 def _loaded(path: Path, loader: CodeRef) -> Sequence[Placed]:

@@ -10,7 +10,10 @@ from trainer.spec.fields import replace, walk
 from trainer.spec.job import Job
 
 # Defaults of language-model jobs that have changed, as released and now.
-_DEFAULTS = {"evaluation.pass_reward": (None, "auto")}
+_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "evaluation.pass_reward": (None, "auto"),
+    "data.max_tokens": (1024, None),
+}
 _CRITIC: dict[str, tuple[Any, Any]] = {
     "algorithm.value_head_lr": (None, 1e-3),
     "algorithm.gamma": (1.0, 0.99),

@@ -1,6 +1,7 @@
 """Chats through real templates, and completions through the three families of tokenizers."""
 
 import json
+import random
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -226,3 +227,97 @@ def test_stop_strings_are_found_in_that_text(stop, continued, reply):
         continued,
         reply,
     )
+
+
+def random_chat(draw):
+    """Return a chat in which each text is a word of its own, and those words in their order."""
+    words = []
+
+    def word():
+        words.append(f"Word{len(words)}x")
+        return words[-1]
+
+    chat = [{"role": "system", "content": word()}] if draw.random() < 0.3 else []
+    for _ in range(draw.randint(1, 3)):
+        chat.append({"role": draw.choice(["user"] * 9 + ["narrator"]), "content": word()})
+        if ids := [f"call{len(words):03d}{n:02d}" for n in range(draw.choice([0, 0, 1, 2]))]:
+            functions = [{"name": "tide", "arguments": {"at": word()}} for _ in ids]
+            calls = [
+                {"type": "function", "id": a, "function": b} for a, b in zip(ids, functions, strict=True)
+            ]
+            chat.append(assistant("", tool_calls=calls))
+            chat += [
+                {"role": "tool", "name": "tide", "tool_call_id": each, "content": word()} for each in ids
+            ]
+        chat.append(assistant(word()))
+    return chat, words
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if n % 8 == 0 else pytest.param(name, marks=pytest.mark.long) for n, name in enumerate(TEMPLATES)],
+)
+def test_every_part_of_a_chat_is_written_once_and_in_order_or_the_row_is_refused(name):
+    template, draw = renderer_of(byte_level(TEMPLATES[name])).template, random.Random(name)
+    for _ in range(12):
+        chat, words = random_chat(draw)
+        try:
+            found = re.findall(r"Word\d+x", template.render(ROW, chat))
+        except InputError as error:
+            assert str(error).startswith("rows.jsonl:1: the chat template of the-model")
+            continue
+        may_move = words[:1] * (chat[0]["role"] == "system")
+        assert sorted(found) == sorted(words)
+        assert [each for each in found if each not in may_move] == words[len(may_move) :]
+
+
+def called(*arguments):
+    return assistant("", tool_calls=[{"function": {"name": "tide", "arguments": each}} for each in arguments])
+
+
+@pytest.mark.parametrize(
+    ("name", "chat", "cause"),
+    [
+        (
+            "qwen2_5",
+            [{"role": "narrator", "content": "Q"}, CHAT[1]],
+            "leaves out message 1, of the role 'narrator'",
+        ),
+        ("gptoss", [CHAT[0], called({"at": 1}, {"at": 2})], "call 2 in message 2; give each call a message"),
+    ],
+)
+def test_what_a_template_loses_is_named(name, chat, cause):
+    with pytest.raises(InputError, match=cause):
+        texts(name, chat)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "gemma4"])
+def test_arguments_as_json_text_give_the_tokens_of_an_object(name):
+    assert texts(name, [CHAT[0], called('{"at":1}')]) == texts(name, [CHAT[0], called({"at": 1})])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
+def test_an_answer_of_weight_0_is_read_and_not_learned(name):
+    ((prompt, answer),) = texts(name, [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]])
+    assert "A-one." in prompt and "A-two." in answer
+    ((prompt, answer),) = texts(name, [*CHAT[:3], CHAT[3] | {"weight": 0}])
+    assert "A-one." in answer and "two" not in prompt + answer
+
+
+def test_a_text_that_begins_with_bos_gets_no_second_one():
+    tokenizer = sentencepiece()
+    tokenizer.add_bos_token = True
+    rows = [Row({"prompt": text}, "row") for text in ("<s>to", "to")]
+    assert [ids.count(tokenizer.bos_token_id) for ids in renderer_of(tokenizer).tokenize_prompts(rows)] == [
+        1,
+        1,
+    ]
+
+
+def test_a_prompt_far_beyond_the_context_is_refused_by_its_start(monkeypatch):
+    renderer, sizes = renderer_of(byte_level()), []
+    monkeypatch.setattr(Renderer, "positions", 64)
+    monkeypatch.setattr(renderer, "_bare", lambda text: sizes.append(len(text)) or [0] * len(text))
+    with pytest.raises(InputError, match="a prompt of 3,000,000 characters exceeds the 64 positions"):
+        renderer.encode_prompts([Row({"prompt": "a" * 3_000_000}, "row")], 1)
+    assert sum(sizes) < 100_000

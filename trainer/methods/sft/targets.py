@@ -91,6 +91,10 @@ def _sequences(example: Example, job: SftJob, renderer: Renderer) -> Iterator[li
         return
     for messages, first in _chats(row):
         sequences = renderer.encode_answers(row, messages, first)
+        if not sequences:
+            raise row.error("every answer has the weight 0, so there is nothing to learn; remove the row")
+        if job.algorithm.loss_on == "all" and any("weight" in each for each in messages):
+            raise row.error("an answer has the weight 0, but algorithm.loss_on: all learns every token")
         if renderer.config.is_encoder_decoder and sum(map(len, sequences)) > 2:
             raise row.error("an encoder-decoder model learns one answer at a time; give each its own row")
         for parts in sequences:

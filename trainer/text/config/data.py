@@ -16,6 +16,7 @@ from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, Section, setting
 from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
 from trainer.text.config.chat import ChatSettings, as_a_users_turn
+from trainer.text.config.layouts import in_our_layout
 
 
 class DataSettings(Section):
@@ -75,6 +76,7 @@ class DataSettings(Section):
         """Read a split's rows. If `val` is a share, those rows are held out of `train`."""
         numeric = ["reward", *filter(None, [self.weighted_by])]
         rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
+        rows = mapped(rows, in_our_layout)
         rows = mapped(rows, as_a_users_turn) if self.chat else rows
         if split == "train":
             self._tell_of_shared_files()
@@ -86,6 +88,17 @@ class DataSettings(Section):
             held_out = set(random.Random(0).sample(range(len(rows)), count))
             rows = picked(rows, [n for n in range(len(rows)) if (n in held_out) == (split == "val")])
         return rows if split == "train" else list(rows)
+
+    def inputs(self, file: Path) -> list[Row]:
+        """Read a file to predict from. It may have the job's names for its columns, or rlk's own."""
+        found = []
+        for row in read_rows(file, {}, "prompt", encoding=self.encoding):
+            spellings = {ours: row.spelling_of(theirs) for ours, theirs in self.columns.items()}
+            row |= {ours: row[theirs] for ours, theirs in spellings.items() if theirs}
+            found.append(row := in_our_layout(row))
+            if row.get("prompt") is None and isinstance(row.get("messages"), list):
+                row["prompt"] = row["messages"][:-1]  # the last is the answer
+        return found
 
     def _tell_of_shared_files(self) -> None:
         """Give a notice if a folder or a pattern of training rows takes in the file of another split."""

@@ -18,13 +18,14 @@ from trainer.text.config.prompts import Message, Prompt, check_messages, check_p
 
 SIDES = ("chosen", "rejected")
 _ROWS_NAMED = 5
+_QUESTIONS = ("question", "input", "query", "problem", "context", "instruction")
 
 
 class PairDataSettings(DataSettings):
     trl_names: ClassVar[dict[str, str]] = {"max_length": "data.max_tokens"}
 
     max_tokens: Count | None = setting(
-        1024,
+        None,
         "The most tokens of a prompt with one answer. `dpo` cuts a longer answer, and `reward-model` leaves "
         "its pair out; null is the model's own limit.",
     )
@@ -60,6 +61,8 @@ class PairJob(TextJob):
     def as_a_pair(self, row: Row) -> Row:
         """Return a row with its prompt apart from its answers, all three as text or all as messages."""
         prompt, (chosen, rejected) = row.get("prompt"), (_answer(row, side) for side in SIDES)
+        if prompt is None:
+            _refuse_a_question_elsewhere(row, chosen)
         if isinstance(chosen, list) or isinstance(rejected, list) or isinstance(prompt, list):
             parts: Sequence[Prompt] = _of_a_chat(row, _messages(chosen), _messages(rejected))
         elif prompt is not None:
@@ -71,6 +74,10 @@ class PairJob(TextJob):
             if shared in (chosen, rejected):  # one goes on where the other ends, which is no empty answer
                 shared = shared.rstrip().rpartition(" ")[0]
             parts = shared, chosen[len(shared) :], rejected[len(shared) :]
+        if any(isinstance(side, list) and any("weight" in each for each in side) for side in parts[1:]):
+            raise row.error(
+                "a message of `chosen` or `rejected` has the weight 0, but a pair is scored whole"
+            )
         return Row(row | dict(zip(("prompt", *SIDES), parts, strict=True)), row.where)
 
 
@@ -106,6 +113,17 @@ def _answer(row: Row, side: str) -> Prompt:
     return messages
 
 
+def _refuse_a_question_elsewhere(row: Row, chosen: Prompt) -> None:
+    """Without a `prompt`, the answers' common start is taken for it, so a question must lie in them."""
+    said = chosen if isinstance(chosen, str) else "".join(map(text_of, chosen))
+    for column in filter(None, map(row.spelling_of, _QUESTIONS)):
+        if isinstance(row[column], str) and row[column].strip() not in said:
+            raise row.error(
+                f"has no `prompt`, and its answers do not hold the column '{column}', so they would be "
+                f"trained on without it; name it in the job, as `data.columns: {{prompt: {column}}}`"
+            )
+
+
 def _messages(answer: Prompt) -> list[Message]:
     return answer if answer and isinstance(answer, list) else [{"role": "assistant", "content": answer or ""}]
 
@@ -116,10 +134,24 @@ def _of_a_chat(row: Row, chosen: list[Message], rejected: list[Message]) -> Sequ
     if whole:
         pairs = enumerate(zip(whole[0][:-1], whole[-1][:-1], strict=False))
         shared = next((n for n, (a, b) in pairs if a != b), min(map(len, whole)) - 1)
-        return whole[0][:shared], *(each[shared:] if each in whole else each for each in (chosen, rejected))
-    if not (prompt := row.need("prompt")):
+        prompt = [*_missing_from(whole[0][:shared], row), *whole[0][:shared]]
+        return prompt, *(each[shared:] if each in whole else each for each in (chosen, rejected))
+    if not (given := row.need("prompt")):
         raise row.error("the prompt is empty")
-    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}], chosen, rejected
+    return given if isinstance(given, list) else [{"role": "user", "content": given}], chosen, rejected
+
+
+def _missing_from(start: list[Message], row: Row) -> list[Message]:
+    """Return the first messages of a row's `prompt`, up to where its whole chats repeat it."""
+    prompt = row.get("prompt")
+    if not (prompt and isinstance(prompt, list)):
+        return []
+    check_messages(row, prompt, "the prompt")
+    said = "".join(map(text_of, start))
+    missing = [each for each in prompt if text_of(each).strip() not in said]
+    if missing != prompt[: len(missing)] or (missing and start and missing[-1]["role"] == start[0]["role"]):
+        raise row.error("the `prompt` is not how the chats in `chosen` and `rejected` begin; remove one")
+    return missing
 
 
 def _flaw(row: Row) -> str | None:

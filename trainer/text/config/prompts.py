@@ -10,6 +10,8 @@ from trainer.data.rows import Row
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
 
 def check_prompts(rows: Iterable[Row]) -> None:
     """Raise unless every row has a valid prompt, and they are all plain text or all chats."""
@@ -57,13 +59,24 @@ def text_of(message: Message) -> str:
 
 def reasoning_of(message: Message) -> str:
     """Return the reasoning that a message has in a field of its own, or "" if it has none."""
-    fields = (message.get(name) for name in ("reasoning_content", "thinking", "reasoning"))
+    fields = (message.get(name) for name in REASONING_FIELDS)
     return next((field.strip() for field in fields if isinstance(field, str)), "")
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """Return the name and the arguments of a tool call, which OpenAI's form keeps under `function`."""
+    return call.get("function") or call
 
 
 def is_prefill(prompt: Sequence[Message]) -> bool:
     """Say whether a chat ends with the start of the assistant's answer, which the model is to continue."""
     return len(prompt) > 1 and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+
+
+def answers_to_learn(messages: Sequence[Message], first: int) -> list[int]:
+    """Return the numbers, from `first` on, of the assistant's messages that do not have the weight 0."""
+    numbers = range(first, len(messages))
+    return [n for n in numbers if messages[n]["role"] == "assistant" and messages[n].get("weight") != 0]
 
 
 def continued(prompt: Sequence[Message], answer: Message) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import pairwise, product
 from os.path import commonprefix
@@ -12,17 +12,22 @@ from jinja2 import TemplateError
 
 from trainer.data.rows import Row
 from trainer.text.config.prompts import (
+    REASONING_FIELDS,
     Message,
+    answers_to_learn,
     continued,
+    function_of,
     is_prefill,
     reasoning_of,
     template_variables,
     text_of,
     with_system,
 )
+from trainer.text.data import markers
 
 # A template is a program, and fails as Python does on a value of the wrong type.
-_FAILURES = (TemplateError, TypeError, ValueError, ArithmeticError)
+_FAILURES = (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError)
+_USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_FIELDS}
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
 _ANSWER: Message = {"role": "assistant", "content": "ANSWER"}
 
@@ -54,6 +59,7 @@ class ChatTemplate:
         self._tokenizer, self._model, self._say, self._fill = tokenizer, model, say, fill
         self.title = f"the chat template {file}" if file else f"the chat template of {model}"
         self._said: set[str] = set()
+        self._proved: set[Hashable] = set()  # the shapes of chats that it writes whole
         as_text = self._probe([_QUESTION, _ANSWER])
         as_parts = self._probe([_in_parts(_QUESTION), _in_parts(_ANSWER)])
         self._needs_parts = "QUESTION" not in as_text and "QUESTION" in as_parts
@@ -79,7 +85,7 @@ class ChatTemplate:
 
         Return None if the template rewrites the chat so far that no one text holds all of those answers.
         """
-        numbers = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
+        numbers = answers_to_learn(messages, first)
         turns = [self._turn(row, messages[: n + 1], n == first) for n in numbers]
         if not turns:
             return []
@@ -94,8 +100,11 @@ class ChatTemplate:
             cuts += span
         return [whole[a:b] for a, b in pairwise(cuts)] if cuts == sorted(cuts) else None
 
-    def render(self, row: Row, messages: Sequence[Message], **options: bool) -> str:
-        """Return what the template writes for some messages, with the row's system prompt and variables."""
+    def render(self, row: Row, messages: Sequence[Message], *, proves: bool = True, **options: bool) -> str:
+        """Return what the template writes for some messages, with the row's system prompt and variables.
+
+        With `proves`, raise if it loses any part of them.
+        """
         if not self._tokenizer.chat_template:
             raise row.error(
                 f"the prompt is a chat, but {self._model} has no chat template; set data.chat.template"
@@ -106,18 +115,40 @@ class ChatTemplate:
             if name not in str(self._tokenizer.chat_template):
                 column = "tools" if name == "tools" else f"chat_template_kwargs.{name}"
                 self._notice(row, f"does not read `{column}`, so that is left out")
-        chat = [self._shaped(message) for message in with_system(row, messages)]
-        calls = [_function(call) for message in chat for call in message.get("tool_calls", ())]
+        chat = with_system(row, messages)
+        for key in {key for each in chat for key in each if each[key] is not None} - _USUAL_KEYS:
+            if key not in str(self._tokenizer.chat_template):
+                self._notice(row, f"does not read a message's `{key}`, so that is left out")
+        text = self._written(row, chat, variables | options)
+        shape = markers.shape_of(chat), repr(row.get("chat_template_kwargs")), "tools" in variables, *options
+        if proves and shape not in self._proved:
+            self._prove(row, chat, variables | options)
+            self._proved.add(shape)
+        return text
+
+    def _prove(self, row: Row, chat: list[Message], variables: dict[str, Any]) -> None:
+        """Raise unless the template writes each part of a chat of this shape once, and in its order."""
+        marked, parts = markers.marked(chat)
+        for part, fault in markers.faults(parts, self._written(row, marked, variables)):
+            if part.may_be_dropped:
+                self._notice(row, "leaves out the `content` beside the calls of an earlier answer")
+            else:
+                raise row.error(f"{self.title} {fault} {part.name}; {part.remedy}")
+
+    def _written(self, row: Row, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+        chat = [self._shaped(message) for message in messages]
+        has_calls = any("tool_calls" in message for message in chat)
         cause = "it does not write the messages' `tool_calls`; put them into `content`, or take another model"
         # Templates disagree on whether a call's arguments are JSON text, and on its message's empty content.
-        for recode, empty in product((False, True), ("", None)) if calls else [(False, "")]:
+        # Servers give them an object, so that comes first.
+        for as_text, empty in product((False, True), ("", None)) if has_calls else [(False, "")]:
             try:
-                text = self._tokenizer.apply_chat_template(
-                    [_with_calls(each, recode, empty) for each in chat], tokenize=False, **variables | options
-                )
+                given = [_with_calls(each, as_text, empty) for each in chat]
+                text = self._tokenizer.apply_chat_template(given, tokenize=False, **variables)
             except _FAILURES as error:
                 cause = str(error)
             else:
+                calls = (call["function"] for message in given for call in message.get("tool_calls", ()))
                 if all(_is_written(call, text) for call in calls):
                     return text
         raise row.error(f"{self.title} refuses this prompt: {cause}")
@@ -231,22 +262,18 @@ def _in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": text_of(message)}]}
 
 
-def _function(call: dict[str, Any]) -> dict[str, Any]:
-    return call.get("function") or call
-
-
-def _with_calls(message: Message, recode: bool, empty: str | None) -> Message:
-    """Return a message with `empty` for no content. `recode` turns arguments into JSON text, or out of it."""
+def _with_calls(message: Message, as_text: bool, empty: str | None) -> Message:
+    """Return a message with `empty` for no content, and its calls' arguments as JSON text or as objects."""
     if "tool_calls" not in message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        arguments = _function(call).get("arguments") or {}
-        if recode and isinstance(arguments, str):
+        arguments = function_of(call).get("arguments") or {}
+        if isinstance(arguments, str) and not as_text:
             arguments = json.loads(arguments)
-        elif recode:
+        elif as_text and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
-        function = _function(call) | {"arguments": arguments}
+        function = function_of(call) | {"arguments": arguments}
         calls.append({"type": "function", **call, "function": function})
     return message | {"content": message["content"] or empty, "tool_calls": calls}
 

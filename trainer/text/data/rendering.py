@@ -10,11 +10,17 @@ from transformers import GenerationConfig
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.chat import ChatSettings, read_template
-from trainer.text.config.prompts import Message, is_chat, is_prefill, text_of
+from trainer.text.config.prompts import Message, answers_to_learn, is_chat, is_prefill, text_of
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.chat_template import ChatTemplate
 
+_CHARACTERS_AT_ONCE = 2**16
 _SHORTEN = "shorten the prompt or lower sampling.max_new_tokens, or cut it with data.max_prompt_tokens"
+
+
+def with_one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
+    """Drop the BOS that a tokenizer has put before a text that begins with one, as a rendered chat does."""
+    return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 and len(tokenizer("")["input_ids"]) else ids
 
 
 class Renderer:
@@ -60,6 +66,8 @@ class Renderer:
 
     def encode_prompts(self, rows: Sequence[Row], new_tokens: int) -> list[list[int]]:
         """Return each prompt's ids. A prompt that leaves no room for `new_tokens` is an error, never cut."""
+        for row in rows:
+            self.refuse_if_far_too_long(row)
         encoded = self.tokenize_prompts(rows)
         for row, ids in zip(rows, encoded, strict=True):
             self.check_fits(row, len(ids), new_tokens)
@@ -71,7 +79,8 @@ class Renderer:
         for chat, run in groupby(rows, is_chat):
             texts = [self.template.prompt(row, row["prompt"]) if chat else row["prompt"] for row in run]
             # The template writes its own special tokens; plain text gets the tokenizer's.
-            encoded += self.tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"]
+            found = self.tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"]
+            encoded += found if chat else (with_one_bos(self.tokenizer, each) for each in found)
         for row, ids in zip(rows, encoded, strict=True):
             if not ids and self._empty_prompts and row["prompt"] == "":
                 bos = self.tokenizer.bos_token_id
@@ -79,6 +88,19 @@ class Renderer:
             if not ids:
                 raise row.error("the prompt has no tokens")
         return encoded
+
+    def refuse_if_far_too_long(self, row: Row) -> None:
+        """Raise if the start of a prompt fills the context, since tokenising takes far more than its size."""
+        limit = self.positions or 2**20
+        text = "".join(map(text_of, row["prompt"])) if is_chat(row) else row["prompt"]
+        size = max(_CHARACTERS_AT_ONCE, 8 * limit)
+        while size < len(text) and len(self._bare(text[:size])) <= 2 * limit:
+            size *= 2
+        if size < len(text):
+            raise row.error(
+                f"a prompt of {len(text):,} characters exceeds the {limit} positions of {self.source.name}; "
+                f"{_SHORTEN}"
+            )
 
     def check_fits(self, row: Row, prompt_tokens: int, new_tokens: int, remedy: str = _SHORTEN) -> None:
         """Raise, suggesting `remedy`, if a prompt and its new tokens exceed the model's positions."""
@@ -124,10 +146,12 @@ class Renderer:
         """Return a chat as `encode_dialogue` does, in a list of one; or if need be, each answer on its own.
 
         That is needed where the template drops something of an earlier answer, such as its reasoning.
+        An answer of weight 0 is part of the prompt of those after it.
         """
+        if not (numbers := answers_to_learn(messages, first)):
+            return []
         if (texts := self.template.dialogue(row, messages, first)) is not None:
             return [self._encode_turns(row, texts)]
-        numbers = (n for n in range(first, len(messages)) if messages[n]["role"] == "assistant")
         return [self.encode_dialogue(row, messages[: n + 1], n) for n in numbers]
 
     def encode_answer(self, row: Row, text: str) -> list[int]:

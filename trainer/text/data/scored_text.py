@@ -8,6 +8,7 @@ from trainer.data.rows import Row
 from trainer.text.config.chat import as_a_users_turn
 from trainer.text.config.prompts import Prompt, check_messages, check_prompt, continued
 from trainer.text.data.chat_template import ChatTemplate
+from trainer.text.data.rendering import with_one_bos
 
 # The key by which an export's config.json says that it was trained on such texts.
 MARK = "rlk_reward_model"
@@ -26,6 +27,7 @@ def ids_to_score(tokenizer: Any, template: ChatTemplate, row: Row, text: Prompt)
     is_chat = isinstance(text, list)
     written = template.render(row, text) if isinstance(text, list) else text
     ids = tokenizer(written, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+    ids = ids if is_chat else with_one_bos(tokenizer, ids)
     if not is_chat and tokenizer.eos_token_id not in (None, *ids[-1:]):
         ids.append(tokenizer.eos_token_id)
     padding = padding_id(tokenizer)

@@ -1,0 +1,62 @@
+"""Find what a chat template loses, by giving it a chat whose every part is a marker of its own.
+
+The real texts would not do, since templates trim, quote and escape them, and they may repeat.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from trainer.text.config.prompts import Message, function_of, text_of
+
+_OTHER_TEMPLATE = "take a template that writes it, with data.chat.template"
+
+
+class Part(NamedTuple):
+    """A message's content or one call's arguments, and the marker that stands for it."""
+
+    marker: str
+    name: str
+    remedy: str
+    may_move: bool = False
+    may_be_dropped: bool = False
+
+
+def shape_of(chat: Sequence[Message]) -> Hashable:
+    """Return all of a chat that `marked` keeps, but for names and ids."""
+    return tuple((each["role"], bool(text_of(each)), len(each.get("tool_calls") or ())) for each in chat)
+
+
+def marked(chat: Sequence[Message]) -> tuple[list[Message], list[Part]]:
+    """Return the chat with a marker for each content and each call's arguments, and those parts in order."""
+    messages, parts = [], list[Part]()
+    for number, message in enumerate(chat, 1):
+        role, calls, own = message["role"], message.get("tool_calls") or [], dict(message)
+        where = f"message {number}, of the role '{role}'"
+        if text_of(message):
+            own["content"] = f"Qx{len(parts)}xQ"
+            is_usual = role in ("system", "user", "assistant", "tool")
+            remedy = _OTHER_TEMPLATE if is_usual else "name its role system, user, assistant or tool"
+            # A template may put the system prompt into the last question, or a text after its calls.
+            # gpt-oss takes the text beside a call for reasoning, which it drops from earlier answers.
+            is_earlier = bool(calls) and number < len(chat)
+            parts.append(Part(own["content"], where, remedy, role == "system" or bool(calls), is_earlier))
+        own["tool_calls"] = []
+        for place, call in enumerate(calls, 1):
+            marker = f"Qx{len(parts)}xQ"
+            own["tool_calls"].append(call | {"function": function_of(call) | {"arguments": {"key": marker}}})
+            remedy = "give each call a message of its own" if place > 1 else _OTHER_TEMPLATE
+            parts.append(Part(marker, f"the arguments of call {place} in message {number}", remedy))
+        messages.append(own)
+    return messages, parts
+
+
+def faults(parts: Sequence[Part], text: str) -> Iterator[tuple[Part, str]]:
+    """Yield each part whose marker is not in the text once and in its turn, with what has become of it."""
+    reached = 0
+    for part in parts:
+        if (count := text.count(part.marker)) != 1:
+            yield part, "repeats" if count else "leaves out"
+        elif not part.may_move:
+            if text.index(part.marker) < reached:
+                yield part, "changes the place of"
+            reached = text.index(part.marker)
