@@ -12,8 +12,9 @@ from trainer.data.rows import Row
 from trainer.errors import InputError
 from trainer.text.config.prompts import Message
 from trainer.text.data.chat_template import shared_start
+from trainer.text.data.reasoning import CUE_TOKENS, split_reasoning
 from trainer.text.data.rendering import Renderer
-from trainer.text.tools.parsing import Call, Schemas, Syntax, call_of, syntaxes
+from trainer.text.tools.parsing import Call, NoCalls, Schemas, Syntax, call_of, syntaxes
 
 # A parser takes a turn's ids, its text, the ids before it, and the tools' schemas.
 Parser = Callable[[Sequence[int], str, Sequence[int], Schemas], Message]
@@ -34,7 +35,8 @@ class ToolTemplate:
     """
 
     def __init__(self, renderer: Renderer, say: Callable[[str], None]) -> None:
-        self._renderer, self._render = renderer, renderer.template.render
+        # What this renders are examples, of which it checks the parts that it uses.
+        self._renderer, self._render = renderer, partial(renderer.template.render, proves=False)
         self._title, tokenizer = renderer.template.title, renderer.tokenizer
         if renderer.config.is_encoder_decoder:
             raise InputError(
@@ -67,7 +69,7 @@ class ToolTemplate:
         try:
             return self._parse(ids, text, before, schemas)
         except (ValueError, TypeError, LookupError, RecursionError):
-            return {"role": "assistant", "content": text}
+            return self._parse_with(NoCalls(), ids, text, before, schemas)
 
     def suffix(self, row: Row, calls: Sequence[Call], results: Sequence[Message], last: int) -> list[int]:
         """Return the ids that follow a turn that ended with `last`: its results, and the cue to go on.
@@ -180,19 +182,16 @@ class ToolTemplate:
     def _parse_with(
         self, syntax: Syntax, ids: Sequence[int], text: str, before: Sequence[int], schemas: Schemas
     ) -> Message:
-        cue, thought, said = self._renderer.tokenizer.decode(before[-4:]), "", text
-        message: Message = {"role": "assistant"}
-        # A call that the model only thinks about is not made.
-        if cue.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
-            reasoning, closing, said = text.partition("</think>")
-            thought = reasoning + closing
-            if self._splits_reasoning:
-                message["reasoning_content"] = reasoning.strip().removeprefix("<think>").strip()
-                thought, said = "", said.lstrip()
-        content, calls = syntax.read(said, schemas)
-        if calls:
-            return message | {"content": (thought + content).rstrip(), "tool_calls": calls}
-        return message | {"content": thought + said}
+        reply = split_reasoning(text, self._renderer.tokenizer.decode(before[-CUE_TOKENS:]))
+        content, calls = syntax.read(
+            reply.rest, schemas
+        )  # a call that the model only thinks about is not made
+        message: Message = {"role": "assistant", **reply.fields}
+        if not self._splits_reasoning:
+            message, content = {"role": "assistant"}, text.removesuffix(reply.rest) + content
+        return message | (
+            {"content": content.rstrip(), "tool_calls": calls} if calls else {"content": content}
+        )
 
     def _parse_with_the_tokenizer(
         self, ids: Sequence[int], text: str, before: Sequence[int], schemas: Schemas

@@ -7,8 +7,9 @@ from typing import Any
 from trainer.data.rows import Row
 from trainer.rewards.weighted import Scored
 from trainer.text.config.prompts import Message
+from trainer.text.data.reasoning import split_reasoning
 
-_FOR_EACH_COMPLETION = ("rows", "texts", "ids", "messages", "lengths", "environments")
+_FOR_EACH_COMPLETION = ("rows", "texts", "ids", "messages", "lengths", "environments", "cues")
 
 
 @dataclass
@@ -25,10 +26,17 @@ class RewardBatch:
     messages: list[list[Message]] | None = None
     lengths: list[int] | None = None
     environments: list[Any] | None = None
+    cues: list[str] | None = None  # the end of each prompt, which may have opened the reasoning
     scored: list[Scored] = field(init=False)
 
     def __post_init__(self) -> None:
         self.scored = [Scored() for _ in self.rows]
+
+    @property
+    def answers(self) -> list[str]:
+        """Each completion without its reasoning. One whose reasoning never ends has an empty answer."""
+        cues = self.cues or [""] * len(self.texts)
+        return [split_reasoning(text, cue).rest for text, cue in zip(self.texts, cues, strict=True)]
 
     def part(self, numbers: Sequence[int]) -> "RewardBatch":
         """Return the completions with these numbers as a new batch, not yet scored."""

@@ -15,6 +15,7 @@ from trainer.pretrained import PretrainedSource, label_index
 from trainer.text.config.prompts import Prompt, continued, is_chat, text_of, with_system
 from trainer.text.config.scores import ClassifierSettings
 from trainer.text.data.chat_template import ChatTemplate
+from trainer.text.data.rendering import with_one_bos
 from trainer.text.data.scored_text import MARK, ids_to_score
 from trainer.text.models.prepacked import prepack
 from trainer.text.rewards.batch import RewardBatch
@@ -44,7 +45,7 @@ class Classifier:
         # The classifier reads text with its own tokenizer; the policy's ids mean nothing to it.
         encoded = [
             self._encode(row, batch.separator, text)
-            for row, text in zip(batch.rows, batch.texts, strict=True)
+            for row, text in zip(batch.rows, batch.answers, strict=True)
         ]
         batches = _by_length(encoded, self._settings.batch_size)
         logits = torch.cat([self._logits([encoded[row] for row in rows]) for rows in batches])
@@ -83,7 +84,7 @@ class Classifier:
         encoded = self._tokenizer(
             text, add_special_tokens=not templated, truncation=True, max_length=self._limit
         )
-        return encoded["input_ids"] or [self._model.config.pad_token_id]
+        return with_one_bos(self._tokenizer, encoded["input_ids"]) or [self._model.config.pad_token_id]
 
     def _encode_as_trained(self, row: Row, separator: str, completion: str) -> list[int]:
         text: Prompt = completion

@@ -14,6 +14,7 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.references import references_of
 from trainer.text.config.scores import BertScoreSettings, MeteorSettings, RougeSettings, SacrebleuSettings
+from trainer.text.data.reasoning import split_reasoning
 from trainer.text.rewards.batch import RewardBatch
 
 
@@ -29,9 +30,12 @@ class AgainstReferences:
 
 
 def stripped(batch: RewardBatch) -> tuple[list[str], list[list[str]]]:
-    """Return the completions and their references, without the white space around them."""
-    references = [[reference.strip() for reference in references_of(row)] for row in batch.rows]
-    return [text.strip() for text in batch.texts], references
+    """Return the completions and their references, without reasoning or the white space around them."""
+    references = [
+        [split_reasoning(each).rest.strip() or each.strip() for each in references_of(row)]
+        for row in batch.rows
+    ]
+    return [text.strip() for text in batch.answers], references
 
 
 class Rouge(AgainstReferences):

@@ -13,6 +13,7 @@ from trainer.runs.records import PREEMPTIONS
 from trainer.text import rewards
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
+from trainer.text.data.reasoning import CUE_TOKENS
 from trainer.text.generation.generator import Generator, Request, SamplingParams
 from trainer.text.generation.paged import PagedGenerator
 from trainer.text.rewards.batch import RewardBatch
@@ -191,4 +192,6 @@ class Rollout:
         if any(each.messages for each in trajectories):
             batch.messages = [each.messages or [] for each in trajectories]
             batch.lengths = [each.action_count for each in trajectories]
+        else:  # with tools, the texts have been parsed already
+            batch.cues = [self._renderer.decode(each.prompt_ids[-CUE_TOKENS:]) for each in trajectories]
         return batch

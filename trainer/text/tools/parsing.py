@@ -1,12 +1,14 @@
-"""Find the tool calls in what a model wrote. Arguments are only ever read as JSON or as text.
+"""Find the tool calls in what a model wrote. Arguments are only ever read as literals or as text.
 
 No table says which model writes which syntax. `syntaxes` proposes some from what a chat template writes for
 an example, and the one that reads the example back is the model's.
 """
 
+import ast
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,6 +39,13 @@ def call_of(name: Any, arguments: Any, identifier: Any = None) -> Call:
     _check_is_plain(arguments, _DEEPEST)
     function = {"name": name, "arguments": {} if arguments is None else arguments}
     return {"type": "function", "function": function} | ({"id": identifier} if identifier else {})
+
+
+class NoCalls:
+    """This reads all of a text as content, as is done with a turn whose call is malformed."""
+
+    def read(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        return text, []
 
 
 @dataclass(frozen=True)
@@ -158,10 +167,22 @@ def _typed(raw: str, schema: Mapping[str, Any]) -> Any:
     """Return an argument as the type that its schema declares, or as text if it does not spell one."""
     declared = [each.get("type") for each in schema.get("anyOf", [schema])]
     names = [name for each in declared for name in (each if isinstance(each, list) else [each])]
-    with suppress(ValueError):
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(raw.strip(), raw))
-        if (value is None and schema.get("nullable")) or any(
-            isinstance(value, _JSON_TYPES[name]) for name in names if name in _JSON_TYPES
-        ):
-            return value
+    for read in (json.loads, _python_literal) if names != ["string"] or schema.get("nullable") else ():
+        with suppress(ValueError):
+            value = read(raw)
+            if (value is None and schema.get("nullable")) or any(
+                isinstance(value, _JSON_TYPES[name]) for name in names if name in _JSON_TYPES
+            ):
+                return value
+    if names and set(names) <= {"array", "object"}:  # a tool could loop over the text, and seem to work
+        raise ValueError("an argument is not the list or the object that its tool takes")
     return raw
+
+
+def _python_literal(raw: str) -> Any:
+    """Read a value as Python writes it, with `True` and single quotes, as Qwen3-Coder often does."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+            return json.loads(json.dumps(ast.literal_eval(raw.strip())))
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a literal") from error
