@@ -102,6 +102,7 @@ def time_rlk(folder, prompts, environment, steps, threads):
         "environment": f"{Path(__file__).resolve()}:{environment}",
         "rewards": [{"type": "python", "function": f"{Path(__file__).resolve()}:variety"}],
         "sampling": {"max_new_tokens": NEW_TOKENS, "max_turns": MAX_TURNS},
+        "tool_use": {"threads": True},
         "algorithm": {"k": GROUP, "kl_coef": 0},
         "optimizer": {"lr": 0.0},
         "train": {"steps": WARM_UP + steps, "batch_size": prompts, "precision": "fp32", "threads": threads},

@@ -15,7 +15,7 @@ MASK = "[secret]"
 NAMED = "RLK_SECRET_VARIABLES"
 TOKEN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16})\b"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----|://[^/\s:@{}$]+:[^/\s@{}$]{6,}@"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----|://[^/\s:@{}$]*:[^/\s@{}$]{6,}@"
 )
 _VARIABLE = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|_PASS|CREDENTIALS?|APIKEY|_KEY)(_?\d+)?$", re.IGNORECASE
@@ -29,7 +29,7 @@ def known_secrets() -> list[str]:
     found = {
         line
         for name, value in os.environ.items()
-        if name in named or (_VARIABLE.search(name) and not value.startswith("/"))
+        if name in named or (_VARIABLE.search(name) and not os.path.exists(value))  # noqa: PTH110
         for line in map(str.strip, value.splitlines())
         if len(line) >= (_SHORTEST_NAMED if name in named else _SHORTEST)
     }

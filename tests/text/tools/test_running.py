@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
@@ -14,11 +15,15 @@ from tests.support.agents import call, results, scripted
 from tests.support.running import build, load, wait_until
 from trainer.assets import ROOT
 from trainer.data.notices import notify
+from trainer.data.rows import Row
 from trainer.engine.method import RewardError
 from trainer.errors import InputError
 from trainer.launch.prepare import check
+from trainer.text.rollout.env import Env
 from trainer.text.rollout.metrics import rollout_metrics
 from trainer.text.tools import workers
+from trainer.text.tools.parsing import call_of
+from trainer.text.tools.toolbox import Toolbox
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -38,7 +43,7 @@ def play(names, *overrides):
     return scripted(["\n".join(map(call, names))], *ONLY_TOOLS, *overrides).sample(1, 1)[0]
 
 
-def test_sync_results_come_in_order_and_then_those_of_async_tools_which_run_together():
+def test_results_come_in_the_order_of_their_calls_and_async_tools_run_together():
     write(
         "async def waits(): await MET.wait(); return 'waited'",
         "def first(): return 1",
@@ -49,7 +54,7 @@ def test_sync_results_come_in_order_and_then_those_of_async_tools_which_run_toge
     )
     found = play(["waits", "first", "sets", "blocks", "rows"])
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert results(found) == ["1", parts, "[(1, '\\ud800')]", "waited", "{'a': None}"]
+    assert results(found) == ["waited", "1", "{'a': None}", parts, "[(1, '\\ud800')]"]
     assert found.reward == sum(found.action_mask) < len(found.completion_ids)
 
 
@@ -147,27 +152,52 @@ def test_an_environment_keeps_one_thread_so_sqlite_works():
                 return self.look()
         ''')
     )
-    method = scripted([call("look")], "environment=mine.py:Table", "rewards=[]")
+    method = scripted([call("look")], "environment=mine.py:Table", "rewards=[]", "tool_use.threads=true")
     (found,) = method.sample(1, 1)
     assert method.dataset.toolbox.threads
     assert (results(found), found.reward, found.row["prompt"][0]["content"]) == (["42"], 42, "Count. Look.")
 
 
 @pytest.mark.parametrize(
-    ("head", "code", "reason"),
+    ("head", "code"),
     [
-        ("import signal", "signal.signal(signal.SIGUSR2, signal.SIG_DFL); return 1", "uses signal.signal"),
-        (
-            "import sqlite3; DB = sqlite3.connect(':memory:')",
-            "return DB.total_changes + 1",
-            "holds a sqlite3",
-        ),
+        ("import signal", "signal.signal(signal.SIGUSR2, signal.SIG_DFL); return 1"),
+        ("import sqlite3; DB = sqlite3.connect(':memory:')", "return DB.execute('select 1').fetchone()[0]"),
     ],
 )
-def test_tools_that_need_the_main_thread_get_it(head, code, reason, capsys):
+def test_tools_that_need_the_main_thread_get_it_or_stop_the_run(head, code):
     write(f"def tool(): {code}", head=head)
     assert results(play(["tool"])) == ["1"]
-    assert f"mine.py {reason}" in capsys.readouterr().out
+    with pytest.raises(RewardError, match="the tool 'tool' needs the main thread"):
+        play(["tool"], "tool_use.threads=true")
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_sync_tools_do_not_run_at_once_unless_that_is_asked_for(lag):
+    write("def tool(): BUSY.append(1); time.sleep(0.02); return len(BUSY) * BUSY.pop()", head="BUSY = []")
+    served = ["sampling={engine: vllm, lag: 1}"] * lag
+    toolbox = Toolbox(load("scripted.yaml", *ONLY_TOOLS, *served))
+    envs, answers = [Env(toolbox, 60, nullcontext()) for _ in range(4)], []
+    with workers.BackgroundLoop() as loop:
+        for env in envs:
+            env.reset(Row({"prompt": []}, "row"), 0, loop)
+            answers.append(env.step([call_of("tool", {})], 1, 0, loop))
+        assert [each.result()[0][1].result for each in answers] == ["1"] * 4
+    for env in envs:
+        env.close()
+
+
+def test_a_keyboard_interrupt_of_a_tools_own_is_an_error_that_the_model_reads():
+    write("def tool(): raise KeyboardInterrupt")
+    assert "The tool ended with KeyboardInterrupt()" in results(play(["tool"], "tool_use.threads=true"))[0]
+
+
+def test_a_secret_in_a_result_or_an_error_does_not_reach_the_tokens(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "word-word-word")
+    write("def tells(): return 'word-word-word'", "def fails(): raise OSError('word-word-word')")
+    method = scripted([call("tells") + "\n" + call("fails")], *ONLY_TOOLS, "sampling.max_new_tokens=200")
+    text = method.dataset.renderer.decode(method.sample(1, 1)[0].completion_ids)
+    assert text.count("[secret]") == 2 and "word-word" not in text
 
 
 TWO = """
@@ -301,13 +331,6 @@ def test_a_reward_that_imports_the_environment_gets_the_same_class_and_may_read_
     )
     settings = ("environment=ledger.py:Ledger", "rewards=[{type: python, function: 'audit.py:audit'}]")
     assert scripted([], *settings).sample(1, 1)[0].reward == 7
-
-
-def test_unsafe_code_is_found_in_a_file_that_a_tool_imports(capsys):
-    Path("executor.py").write_text("import os\ndef run():\n    os.chdir('.')\n    return 1\n")
-    write("def tool(): return run()", head="from executor import run")
-    assert results(play(["tool"])) == ["1"]
-    assert "executor.py uses chdir" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("threads", ["true", "false"])

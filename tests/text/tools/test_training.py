@@ -79,7 +79,7 @@ def test_no_way_of_running_the_tools_changes_a_bit_and_both_engines_draw_the_sam
         ]
 
     expected = drawn()
-    assert drawn("tool_use.threads=false") == drawn("tool_use.max_concurrent=1") == expected
+    assert drawn("tool_use.threads=true") == drawn("tool_use={threads: true, max_concurrent: 1}") == expected
     for ours, theirs in zip(drawn("sampling.engine=simple"), expected, strict=True):
         assert ours == theirs | {"logprobs": pytest.approx(theirs["logprobs"], abs=1e-4)}
     prompts = [each["prompt"][0]["content"] for each in expected]
@@ -110,7 +110,7 @@ class Waiter:
 def test_a_rollout_that_waits_for_a_tool_holds_up_no_other():
     """The first call returns only once another rollout has had a result, and has called again."""
     Path("waiter.py").write_text(WAITER)
-    found = build("random.yaml", "environment=waiter.py:Waiter").sample(1, 12)
+    found = build("random.yaml", "environment=waiter.py:Waiter", "tool_use.threads=true").sample(1, 12)
     answers = [call.result for each in found for call in each.tool_calls]
     assert answers.count("True") == 1 and "False" not in answers
 

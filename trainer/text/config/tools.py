@@ -24,8 +24,8 @@ class ToolUseSettings(Section):
     )
     threads: bool | Literal["auto"] = setting(
         "auto",
-        "Whether each rollout's sync tools run in a thread of its own, or all in the main thread, one at a "
-        "time. `auto` takes threads unless a tool's file uses signals or other state of the whole process.",
+        "With true, different rollouts' sync tools run at once, in threads. Otherwise they run one at a "
+        "time in the main thread, as in TRL; or with `auto` and `sampling.lag`, in turn in other threads.",
         on_resume="harmless",
     )
     reuse_environments: bool = setting(

@@ -45,7 +45,7 @@ class PromptDataset:
         self._job, self._say = job, context.say
         self.source = source or PretrainedSource.of(job.model)
         located = map_refs(job, partial(self._located, ("tools", "environment", "data.chat")))
-        self.toolbox = Toolbox(located, context.say) if job.uses_tools else None
+        self.toolbox = Toolbox(located) if job.uses_tools else None
         self.renderer = Renderer(
             self.source,
             empty_prompts=job.empty_prompts,
@@ -119,6 +119,8 @@ class PromptDataset:
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
         examples = []
+        for row in () if limit else rows:
+            self.renderer.refuse_if_far_too_long(row)
         for row, ids in zip(rows, self.renderer.tokenize_prompts(rows), strict=True):
             kept = self.renderer.truncated(row, ids, limit, side) if limit and len(ids) > limit else ids
             self.renderer.check_fits(row, len(kept), new_tokens)

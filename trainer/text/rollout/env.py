@@ -13,6 +13,7 @@ from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import RewardError
 from trainer.errors import first_line
+from trainer.spec.masking import known_secrets, mask_text
 from trainer.text.config.prompts import text_of
 from trainer.text.tools.parsing import Call
 from trainer.text.tools.toolbox import Toolbox
@@ -58,13 +59,16 @@ class Env:
                 "return None, text, or a list of blocks of the type 'text'"
             )
         *earlier, last = row["prompt"]
-        text = text_of({"content": observation})
+        text = _readable(text_of({"content": observation}))
         added = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
         prompt = [*earlier, last | {"content": last["content"] + added if last["content"] else added}]
         return Row(row | {"prompt": prompt}, row.where), text
 
     def step(self, calls: Sequence[Call], turn: int, seed: int, loop: BackgroundLoop) -> Future[Answered]:
-        """Start a turn's calls. As in TRL, sync tools run in order, and then the async ones together."""
+        """Start a turn's calls. As in TRL, sync tools run in order, and then the async ones together.
+
+        The results come in the order of the calls, since many templates tell them apart by that alone.
+        """
         numbered = [(call, randomness.seed_for(seed, number)) for number, call in enumerate(calls)]
         outcome: Future[Answered] = Future()
         # Without threads, sync tools belong to the main thread, which this is.
@@ -74,7 +78,9 @@ class Env:
             try:
                 with self._turns:
                     answered, awaitables = early or self._call_in_order(numbered, turn)
-                    outcome.set_result(answered + self._await_together(awaitables, turn, loop))
+                    answered += self._await_together(awaitables, turn, loop)
+                    places = {id(call): number for number, call in enumerate(calls)}
+                    outcome.set_result(sorted(answered, key=lambda each: places[id(each[0])]))
             except BaseException as error:
                 outcome.set_exception(error)
 
@@ -168,12 +174,12 @@ def _content_of_call(tool: Callable[[], Any]) -> Any:
 def _content(value: Any) -> str | list[dict[str, str]]:
     """Return a result as a message's content: blocks of text as they are, and all else as `str` writes it."""
     if _are_text_blocks(value):
-        return [{"type": "text", "text": _encodable(block["text"])} for block in value]
+        return [{"type": "text", "text": _readable(block["text"])} for block in value]
     if isinstance(value, list) and any(
         isinstance(each, dict) and each.get("type") == "image" for each in value
     ):
         raise TypeError("The tool returned an image, and this model reads only text.")
-    return _encodable(str(value))
+    return _readable(str(value))
 
 
 def _are_text_blocks(value: Any) -> bool:
@@ -183,12 +189,12 @@ def _are_text_blocks(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_text, value))
 
 
-def _encodable(text: str) -> str:
-    """Replace lone surrogates, which a tokenizer refuses."""
-    return text.encode(errors="replace").decode()
+def _readable(text: str) -> str:
+    """Return text for the model to read: without secrets, or lone surrogates, which a tokenizer refuses."""
+    return mask_text(text, known_secrets()).encode(errors="replace").decode()
 
 
 def _failure(call: Call, turn: int, error: Exception) -> ToolCall:
-    function, result = call["function"], str({"error": str(error)})
+    function, result = call["function"], str({"error": _readable(str(error))})
     status: Any = {OverdueError: "timeout", _UnknownToolError: "unknown"}.get(type(error), "error")
     return ToolCall(turn, function["name"], function["arguments"], result, status)

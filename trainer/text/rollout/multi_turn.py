@@ -198,9 +198,11 @@ class ToolRollout(Rollout):
 
     def _look_for_thread_errors(self, conversations: Sequence[Conversation]) -> None:
         for call in (call for each in conversations for call in each.trajectory.tool_calls):
-            if self._toolbox.threads and any(sign in str(call.result) for sign in _NEEDS_THE_MAIN_THREAD):
-                self._say_once(
-                    f"warning: the tool '{call.name}' fails in a thread; set tool_use.threads=false"
+            has_failed = self._toolbox.threads and call.status == "error"
+            if has_failed and any(sign in str(call.result) for sign in _NEEDS_THE_MAIN_THREAD):
+                raise RewardError(
+                    f"the tool '{call.name}' needs the main thread ({call.result:.200}); leave "
+                    "tool_use.threads at auto, and use no sampling.lag"
                 )
 
 

@@ -1,13 +1,10 @@
 """Load a job's tools and environments by the conventions of TRL's `tools` and `environment_factory`."""
 
 import inspect
-import re
-import sqlite3
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -25,14 +22,6 @@ from trainer.text.tools.workers import MainThread, OwnThread, Worker
 
 Tool = Callable[..., Any]
 Schema = dict[str, Any]
-
-# Signals work in the main thread alone, and the others are shared by all threads.
-_NEEDS_THE_MAIN_THREAD = re.compile(
-    r"^[^#\n]*?\b(SIGALRM|signal\.(?:signal|alarm|setitimer)(?=\()|redirect_std(?:out|err)(?=\()"
-    r"|sys\.std(?:out|err)(?= *= )|chdir(?=\()|get_event_loop(?=\(\)\.run_until))",
-    re.MULTILINE,
-)
-_KEEPS_A_CONNECTION = re.compile(r"^[^#\n]*\bself\.\w+ *(:[^=\n]+)?= *sqlite3\.connect\(", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -55,22 +44,16 @@ class _Kind:
 class Toolbox:
     """A job's standalone tools, and a source of instances of each of its environments."""
 
-    def __init__(self, job: TextJob, say: Callable[[str], None]) -> None:
+    def __init__(self, job: TextJob) -> None:
         """Import the user's code, and make one instance of each environment to find its tools."""
         keyed_random.install()
         self._settings, self._choices = job.tool_use, job.environment
         self._tools = [tool for ref in job.tools for tool in _load_tools(ref)]
         refs = by_name(self._choices)
         factories = {name: _load_callable(ref) if ref else None for name, ref in refs.items()}
-        self.threads = self._settings.threads is True
-        if self._settings.threads == "auto":
-            # Python rewards run in the main thread, and may look into the environments.
-            is_read = any(each.type == "python" for each in job.rewards)
-            modules = _users_modules([*self._tools, *factories.values()])
-            reason = next(filter(None, (_unsafe_in_threads(each, is_read) for each in modules)), None)
-            self.threads = not reason
-            if reason:
-                say(f"{reason}, so sync tools run one at a time; tool_use.threads=true overrides that")
+        # With a lag, the main thread trains while the tools run. They then take turns in other threads.
+        self.threads = self._settings.threads is True or bool(job.sampling.lag)
+        self._turns = nullcontext() if self._settings.threads is True else threading.Lock()
         self._idle: dict[str | None, list[Instance]] = {name: [] for name in factories}
         self._kinds: dict[str | None, _Kind] = {}
         for name, factory in factories.items():
@@ -114,7 +97,7 @@ class Toolbox:
             instance.worker.close()
 
     def _make(self, factory: Callable[[], Any] | None, seed: int) -> Instance:
-        worker = OwnThread() if self.threads else MainThread()
+        worker = OwnThread(self._turns) if self.threads else MainThread()
         try:
             return Instance(worker.call(factory, seed, None) if factory else None, worker)
         except BaseException:
@@ -176,34 +159,3 @@ def _place(code: Any) -> str:
         code = inspect.unwrap(code)
         return f"{inspect.getsourcefile(code)}:{inspect.getsourcelines(code)[1]}"
     return getattr(code, "__name__", repr(code))
-
-
-def _users_modules(code: Iterable[Any]) -> list[ModuleType]:
-    """Return the modules of some functions and classes, and those that they import from their own folders."""
-
-    def file_of(module: ModuleType | None) -> Path | None:
-        file = vars(module).get("__file__") if module else None
-        return Path(file) if isinstance(file, str) and file.endswith(".py") else None
-
-    named = (inspect.getmodule(getattr(each, "func", each)) for each in code if each)
-    found = [module for module in dict.fromkeys(named) if module and file_of(module)]
-    folders = {file.parent for file in map(file_of, found) if file}
-    for module in found:  # the list grows
-        kinds = (ModuleType, type, FunctionType)
-        for used in (inspect.getmodule(each) for each in vars(module).values() if isinstance(each, kinds)):
-            file = file_of(used)
-            is_own = file and folders.intersection(file.parents) and "site-packages" not in file.parts
-            if used and is_own and used not in found:
-                found.append(used)
-    return found
-
-
-def _unsafe_in_threads(module: ModuleType, is_read_by_rewards: bool) -> str | None:
-    """Say what in a module is known to go wrong in a thread, if anything."""
-    file = Path(str(module.__file__))
-    source = file.read_text("utf-8", "replace")
-    is_global = any(isinstance(value, sqlite3.Connection) for value in vars(module).values())
-    if is_global or (is_read_by_rewards and _KEEPS_A_CONNECTION.search(source)):
-        return f"{file.name} holds a sqlite3 connection"
-    found = _NEEDS_THE_MAIN_THREAD.search(source)
-    return f"{file.name} uses {found[1]}" if found else None

@@ -2,11 +2,12 @@
 
 import asyncio
 import ctypes
+import signal
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
 from typing import Any, Protocol, Self
 
@@ -59,7 +60,9 @@ class OwnThread:
     It is a daemon, unlike those of `ThreadPoolExecutor`, so that a call that hangs cannot block the exit.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turns: AbstractContextManager[Any]) -> None:
+        """Each call runs inside `turns`, which may be a lock that all workers share."""
+        self._turns = turns
         self._running: tuple[threading.Thread, SimpleQueue[Callable[[], None] | None]] | None = None
 
     def call(self, function: Callable[[], Any], seed: int, seconds: float | None) -> Any:
@@ -68,11 +71,12 @@ class OwnThread:
             self._running = threading.Thread(target=_serve, args=(calls,), name="tool", daemon=True), calls
             self._running[0].start()
         (thread, calls), outcome = self._running, Future[Any]()
-        calls.put(lambda: _settle(outcome, function, seed))
-        if not wait([outcome], seconds).done:
-            _interrupt(thread)
-            self.close()
-            raise OverdueError(seconds or 0)
+        with self._turns:
+            calls.put(lambda: _settle(outcome, function, seed))
+            if not wait([outcome], seconds).done:
+                _interrupt(thread)
+                self.close()
+                raise OverdueError(seconds or 0)
         return outcome.result()
 
     def close(self) -> None:
@@ -143,10 +147,18 @@ def _settle(outcome: Future[Any], function: Callable[[], Any], seed: int) -> Non
             outcome.set_result(function())
     except Exception as error:
         outcome.set_exception(error)
-    except (_Interrupt, _Alarm, KeyboardInterrupt):
+    except (_Interrupt, _Alarm):
         raise
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and _may_be_ctrl_c():
+            raise
         outcome.set_exception(_exited(error))
+
+
+def _may_be_ctrl_c() -> bool:
+    """A rank has its own handler for that signal, so there the tool itself has raised the exception."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def _exited(error: BaseException) -> RuntimeError:
