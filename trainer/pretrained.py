@@ -140,6 +140,8 @@ class PretrainedSource:
                 f"{self.name} has no weights for {', '.join(missing[:3])}, "
                 f"so it is not a trained {type(model).__name__}"
             )
+        if getattr(model, "quantization_method", None) == "bitsandbytes" and device.type != "meta":
+            model = model.dequantize(dtype)  # packed weights can be neither trained nor merged
         for adapter in reversed(adapted):
             model = adapter._merged_into(model.eval())
         align(model.to(device))

@@ -129,21 +129,23 @@ class Loop:
         except StopRequestedError:
             self._save(wait=True)
             raise
-        except (RewardError, PeerFailedError) as error:
-            if isinstance(error, RewardError):
+        except (RewardError, InputError, PeerFailedError) as error:
+            # Rows are read and scored before a step's first update, so the weights are the last step's.
+            if not isinstance(error, PeerFailedError):
                 self._context.ranks.announce_failure()
             if self.step > self._first_step:
                 self._save(wait=True)
-                culprit = "a vLLM server" if isinstance(error, ServerError) else "a reward"
-                if (
-                    isinstance(error, PeerFailedError)
-                    and self._context.settled.get("sampling.engine") == "vllm"
-                ):
-                    culprit += " or a vLLM server"
                 self._context.say(
-                    f"{culprit} has failed; step {self.step} is saved, and a resume starts there"
+                    f"{self._culprit(error)} has failed; step {self.step} is saved, and a resume starts there"
                 )
             raise
+
+    def _culprit(self, error: Exception) -> str:
+        if isinstance(error, PeerFailedError):
+            return "another rank"
+        if isinstance(error, InputError):
+            return "a row"
+        return "a vLLM server" if isinstance(error, ServerError) else "a reward"
 
     def _take_step(self) -> None:
         step, context = self.step + 1, self._context

@@ -20,6 +20,7 @@ class Scored:
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
     logged: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
     weights: dict[str, float] = field(default_factory=dict, compare=False)  # of the parts
+    is_truncated: bool = False  # whether a reward model has read only the end of its text
 
     def add(self, name: str, weight: float, score: float | None) -> None:
         """Add one source's score. With None or NaN, the source abstains."""

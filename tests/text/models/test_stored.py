@@ -176,3 +176,15 @@ def test_a_4_bit_run_resumes_exactly_and_exports_the_model_that_it_trained(wide,
 def test_what_a_4_bit_base_cannot_do_is_refused(project, settings, cause):
     with pytest.raises(InputError, match=cause):
         load("rloo.yaml", "model.quantization=nf4", *settings)
+
+
+def test_a_checkpoint_in_4_bits_loads_as_its_unpacked_weights(wide):
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    packed = AutoModelForCausalLM.from_pretrained(
+        "models/start", quantization_config=packing, device_map="cpu"
+    )
+    packed.save_pretrained("packed")
+    model, ids = PretrainedSource("packed").language_model(CPU), torch.tensor([[3, 4, 5]])
+    assert all(each.dtype == torch.float32 for each in model.parameters())
+    assert not hasattr(model.config, "quantization_config")
+    torch.testing.assert_close(model(ids).logits, packed(ids).logits, atol=1e-4, rtol=1e-4)

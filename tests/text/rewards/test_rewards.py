@@ -127,3 +127,17 @@ def test_a_wrong_label_or_a_model_with_no_trained_head_is_refused(project):
         build("rloo.yaml", CLASSIFIER, "rewards.0.label=good")
     with pytest.raises(InputError, match=r"no weights for score\.weight"):
         build("rloo.yaml", CLASSIFIER, "rewards.0.label=1", "rewards.0.model=models/gpt2")
+
+
+@pytest.mark.parametrize(("limit", "share"), [(8, None), (7, 0.5)])
+def test_texts_that_a_classifier_cannot_read_whole_are_counted(project, capsys, limit, share):
+    """BOS, a prompt of one token and six new ones make eight. Half the completions have a token with no text."""
+    AutoTokenizer.from_pretrained("models/classifier", model_max_length=limit).save_pretrained(
+        "models/classifier"
+    )
+    Path("short.txt").write_text("a")
+    sampling = "sampling={min_new_tokens: 6, max_new_tokens: 6, top_k: 2}"
+    report = build("rloo.yaml", CLASSIFIER, "data.train=short.txt", sampling).step(1)
+    are_cut = [2 + len(each["completion"].split()) > limit for each in report.samples]
+    assert report.metrics.get("reward_truncated") == (sum(are_cut) / len(are_cut) or None) == share
+    assert capsys.readouterr().out.count("reads only the last") == bool(share)

@@ -12,6 +12,7 @@ from tests.text.data.test_rendering import TEMPLATES, byte_level, renderer_of, s
 from trainer.data.rows import Row
 from trainer.errors import InputError
 from trainer.text.data.tool_template import ToolTemplate
+from trainer.text.tools import parsing
 from trainer.text.tools.parsing import call_of
 
 ROW = Row({}, "rows.jsonl:1")
@@ -205,3 +206,17 @@ def test_reasoning_stays_in_the_content_where_trl_leaves_it_and_a_tag_in_an_argu
     assert parse("qwen2_5", text) == {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes."}
     call = '<tool_call>{"name": "f", "arguments": {"a": "</think>"}}</tool_call>'
     assert functions(parse("qwen3", call)) == [{"name": "f", "arguments": {"a": "</think>"}}]
+
+
+def test_the_answer_of_gpt_oss_is_its_final_channel():
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    assert parse("gptoss", text) == {"role": "assistant", "thinking": "Hm.", "content": "Yes."}
+
+
+def test_a_list_in_tags_may_have_pythons_quotes_and_never_reaches_a_tool_as_text():
+    syntax = next(parsing.syntaxes("", "", "f"))
+    schemas = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "array"}}}}}]
+    text = "<tool_call><function=f><parameter=a>{}</parameter></function></tool_call>"
+    assert syntax.read(text.format("['x', True]"), schemas)[1] == [parsing.call_of("f", {"a": ["x", True]})]
+    with pytest.raises(ValueError, match="not the list"):
+        syntax.read(text.format("x, y"), schemas)

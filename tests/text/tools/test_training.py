@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from tests.support.running import build, curve, load, prepared, rlk, said, train
 from trainer.cli.app import app
+from trainer.errors import InputError
 from trainer.launch.prepare import Launch
 from trainer.launch.rerun import launch_from
 from trainer.runs.directory import RunDirectory
@@ -239,3 +240,26 @@ def test_three_ranks_have_the_gradient_and_the_samples_of_one():
         assert_same_gradient(three, one)
         for ours, theirs in zip(three.train_samples, one.train_samples, strict=True):
             assert ours == theirs | {"advantage": pytest.approx(theirs["advantage"], abs=1e-4)}
+
+
+LONG_TASKS = """
+import itertools
+N = itertools.count()
+class Tasks:
+    def reset(self):
+        return " a" * 5000 * (next(N) >= {})
+"""
+
+
+def test_a_task_that_is_too_long_fails_the_run_after_its_last_step_is_saved():
+    Path("mine.py").write_text(LONG_TASKS.format(2))
+    sizes = ["train={steps: 3, batch_size: 1, eval_every: null}", "algorithm.k=2", "data.val=null"]
+    with pytest.raises(InputError, match="exceed the"):
+        train("random.yaml", "run", "environment=mine.py:Tasks", *sizes)
+    assert RunDirectory(Path("run")).result()["checkpoint"] == 1
+
+
+def test_a_prompt_that_is_cut_after_reset_is_counted():
+    Path("mine.py").write_text(LONG_TASKS.format(0))
+    settings = ["environment=mine.py:Tasks", "data={val: 0.5, max_prompt_tokens: 60}"]
+    assert build("random.yaml", *settings).evaluate("val").metrics["prompts_truncated"] == 1

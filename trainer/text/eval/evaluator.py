@@ -93,6 +93,8 @@ class Evaluator:
         )
         metrics = rollout_metrics(drawn) | self._pass_metrics(drawn) | figures.overall
         if self._job.data.max_prompt_tokens:
+            if self._job.environment:  # whose `reset` has added to the prompts
+                examples = self.dataset.encode([each.row for each in drawn], 0, None)
             metrics["prompts_truncated"] = mean(example.is_truncated for example in examples)
         records = [
             each.record()

@@ -71,6 +71,8 @@ def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         "unscored": 1 - len(rewards) / len(scored),
     }
+    if any(entry.is_truncated for entry in scored):
+        own["reward_truncated"] = mean(entry.is_truncated for entry in scored)
     parts = mean_of_each_source(scored)
     custom = {
         f"custom/{name}": mean(value for key, value in logged if key == name)

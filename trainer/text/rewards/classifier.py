@@ -1,6 +1,7 @@
 """A sequence classifier as a reward: the probability of one label, or a one-label model's output."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Classifier:
     """This scores each completion with a sequence classifier, such as a reward model."""
 
     def __init__(self, settings: ClassifierSettings, context: Context) -> None:
-        self._settings = settings
+        self._settings, self._say_once = settings, cache(context.say)
         source = PretrainedSource(settings.model, settings.revision, settings.trust_remote_code)
         config = source.config()
         self._label = None if settings.label_column else label_index(settings.model, settings.label, config)
@@ -43,10 +44,15 @@ class Classifier:
 
     def __call__(self, batch: RewardBatch) -> list[float]:
         # The classifier reads text with its own tokenizer; the policy's ids mean nothing to it.
-        encoded = [
-            self._encode(row, batch.separator, text)
-            for row, text in zip(batch.rows, batch.answers, strict=True)
-        ]
+        encoded = []
+        for row, text, scored in zip(batch.rows, batch.answers, batch.scored, strict=True):
+            encoded.append(ids := self._encode(row, batch.separator, text, self._limit))
+            if len(ids) == self._limit and ids != self._encode(row, batch.separator, text, self._limit + 2):
+                scored.is_truncated = True
+                self._say_once(
+                    f"warning: {self._settings.model} reads only the last {self._limit} tokens of a longer "
+                    "text; the metric reward_truncated has the share of those"
+                )
         batches = _by_length(encoded, self._settings.batch_size)
         logits = torch.cat([self._logits([encoded[row] for row in rows]) for rows in batches])
         logits = logits[torch.tensor([row for rows in batches for row in rows]).argsort()]
@@ -67,11 +73,11 @@ class Classifier:
         except InputError as error:
             raise row.error(str(error)) from None
 
-    def _encode(self, row: Row, separator: str, completion: str) -> list[int]:
+    def _encode(self, row: Row, separator: str, completion: str, limit: int) -> list[int]:
         if column := self._settings.prompt_column:
             row = Row(row | {"prompt": row[column]}, row.where)
         if getattr(self._model.config, MARK, False):
-            return self._encode_as_trained(row, separator, completion)[-self._limit :]
+            return self._encode_as_trained(row, separator, completion)[-limit:]
         text, templated = completion, False
         if self._settings.include_prompt and not is_chat(row):
             text = row["prompt"] + separator + completion
@@ -81,9 +87,7 @@ class Classifier:
                 text = self._template.render(row, chat)
             else:
                 text = "\n".join(map(text_of, with_system(row, chat)))
-        encoded = self._tokenizer(
-            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
-        )
+        encoded = self._tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=limit)
         return with_one_bos(self._tokenizer, encoded["input_ids"]) or [self._model.config.pad_token_id]
 
     def _encode_as_trained(self, row: Row, separator: str, completion: str) -> list[int]:
