@@ -131,7 +131,7 @@ def test_a_wrong_label_or_a_model_with_no_trained_head_is_refused(project):
 
 @pytest.mark.parametrize(("limit", "share"), [(8, None), (7, 0.5)])
 def test_texts_that_a_classifier_cannot_read_whole_are_counted(project, capsys, limit, share):
-    """BOS, a prompt of one token and six new ones make eight. Half the completions have a token with no text."""
+    """BOS, a prompt of one token and six new ones make eight. In half, one of those has no text."""
     AutoTokenizer.from_pretrained("models/classifier", model_max_length=limit).save_pretrained(
         "models/classifier"
     )
