@@ -61,10 +61,11 @@ def checked_data(stage: Job) -> Mapping[str, Sequence[Mapping[str, Any]]]:
 
 def at_its_commits(launch: Launch, run: RunDirectory | None) -> Job:
     """Return the job with the hub commits that its run has pinned, so that checking it needs no hub."""
-    pins = launch.pins
+    job, pins = launch.job, launch.pins
     if run and run.lock.is_file():
-        pins = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock).pins_for(launch.job)
-    return pins.revisions().apply(launch.job)
+        old = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
+        job, pins = upgrade.as_it_was_started(job, old)[0], old.pins_for(job)
+    return pins.revisions().apply(job)
 
 
 def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:

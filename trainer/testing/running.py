@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer import methods
 from trainer.__main__ import train as train_rank
-from trainer.launch.prepare import Launch, check, prepare
+from trainer.launch.prepare import Launch, at_its_commits, check, prepare
 from trainer.runs import records
 from trainer.runs.control.attempt import Attempt
 from trainer.runs.directory import RunDirectory
@@ -45,7 +45,7 @@ def exact_settings(job: Path, sharding: str = "none") -> list[str]:
 def prepared(launch: Launch, out: str | Path) -> Attempt | None:
     """Return the attempt that a supervisor would hand to the ranks, or None if the run has finished."""
     run = RunDirectory(Path(out).absolute())
-    check(launch.job)
+    check(at_its_commits(launch, run))
     if not prepare(launch, run, Console(run, io.StringIO())):
         return None
     attempt = Attempt(run, uuid.uuid4().hex)

@@ -75,6 +75,7 @@ def test_a_chat_with_a_call(row):
         {"query": "Q", "response": "B", "history": [["Q", "A"]]},
         {"prompt": [Q, A, Q], "reward_model": {"style": "rule", "ground_truth": "B"}},
         {"messages": [Q, A, Q], "completion": "B"},
+        {"messages": [Q, A, Q, B], "reward_model": {"ground_truth": "7"}},
     ],
 )
 def test_a_question_with_its_answer(row):
@@ -90,6 +91,8 @@ def test_a_question_with_its_answer(row):
         {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
         {"messages": [Q, A], "rejected_response": "B"},
         {"query": "Q", "response": "A", "rejected_response": "B"},
+        {"instruction": "Q", "chosen_response": "A", "rejected_response": "B"},
+        {"instruction": "Q", "rejected_response": "B", "chosen": [Q, A], "rejected": [Q, B]},
         {"prompt": [Q], "chosen": [Q, A], "rejected": [Q, B]},
         {"question": "Q", "messages": [Q, A], "chosen": [Q, A], "rejected": [Q, B]},
     ],
@@ -125,6 +128,18 @@ def test_a_row_that_would_lose_something_is_refused(method, row, cause):
     with pytest.raises(InputError, match=r"rows\.jsonl:1: ") as raised:
         read(method, row)
     assert cause in str(raised.value)
+
+
+def test_an_instruction_keeps_its_passage_and_is_not_repeated_or_shown_against_an_environments_will():
+    assert read("sft", {"instruction": "Q", "context": "P", "response": "A"})[0]["prompt"] == [
+        says("user", "Q\nP")
+    ]
+    (pair,) = read("dpo", {"instruction": "Q?", "chosen": "Human: Q? Bot: A", "rejected": "Human: Q? Bot: B"})
+    assert (pair["prompt"], pair["chosen"]) == ("Human: Q? Bot:", " A")
+    Path("rows.jsonl").write_text('{"instruction": "a hidden goal"}')
+    Path("mine.py").write_text("class Game:\n    def reset(self, instruction): ...")
+    job = load("rloo.yaml", "data.train=rows.jsonl", "environment=mine.py:Game")
+    assert job.read_split("train")[0]["prompt"] == [says("user", "")]
 
 
 def test_a_containers_image_is_an_ordinary_column():

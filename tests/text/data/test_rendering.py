@@ -262,13 +262,21 @@ def test_every_part_of_a_chat_is_written_once_and_in_order_or_the_row_is_refused
     for _ in range(12):
         chat, words = random_chat(draw)
         try:
-            found = re.findall(r"Word\d+x", template.render(ROW, chat))
+            asked = template.render(ROW, [*chat, user("?")])  # some write the system prompt only then
+            found = re.findall(r"Word\d+x", asked)
         except InputError as error:
             assert str(error).startswith("rows.jsonl:1: the chat template of the-model")
             continue
         may_move = words[:1] * (chat[0]["role"] == "system")
         assert sorted(found) == sorted(words)
         assert [each for each in found if each not in may_move] == words[len(may_move) :]
+
+
+def test_a_template_may_write_the_system_prompt_only_before_the_answer_that_is_asked_for():
+    template = TEMPLATES["mistral"].replace("loop.first and system", "loop.last and system")
+    renderer = renderer_of(byte_level(template))
+    sequences = renderer.encode_answers(Row({"system": "Be brief."}, ""), CHAT)
+    assert ["Be brief." in renderer.tokenizer.decode(parts[0]) for parts in sequences] == [True, True]
 
 
 def called(*arguments):

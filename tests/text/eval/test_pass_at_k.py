@@ -7,8 +7,9 @@ from itertools import combinations
 import pytest
 from more_itertools import chunked
 
-from tests.support.running import build, load
+from tests.support.running import build, load, rlk_here, train
 from trainer.errors import InputError
+from trainer.runs.lock import Lock
 from trainer.text.eval.pass_at_k import pass_at_k, pass_metrics
 
 
@@ -48,9 +49,17 @@ def test_an_evaluation_reports_it_for_the_named_reward_in_any_batch(project):
 def test_of_several_rewards_the_job_must_say_which_one_passes_a_completion(project):
     several, one = (f"rewards=[length, {{type: regex, pattern: a, weight: {each}}}]" for each in (1, 0))
     with pytest.raises(InputError, match="name the one of length, regex that means 'correct'"):
-        load("rloo.yaml", several, "evaluation.samples=2")
-    assert not load("rloo.yaml", several, "evaluation={samples: 2, pass_reward: null}").evaluation.pass_reward
-    assert load("rloo.yaml", one, "evaluation.samples=2").evaluation.named_pass_reward is None
+        load("rloo.yaml", several, "evaluation.samples=2").read_data()
+    assert load("rloo.yaml", several, "evaluation={samples: 2, pass_reward: null}").read_data()
+    assert load("rloo.yaml", one, "evaluation.samples=2").read_data()
+
+
+def test_a_run_that_passed_by_the_sum_when_that_was_the_default_resumes_by_its_own_command(project):
+    settings = ["rewards=[length, {type: regex, pattern: a}]", "evaluation.samples=2", "train.steps=2"]
+    run = train("rloo.yaml", "run", *settings, "evaluation.pass_reward=null", stop_after=1)
+    done = rlk_here("run", "rloo.yaml", "--out=run", *(f"--set={each}" for each in settings))
+    assert "resuming from checkpoint" in done.stdout and "finished 2 steps" in done.stdout
+    assert Lock.read(run.lock).job["evaluation"]["pass_reward"] is None
 
 
 @pytest.mark.parametrize(

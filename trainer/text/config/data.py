@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -72,11 +73,11 @@ class DataSettings(Section):
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
 
-    def read(self, split: str, text_column: str) -> Sequence[Row]:
+    def read(self, split: str, text_column: str, *, has_environment: bool = False) -> Sequence[Row]:
         """Read a split's rows. If `val` is a share, those rows are held out of `train`."""
         numeric = ["reward", *filter(None, [self.weighted_by])]
         rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
-        rows = mapped(rows, in_our_layout)
+        rows = mapped(rows, partial(in_our_layout, has_environment=has_environment))
         rows = mapped(rows, as_a_users_turn) if self.chat else rows
         if split == "train":
             self._tell_of_shared_files()
@@ -89,13 +90,13 @@ class DataSettings(Section):
             rows = picked(rows, [n for n in range(len(rows)) if (n in held_out) == (split == "val")])
         return rows if split == "train" else list(rows)
 
-    def inputs(self, file: Path) -> list[Row]:
+    def inputs(self, file: Path, *, has_environment: bool = False) -> list[Row]:
         """Read a file to predict from. It may have the job's names for its columns, or rlk's own."""
         found = []
-        for row in read_rows(file, {}, "prompt", encoding=self.encoding):
+        for row in read_rows(file, {}, "prompt"):
             spellings = {ours: row.spelling_of(theirs) for ours, theirs in self.columns.items()}
             row |= {ours: row[theirs] for ours, theirs in spellings.items() if theirs}
-            found.append(row := in_our_layout(row))
+            found.append(row := in_our_layout(row, has_environment=has_environment))
             if row.get("prompt") is None and isinstance(row.get("messages"), list):
                 row["prompt"] = row["messages"][:-1]  # the last is the answer
         return found

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from trainer.errors import suggest
+from trainer.errors import InputError, suggest
 from trainer.spec.fields import (
     Count,
     Fraction,
@@ -57,13 +57,13 @@ class EvaluationSettings(Section):
         return None if self.pass_reward == "auto" else self.pass_reward
 
     def check_pass_reward(self, weights: Mapping[str, float]) -> None:
-        """Raise `ValueError` unless it is clear which of the rewards with these weights means "correct"."""
+        """Raise `InputError` unless it is clear which of the rewards with these weights means "correct"."""
         if (name := self.named_pass_reward) and name not in weights:
-            raise ValueError(
+            raise InputError(
                 f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, weights)}"
             )
         if self.pass_reward == "auto" and len(counted := [each for each in weights if weights[each]]) > 1:
-            raise ValueError(
+            raise InputError(
                 f"evaluation.pass_reward: name the one of {', '.join(counted)} that means 'correct', or give "
                 "null for their sum. By the sum, a reward for the format alone can pass a wrong answer"
             )

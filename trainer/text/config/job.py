@@ -9,7 +9,7 @@ from pydantic import ValidationInfo, field_validator, model_validator
 from trainer.data.indexed import mapped
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.errors import require
+from trainer.errors import require, suggest
 from trainer.rewards.settings import RewardSettings, ScoreSettings, by_unique_names
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
@@ -191,9 +191,9 @@ class TextJob(Job):
             return self
         if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
-        self.evaluation.check_pass_reward(
-            {name: each.weight for name, each in by_unique_names(self.rewards).items()}
-        )
+        names = by_unique_names(self.rewards)
+        if (name := self.evaluation.named_pass_reward) and name not in names:
+            raise ValueError(f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, names)}")
         return self
 
     @model_validator(mode="after")
@@ -255,7 +255,7 @@ class TextJob(Job):
         if split == "train" and self.data.train is None:
             rows: Sequence[Row] = [Row({}, f"task {n + 1}") for n in range(self.train.batch_size)]
         else:
-            rows = self.data.read(split, "prompt")
+            rows = self.data.read(split, "prompt", has_environment=bool(self.uses_tools and self.environment))
         rows = mapped(rows, self.for_tools) if self.uses_tools else rows
         check_prompts(rows)
         return self.check_scorable(split, rows)
@@ -267,6 +267,9 @@ class TextJob(Job):
 
     def check_scorable(self, split: str, rows: Sequence[Row]) -> Sequence[Row]:
         """Return the rows, or raise if one lacks what a reward, a metric or `data.weighted_by` needs."""
+        if split != "train" and self.evaluation.samples > 1 and not self.evaluation.named_pass_reward:
+            named = by_unique_names(self.rewards)
+            self.evaluation.check_pass_reward({name: each.weight for name, each in named.items()})
         scores = self.rewards if split == "train" else [*self.rewards, *self.metrics]
         demanding = [score for score in scores if score.reads_columns()]
         for row in rows if demanding else ():  # a pass over an indexed file takes a while

@@ -8,7 +8,7 @@ import json
 import mimetypes
 from typing import Any
 
-from more_itertools import always_iterable
+from more_itertools import always_iterable, longest_common_prefix
 
 from trainer.data.records import checked
 from trainer.data.rows import Row
@@ -28,11 +28,15 @@ _ROLES = {
 }
 _CALLERS = ("function_call", "tool_call")  # speakers whose text is a call as JSON
 _WEIGHTS = ("weight", "loss", "loss_scale", "train", "training")
+_ANSWERS = {"references", "completion", "response", "output", "text"}
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
-def in_our_layout(row: Row) -> Row:
-    """Return a row with rlk's columns and roles, or raise if it holds something that would be lost."""
+def in_our_layout(row: Row, *, has_environment: bool = False) -> Row:
+    """Return a row with rlk's columns and roles, or raise if it holds something that would be lost.
+
+    An environment's `reset` decides what the model reads of a row, so no prompt is made up for it.
+    """
     row = Row(row, row.where)
     _refuse_media(row)
     if row.get("messages") is None and _are_messages(row.get("conversations")):  # ShareGPT
@@ -42,25 +46,30 @@ def in_our_layout(row: Row) -> Row:
             is_list = isinstance(row[column], list)
             read = _messages(row, column, row[column] if is_list else [row[column]])
             row[column] = read if is_list else read[0]
-    if all(row.get(column) is None for column in ("prompt", "messages", "text")):
+    if not has_environment and all(row.get(column) is None for column in ("prompt", "messages", "text")):
         row |= _of_an_instruction(row)
     if _are_messages(messages := row.get("messages")) and isinstance(messages, list):
         if row.get("rejected_response") is not None and row.get("rejected") is None:  # ms-swift
             row |= {"prompt": messages[:-1], "chosen": messages[-1:], "rejected": row["rejected_response"]}
-        elif row.get("prompt") is None and messages[-1]["role"] != "assistant":
+        elif not has_environment and row.get("prompt") is None and messages[-1]["role"] != "assistant":
             row["prompt"] = messages
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
-    if isinstance(truth, str | int | float | list) and not {"references", "completion"} & row.keys():  # verl
+    has_answer = (
+        isinstance(messages, list) and _are_messages(messages) and messages[-1]["role"] == "assistant"
+    )
+    if isinstance(truth, str | int | float | list) and not (has_answer or _ANSWERS & row.keys()):  # verl
         row["references"] = truth
     return row
 
 
 def _of_an_instruction(row: Row) -> dict[str, Any]:
-    """Return the columns for Alpaca's `instruction`, `input` and `output`, or ms-swift's `query`."""
+    """Return the columns for Alpaca's or Dolly's `instruction`, or ms-swift's `query`, and its answer."""
     is_alpaca = isinstance(row.get("instruction"), str)
     if not (is_alpaca or (isinstance(row.get("query"), str) and row.get("response") is not None)):
         return {}
-    question = [row["instruction"], row.get("input")] if is_alpaca else [row["query"]]
+    question = [row["instruction" if is_alpaca else "query"], row.get("input"), row.get("context")]
+    if _hold_their_question(row, str(question[0])):
+        return {}
     history = row.get("history") or []
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in always_iterable(history)):
         raise row.error(f"'history' is {history!r:.60}; it must be a list of [question, answer]")
@@ -69,10 +78,18 @@ def _of_an_instruction(row: Row) -> dict[str, Any]:
         "prompt": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     }
     answer = row.get("output", row.get("response"))
-    if row.get("rejected_response") is not None:
-        return found | {"chosen": answer, "rejected": row["rejected_response"]}
+    if row.get("rejected_response") is not None and row.get("rejected") is None:
+        return found | {"chosen": row.get("chosen_response", answer), "rejected": row["rejected_response"]}
     has_one = answer is None or {"completion", "references"} & row.keys()
     return found if has_one else found | {"completion": answer}
+
+
+def _hold_their_question(row: Row, question: str) -> bool:
+    """Say whether a pair's answers are whole chats, or whole transcripts that begin alike."""
+    chosen, rejected = row.get("chosen"), row.get("rejected")
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        return question.strip() in "".join(longest_common_prefix([chosen, rejected]))
+    return isinstance(chosen, list) and _are_messages(chosen) and chosen[0]["role"] != "assistant"
 
 
 def _are_messages(value: object) -> bool:

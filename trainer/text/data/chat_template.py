@@ -130,8 +130,8 @@ class ChatTemplate:
         """Raise unless the template writes each part of a chat of this shape once, and in its order."""
         marked, parts = markers.marked(chat)
         for part, fault in markers.faults(parts, self._written(row, marked, variables)):
-            if part.may_be_dropped:
-                self._notice(row, "leaves out the `content` beside the calls of an earlier answer")
+            if part.if_dropped and fault == "leaves out":
+                self._notice(row, part.if_dropped)
             else:
                 raise row.error(f"{self.title} {fault} {part.name}; {part.remedy}")
 

@@ -18,7 +18,7 @@ class Part(NamedTuple):
     name: str
     remedy: str
     may_move: bool = False
-    may_be_dropped: bool = False
+    if_dropped: str | None = None  # what to tell the user, if a template may leave it out by design
 
 
 def shape_of(chat: Sequence[Message]) -> Hashable:
@@ -37,9 +37,12 @@ def marked(chat: Sequence[Message]) -> tuple[list[Message], list[Part]]:
             is_usual = role in ("system", "user", "assistant", "tool")
             remedy = _OTHER_TEMPLATE if is_usual else "name its role system, user, assistant or tool"
             # A template may put the system prompt into the last question, or a text after its calls.
-            # gpt-oss takes the text beside a call for reasoning, which it drops from earlier answers.
-            is_earlier = bool(calls) and number < len(chat)
-            parts.append(Part(own["content"], where, remedy, role == "system" or bool(calls), is_earlier))
+            notice = None
+            if calls and number < len(chat):  # gpt-oss takes it for reasoning
+                notice = "leaves out the `content` beside the calls of an earlier answer"
+            elif role == "system" and chat[-1]["role"] != "user":  # as Mistral's do
+                notice = "writes the system prompt only while a user's message is the last"
+            parts.append(Part(own["content"], where, remedy, role == "system" or bool(calls), notice))
         own["tool_calls"] = []
         for place, call in enumerate(calls, 1):
             marker = f"Qx{len(parts)}xQ"

@@ -8,7 +8,7 @@ from more_itertools import chunked
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, StepOutput
-from trainer.errors import InputError
+from trainer.rewards.settings import by_unique_names
 from trainer.rewards.weighted import mean
 from trainer.runs.records import Record
 from trainer.text.config.job import TextJob
@@ -130,11 +130,13 @@ class Evaluator:
         settings = self._job.evaluation
         if settings.samples == 1:
             return {}
-        try:  # an environment's reward is not known until its class is imported
-            settings.check_pass_reward(drawn[0].scored.weights)
-        except ValueError as error:
-            raise InputError(str(error)) from None
-        name = settings.named_pass_reward
+        name, first, own = settings.named_pass_reward, drawn[0].scored, by_unique_names(self._job.rewards)
+        # An environment's reward is not known until its class is imported, and only one scores each row.
+        weights = {
+            key: weight * (key in own or first.parts[key] is not None)
+            for key, weight in first.weights.items()
+        }
+        settings.check_pass_reward(weights)
         rewards = (each.scored.parts[name] if name else each.reward for each in drawn)
         passes = (reward is not None and reward >= settings.pass_threshold for reward in rewards)
         return pass_metrics([sum(row) for row in chunked(passes, settings.samples)], settings.samples)

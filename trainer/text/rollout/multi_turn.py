@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, nullcontext
 from functools import cache
@@ -76,7 +76,9 @@ class ToolRollout(Rollout):
                             conversations += self._reset(
                                 group, examples[number], number, (*key, first + number), params, loop
                             )
-                        playing = _Playing(conversations[begun:], envs[begun:], loop)
+                        playing = _Playing(
+                            conversations[begun:], envs[begun:], loop, self._context.stop_requested
+                        )
                         self._take_turns(generator, params, playing, (first + share[0]) * group_size)
             finally:
                 generator.release()
@@ -210,12 +212,19 @@ class _Playing:
     """The rollouts that are being played, each with its `Env`, by their numbers."""
 
     def __init__(
-        self, conversations: Sequence[Conversation], envs: Sequence[Env], loop: BackgroundLoop
+        self,
+        conversations: Sequence[Conversation],
+        envs: Sequence[Env],
+        loop: BackgroundLoop,
+        should_stop: Callable[[], bool],
     ) -> None:
-        self.conversations, self._envs, self._loop = conversations, envs, loop
+        self.conversations, self._envs, self._loop, self._should_stop = conversations, envs, loop, should_stop
 
     def call_tools(self, number: int, completion: Completion) -> Future[Answered] | None:
         """Give a rollout its new turn and start its calls, or return None if the rollout has ended."""
         own = self.conversations[number]
         calls, seed = own.add_turn(completion), randomness.seed_for(own.seed, "calls", own.turns)
-        return self._envs[number].step(calls, own.turns, seed, self._loop) if calls else None
+        # Sync tools may run here one after another for minutes, and asking also shows that the rank is alive.
+        if not calls or self._should_stop():
+            return None
+        return self._envs[number].step(calls, own.turns, seed, self._loop)
