@@ -125,7 +125,7 @@ def test_a_checkpoint_moves_between_sharded_and_whole(runs, name):
 
 def test_sharding_counts_as_another_machine_and_not_as_another_job(runs):
     comparison = compare(*(Lock.read(runs("rloo", name).lock) for name in ("whole", "unbroken")))
-    assert "train.sharding" in [change.name for change in comparison.environment]
+    assert "settings.train.sharding" in [change.name for change in comparison.environment]
     assert not comparison.settings and comparison.drift is None
 
 
