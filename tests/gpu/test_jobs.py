@@ -171,7 +171,11 @@ def test_every_method_stops_resumes_and_exports_with_the_plain_kernels(project, 
 
 @pytest.mark.parametrize(
     "setting",
-    ["model.lora.r=2", "rewards=[{type: classifier, model: models/classifier}]", "model.name=models/mixture"],
+    [
+        "model.lora.r=2",
+        "rewards=[{type: classifier, model: models/classifier, label: GOOD}]",
+        "model.name=models/mixture",
+    ],
 )
 def test_adapters_a_reward_model_and_experts(qwen, setting):
     tiny.save(tiny.model("mixtral", num_local_experts=4), Path("models/mixture"))
