@@ -130,7 +130,8 @@ class Loop:
             self._save(wait=True)
             raise
         except (RewardError, InputError, PeerFailedError) as error:
-            # Rows are read and scored before a step's first update, so the weights are the last step's.
+            if isinstance(error, InputError) and "update_seconds" in self._context.phase_seconds:
+                raise  # the weights are no longer the last step's
             if not isinstance(error, PeerFailedError):
                 self._context.ranks.announce_failure()
             if self.step > self._first_step:

@@ -72,7 +72,7 @@ def encoding_setting() -> Any:
     """Declare `data.encoding`, which every method that reads text files has."""
     return setting(
         None,
-        "The encoding of the text files, such as `cp1250`; null guesses it for a file that is not UTF-8.",
+        "The encoding of the text files, such as `cp1250`; null is UTF-8, or else Windows-1252.",
     )
 
 
