@@ -230,6 +230,15 @@ def test_a_claim_that_is_too_small(volume, capacity, driver, outcome):
     assert len(said) == (outcome == "warned")
 
 
+def test_a_claim_that_is_not_yet_bound_has_what_it_requests_unless_it_names_its_volume():
+    plan, found = plan_a_submit(*GRPO, "cluster.volume.claim=runs"), claim("runs", "ReadWriteMany", "Pending")
+    found["spec"]["resources"] = {"requests": {"storage": "1Gi"}}
+    with pytest.raises(InputError, match="has 1 GiB"):
+        storage.check_room(plan, found, sizes(*GRPO), pytest.fail)
+    found["spec"]["volumeName"] = "large"
+    storage.check_room(plan, found, sizes(*GRPO), pytest.fail)
+
+
 @pytest.mark.parametrize(
     ("job", "rows", "gpus", "expected"),
     [

@@ -66,9 +66,11 @@ def check_room(plan: RunPlan, claim: Manifest | None, sizes: JobSizes, say: Say)
     volume, name = plan.settings.volume, claim_of(plan.name, plan.settings)
     known = [] if volume.size == "auto" or (claim and not volume.claim) else [volume.size]
     if claim:
-        bound = claim.get("status", {}).get("capacity") or claim["spec"].get("resources", {}).get(
-            "requests", {}
+        # A claim gets what it requests, unless it names a volume, whose size shows only once it is bound.
+        requests = (
+            {} if claim["spec"].get("volumeName") else claim["spec"].get("resources", {}).get("requests")
         )
+        bound = claim.get("status", {}).get("capacity") or requests or {}
         known += filter(None, [bound.get("storage")])
     room = max((float(parse_quantity(each)) / 2**30 for each in known), default=math.inf)
     if room >= sizes.disk_gib:
