@@ -187,7 +187,7 @@ class TextJob(Job):
 
     @model_validator(mode="after")
     def _a_sample_can_pass(self) -> Self:
-        if self.evaluation.samples == 1 or (self.uses_tools and self.environment):
+        if self.evaluation.samples == 1 or self.has_environment:
             return self
         if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
@@ -255,10 +255,15 @@ class TextJob(Job):
         if split == "train" and self.data.train is None:
             rows: Sequence[Row] = [Row({}, f"task {n + 1}") for n in range(self.train.batch_size)]
         else:
-            rows = self.data.read(split, "prompt", has_environment=bool(self.uses_tools and self.environment))
+            rows = self.data.read(split, "prompt", has_environment=self.has_environment)
         rows = mapped(rows, self.for_tools) if self.uses_tools else rows
         check_prompts(rows)
         return self.check_scorable(split, rows)
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether the job's rollouts are played in an environment."""
+        return bool(self.uses_tools and self.environment)
 
     def for_tools(self, row: Row) -> Row:
         """Return a row as a rollout with tools starts from it: a chat, in one of the environments."""

@@ -48,15 +48,14 @@ def in_our_layout(row: Row, *, has_environment: bool = False) -> Row:
             row[column] = read if is_list else read[0]
     if not has_environment and all(row.get(column) is None for column in ("prompt", "messages", "text")):
         row |= _of_an_instruction(row)
-    if _are_messages(messages := row.get("messages")) and isinstance(messages, list):
+    has_answer = False
+    if isinstance(messages := row.get("messages"), list) and _are_messages(messages):
+        has_answer = messages[-1]["role"] == "assistant"
         if row.get("rejected_response") is not None and row.get("rejected") is None:  # ms-swift
             row |= {"prompt": messages[:-1], "chosen": messages[-1:], "rejected": row["rejected_response"]}
-        elif not has_environment and row.get("prompt") is None and messages[-1]["role"] != "assistant":
+        elif not (has_environment or has_answer) and row.get("prompt") is None:
             row["prompt"] = messages
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
-    has_answer = (
-        isinstance(messages, list) and _are_messages(messages) and messages[-1]["role"] == "assistant"
-    )
     if isinstance(truth, str | int | float | list) and not (has_answer or _ANSWERS & row.keys()):  # verl
         row["references"] = truth
     return row

@@ -134,5 +134,5 @@ def _fault_of(message: Any) -> str | None:
 
 
 def _names_a_function(call: Any) -> bool:
-    function = isinstance(call, dict) and (call.get("function") or call)
+    function = isinstance(call, dict) and function_of(call)
     return isinstance(function, dict) and isinstance(function.get("name"), str)

@@ -120,8 +120,10 @@ class ChatTemplate:
             if key not in str(self._tokenizer.chat_template):
                 self._notice(row, f"does not read a message's `{key}`, so that is left out")
         text = self._written(row, chat, variables | options)
+        if not proves:
+            return text
         shape = markers.shape_of(chat), repr(row.get("chat_template_kwargs")), "tools" in variables, *options
-        if proves and shape not in self._proved:
+        if shape not in self._proved:
             self._prove(row, chat, variables | options)
             self._proved.add(shape)
         return text

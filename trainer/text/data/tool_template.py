@@ -183,9 +183,8 @@ class ToolTemplate:
         self, syntax: Syntax, ids: Sequence[int], text: str, before: Sequence[int], schemas: Schemas
     ) -> Message:
         reply = split_reasoning(text, self._renderer.tokenizer.decode(before[-CUE_TOKENS:]))
-        content, calls = syntax.read(
-            reply.rest, schemas
-        )  # a call that the model only thinks about is not made
+        # A call that the model only thinks about is not made.
+        content, calls = syntax.read(reply.rest, schemas)
         message: Message = {"role": "assistant", **reply.fields}
         if not self._splits_reasoning:
             message, content = {"role": "assistant"}, text.removesuffix(reply.rest) + content
