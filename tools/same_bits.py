@@ -48,10 +48,14 @@ from tests.support import exact, tiny
 from tests.support.running import rlk, train
 
 folder, (cases, variants, overrides, procs) = Path(sys.argv[1]), json.loads(sys.argv[2])
-os.chdir(exact.write_project(folder / "project", tiny.write_models(folder / "models")))
+if not (folder / "project").exists():
+    exact.write_project(folder / "project", tiny.write_models(folder / "models"))
+os.chdir(folder / "project")
 for case in cases or [*(job.stem for job in tiny.JOBS.glob("*.yaml")), *variants]:
     job, own = variants.get(case, (f"{case}.yaml", []))
     out, settings = folder / "there" / case, [*own, *overrides]
+    if out.exists():
+        continue
     ranks = max(procs, 2) if "train.sharding=fsdp" in settings else procs  # one rank shards nothing
     if ranks == 1:
         train(job, out, *settings)
@@ -62,12 +66,12 @@ for case in cases or [*(job.stem for job in tiny.JOBS.glob("*.yaml")), *variants
 
 def train_at(commit: str, folder: Path, cases: list[str], overrides: list[str], procs: int) -> list[Path]:
     tree = folder / "tree"
-    tree.mkdir()
+    tree.mkdir(parents=True, exist_ok=True)
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tree, check=True)
     command = [sys.executable, "-c", _TRAIN_THERE, folder, json.dumps([cases, VARIANTS, overrides, procs])]
     subprocess.run(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, check=True)
-    return sorted((folder / "there").iterdir())
+    return sorted(run for run in (folder / "there").iterdir() if run.name in cases or not cases)
 
 
 def difference(expected: RunDirectory, folder: Path) -> str | None:
@@ -102,9 +106,13 @@ def main() -> None:
     parser.add_argument(
         "--store", type=Path, help="write the commit's curves to this file, and compare nothing"
     )
+    parser.add_argument(
+        "--keep", type=Path, help="keep the commit's runs here, for a later call with the same settings"
+    )
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        runs = train_at(given.commit, Path(scratch), given.cases, given.overrides, given.procs)
+        folder = (given.keep or Path(scratch)).absolute()
+        runs = train_at(given.commit, folder, given.cases, given.overrides, given.procs)
         if given.store:
             return store_curves(runs, given.store)
         differing = 0
