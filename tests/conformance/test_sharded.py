@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from tests.support import released
 from tests.support.running import curve, load, train
 from trainer import inference
 from trainer.engine.checkpoint.state import read_part
@@ -61,8 +59,7 @@ def runs(request, tmp_path_factory, home):
             plan.append(
                 (rloo, folder / "bf16", [*settings, FSDP, "train.precision=bf16", "train.until=1"], None)
             )
-            plan.append((rloo, folder / "released", [*settings, FSDP, "method=old-rloo"], None))
-            three_ranks.train(plan, path=[released.write_copies(folder / "site")], preload=["peft"])
+            three_ranks.train(plan, preload=["peft"])
             train(rloo, folder / "from-sharded", *settings)
     return lambda *names: RunDirectory(folder.joinpath(*names))
 
@@ -74,19 +71,6 @@ def test_gradient_and_evaluation_are_those_of_one_whole_model(runs, case):
     assert_same_start(sharded, whole)
     norms = [curve(run, "train")[0]["grad_norm"] for run in (sharded, whole)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
-
-
-def test_the_released_rloo_trains_with_unequal_work(runs):
-    """Rank 0 has two groups and the others one, so they join its further passes through `Ranks.offer`."""
-    copy, whole = runs("released"), runs("rloo", "whole")
-    assert (copy.result()["status"], Lock.read(copy.lock).ranks) == ("succeeded", 3)
-    assert_same_gradient(copy, whole)
-    assert_same_start(copy, whole)
-    assert released.completions(copy) == released.completions(whole)
-    found, wanted = (load_file(run.export / "model.safetensors") for run in (copy, runs("rloo", "unbroken")))
-    assert {key: each.shape for key, each in found.items()} == {
-        key: each.shape for key, each in wanted.items()
-    }
 
 
 def test_bf16_gives_nearly_that_gradient(runs):

@@ -57,7 +57,6 @@ def evaluate(
     from trainer.launch import hub
     from trainer.launch.trained import Trained
     from trainer.runs.reporting.console import number
-    from trainer.spec.exports import traits_of
 
     if remote := Remote.find(folder, cluster, namespace, context, gpus):
         if gif:
@@ -69,7 +68,7 @@ def evaluate(
     trained = Trained.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
     if split not in trained.job.eval_splits():
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
-    traits = traits_of(trained.job)
+    traits = trained.job.export_traits()
     needs_start = traits.loading_needs_base or traits.scoring_needs_base
     unused = () if needs_start else ("model.",)
     hub.fetch(trained.job, quiet=as_json, skip=("first.", "data.", *unused))
@@ -111,7 +110,6 @@ def predict(
     from trainer.launch import hub
     from trainer.launch.trained import Trained
     from trainer.runs.reporting.console import printable
-    from trainer.spec.exports import traits_of
 
     if remote := Remote.find(folder, cluster, namespace, context, gpus):
         words = flags(edits=edits, set=overrides, json=as_json, step=step, stage=stage)
@@ -119,7 +117,7 @@ def predict(
         fresh = next(path for n in count(1) if not (path := out / f"{remote.name}-{n}").exists())
         return remote.run("predict", [*words, "--", *(prompts or ())], data, fresh, typed)
     trained = Trained.find(folder, overrides or [], stage=stage, step=step)
-    traits, view = traits_of(trained.job), "marked" if edits else "text"
+    traits, view = trained.job.export_traits(), "marked" if edits else "text"
     if edits and view not in traits.views:
         raise InputError("--edits is for a model that corrects text, which this run's does not")
     rows = _inputs(trained.job, prompts, data, keep_blank_lines=traits.line_for_line)

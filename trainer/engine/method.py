@@ -263,11 +263,7 @@ class Method(ABC):
 
     def total_steps(self, train: TrainSettings) -> int:
         """Return the run's length in steps: `train.steps`, or as many as `train.epochs` takes."""
-        return train.steps or math.ceil(self.epochs(train.epochs or 0) * self.train_rows / train.batch_size)
-
-    def epochs(self, asked: float) -> float:
-        """Return the passes over the training rows that `train.epochs` stands for."""
-        return asked
+        return train.steps or math.ceil((train.epochs or 0) * self.train_rows / train.batch_size)
 
     @abstractmethod
     def step(self, step: int) -> StepOutput:

@@ -90,8 +90,6 @@ class Optimizer:
         rank must call `start_sum` before its next collective call.
         """
         assert not (self._buckets and self._buckets.has_started), "a pass has followed the last one"
-        if self._context.shards:
-            self._context.shards.announce_backward()
         with self._buckets.overlapping(loss) if last and self._buckets else nullcontext():
             loss.backward()
         if self._integers:

@@ -71,8 +71,7 @@ class Session:
                 if self._ranks.from_first(folder.is_finished_and_whole):
                     continue
                 if index > 0:
-                    self._ranks.withdraw_offers()
-                    gc.collect()  # those, and cycles, hold the models of the stage before
+                    gc.collect()  # cycles hold the models of the stage before
                 if len(stages) > 1:
                     self._say(f"stage {index + 1} of {len(stages)}: {stage.method}")
                 with ExitStack() as cleanup:

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from trainer.errors import InputError
 from trainer.spec.cluster import ClusterSettings
-from trainer.spec.exports import ExportTraits, ReleasedQueries
+from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
     FileRef,
     ModelRef,
@@ -40,7 +40,7 @@ def _check_requirement(text: str) -> str:
     return text
 
 
-class Job(Section, ReleasedQueries):
+class Job(Section):
     """A method's own job class adds its data, its algorithm and its defaults to this."""
 
     # Settings that the user's choice gives to `first` too, where that has only a template's.

@@ -1,6 +1,5 @@
 """The sections that every method's job has."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -26,8 +25,6 @@ class ModelSettings(Section):
     """The model that a job starts from."""
 
     retired_keys: ClassVar[tuple[str, ...]] = ("lora",)
-    # Whether the name may be that of a diffusers pipeline, whose parts lie in subfolders.
-    may_be_pipeline: ClassVar[bool] = False
 
     name: ModelRef = setting(
         ..., "The model to start from: a hub id, a folder, or `run:RUN` for another run's export."
@@ -50,8 +47,6 @@ class ModelSettings(Section):
 
         `download` fetches one file of the repository by name, and returns where it is if it exists.
         """
-        if self.may_be_pipeline and (index := download("model_index.json")).is_file():
-            return [part for part in json.loads(index.read_bytes()) if not part.startswith("_")]
         return []
 
 

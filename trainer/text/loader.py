@@ -61,15 +61,14 @@ class ModelLoader:
         longest: int = 0,
         start: PretrainedSource | None = None,
         *,
-        lockstep: bool = True,
         trains: bool = True,
     ) -> None:
         """`longest` is the length of the method's own sequences, if it has any besides the data set's.
 
         `start` is the model that training started from, where that is not the data set's `source`.
-        `Execution` explains `lockstep`. Unless it `trains`, the plan is for one model that only generates.
+        Unless it `trains`, the plan is for one model that only generates.
         """
-        self._context, self.dataset, self._lockstep = context, dataset, lockstep
+        self._context, self.dataset = context, dataset
         self._start = start or dataset.source
         self.longest = max(longest, dataset.longest) or ANY_LENGTH
         config = dataset.source.config().to_dict()
@@ -251,7 +250,6 @@ class ModelLoader:
                 cuda_graphs=job.sampling.cuda_graphs is True,
                 shards=context.shards,
                 kernels=self._kernels.name if job.may_fuse else "torch",
-                lockstep=self._lockstep,
                 plain_kernels=self._kernels.plain,
             )
         return self._execution

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +19,6 @@ from trainer.text.generation.hooks import LogitsHook
 from trainer.text.learner import Learner
 from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
-from trainer.text.released.task import Task
 from trainer.text.rollout.exchange import gather_trajectories
 from trainer.text.rollout.health import HealthChecks
 from trainer.text.rollout.lag import Lag
@@ -188,8 +187,3 @@ class TextMethod(Method):
     @classmethod
     def open_export(cls, job: Any, context: Context, folder: Path, splits: Sequence[str]) -> Exported:
         return ExportedModel(job, context, folder, splits)
-
-    @cached_property
-    def task(self) -> Task:
-        """The same parts behind the interface of an earlier release."""
-        return Task.of_method(self)

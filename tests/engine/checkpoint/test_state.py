@@ -1,6 +1,6 @@
 import torch
 
-from trainer.engine.checkpoint.state import load_state, save_state
+from trainer.engine.checkpoint.state import load_state, write_share
 
 
 class Window:
@@ -18,7 +18,7 @@ class Window:
 
 def test_a_module_is_read_in_place_and_any_other_part_gets_new_tensors(tmp_path):
     saved = {"module": torch.nn.Linear(2, 2), "window": Window([1.0, 2.0])}
-    save_state({name: dict(part.state_dict()) for name, part in saved.items()}, 1, tmp_path)
+    write_share({name: dict(part.state_dict()) for name, part in saved.items()}, tmp_path)
     parts, given = {"module": torch.nn.Linear(2, 2), "window": Window([0.0, 0.0])}, {}
     parts["module"].register_load_state_dict_pre_hook(lambda module, state, *_: given.update(state))
     load_state(parts, tmp_path)

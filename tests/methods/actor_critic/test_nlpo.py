@@ -34,7 +34,7 @@ def test_top_p_of_1_is_ppo(project):
 
 @torch.no_grad()
 def masks_under(model, method, groups):
-    scores = method.task.distribution.scores(model.predict(groups).logits, Tokens.of(groups, "cpu").offsets)
+    scores = method.distribution.scores(model.predict(groups).logits, Tokens.of(groups, "cpu").offsets)
     return masking.plausible(scores.softmax(-1), 0.7, 3, always=[0, 1, 2, 5])
 
 
@@ -42,7 +42,7 @@ def masks_under(model, method, groups):
 def test_sampling_follows_the_new_weights_after_a_refresh_and_not_before(project, model):
     settings = (f"model.name=models/{model}", "train.batch_size=7", "optimizer.lr=1e-2")
     method = build("nlpo.yaml", *settings, "sampling.batch_size=4")
-    start, at_refresh = method.reference, method.task.load_policy()
+    start, at_refresh = method.reference, method.loader.load_policy()
     for step in range(1, 6):
         episodes = method.roll_out(step)
         groups = groups_of(episodes)
@@ -79,11 +79,11 @@ def test_four_steps_equal_two_a_restart_and_two_more(project):
 def test_evaluation_decodes_under_the_mask(project, decoding):
     method = build("nlpo.yaml", f"evaluation={decoding}")
     method.policy.module.lm_head.weight = torch.nn.Parameter(-method.policy.master.lm_head.weight)
-    examples, samples = method.task.examples["val"], method.evaluate("val").samples
+    examples, samples = method.dataset.examples["val"], method.evaluate("val").samples
     groups = [
         Group(each.ids, [sample["completion_ids"]]) for each, sample in zip(examples, samples, strict=True)
     ]
     assert (
         masks_under(method.mask_model, method, groups).gather(1, Tokens.of(groups, "cpu").ids[:, None]).all()
     )
-    assert samples != method.task.evaluate(method.policy, "val").samples
+    assert samples != method.evaluator.evaluate(method.policy, "val").samples

@@ -20,7 +20,9 @@ OWN = {
 
 @torch.no_grad()
 def chances(method):
-    return method.policy.predict([Group(method.task.examples["train"][0].ids, [[3]])]).logits[0].softmax(-1)
+    return (
+        method.policy.predict([Group(method.dataset.examples["train"][0].ids, [[3]])]).logits[0].softmax(-1)
+    )
 
 
 @pytest.mark.parametrize("name", ["ppo", "nlpo", "a2c"])

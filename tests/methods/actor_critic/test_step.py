@@ -71,7 +71,7 @@ def test_a2c_gradient_equals_a_token_by_token_derivation(project, monkeypatch, c
 
     def next_token(model, ids, offset):
         logits = model.master(torch.tensor([ids])).logits[0, -1] / 0.9
-        banned = torch.tensor(method.task.codec.stop_ids if offset < 2 else [], dtype=torch.long)
+        banned = torch.tensor(method.dataset.renderer.stop_ids if offset < 2 else [], dtype=torch.long)
         return torch.distributions.Categorical(logits=logits.index_fill(0, banned, -1e9))
 
     trunk, losses = (method.critic.trunk or method.policy).master.transformer, []

@@ -22,7 +22,7 @@ def test_fisher_product_is_the_hessian_of_the_kl(project, model):
     batch, vector = batch_of(method), torch.randn_like(method.flat.gradient)
     with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
         logits = method.policy.predict(batch.groups).logits
-    scores = method.task.distribution.scores(logits, batch.tokens.offsets)
+    scores = method.distribution.scores(logits, batch.tokens.offsets)
     scores, weights = scores.clamp(min=-1e4), list(method.policy.master.parameters())
     kl = maths.exact_kl(scores, scores.detach()).mean()
     slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, weights, create_graph=True)])

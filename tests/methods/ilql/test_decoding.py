@@ -38,7 +38,7 @@ def test_a_real_model_decodes_and_scores_as_transformers_does(project, name):
     overrides += ("data.max_length=null", "algorithm.awac_beta=0", "rewards=[]")
     hub.fetch(load("ilql.yaml", *overrides), quiet=True)
     method = with_opinions(build("ilql.yaml", *overrides))
-    model, tokenizer = method.policy.master, method.task.codec.tokenizer
+    model, tokenizer = method.policy.master, method.dataset.renderer.tokenizer
 
     expected, plain = [], GenerationConfig(max_new_tokens=6, do_sample=False)
     for prompt in prompts:
@@ -64,7 +64,7 @@ def test_tokens_are_the_best_by_probability_and_advantage(project, job, setting,
     hot = "sampling.temperature=20"  # so that the second best is drawn too
     method = with_opinions(build(f"{job}.yaml", hot, "evaluation.beta=[0, 4]", f"evaluation.{setting}"))
     guide, ranks = method.heads.guide, set()
-    for example, ids in zip(method.task.examples["val"], written(method, 4), strict=True):
+    for example, ids in zip(method.dataset.examples["val"], written(method, 4), strict=True):
         output = method.policy.predict([Group(example.ids, [ids])])
         states = guide.states(output.hidden)
         advantages = torch.stack([head(states) for head in guide.targets]).amin(0) - guide.v(states)

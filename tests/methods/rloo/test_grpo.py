@@ -14,9 +14,9 @@ from trainer.methods.rloo.settings import RlooSettings
 
 def gradient(*settings):
     method = build("rloo.yaml", "algorithm.kl_coef=0", *settings)
-    groups = method.task.roll_out(method.policy, 1, 3)
-    method.accumulate(groups)
-    return method.optimizer.gradient, [episode for group in groups for episode in group]
+    method.score(batch := method.sample(1, 3))
+    method.forward_backward(batch)
+    return method.optimizer.gradient, batch
 
 
 def test_advantages_by_hand():

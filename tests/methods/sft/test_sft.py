@@ -69,7 +69,7 @@ def test_loss_and_gradient_equal_those_of_transformers_one_example_at_a_time(pro
     rows = [{"prompt": "a b " * (n % 7 + 1), "completion": " c d e" * (n % 5 + 1)} for n in range(24)]
     settings = ("optimizer={name: sgd, lr: 1, max_grad_norm: null}", "train.batch_size=24")
     method = build("sft.yaml", on(*rows), f"model.name=models/{name}", *settings)
-    model, total, count = method.task.load_policy().master, 0, 0
+    model, total, count = method.loader.load_policy().master, 0, 0
     for target in method.targets:
         prompt, (answer,) = target.group.prompt, target.group.completions
         pair = (

@@ -14,11 +14,11 @@ from trainer.text.data.rendering import Renderer
 
 def test_rows_are_drawn_in_proportion_to_their_weights(project):
     (project / "weighted.csv").write_text("prompt,w\nd,0\na,1\nb,0\nc,3\ne,0\n")
-    task = build("rloo.yaml", "data={train: weighted.csv, weighted_by: w}", "train.batch_size=100").task
-    drawn = Counter(example.row["prompt"] for step in range(1, 41) for example in task.batch(step))
+    data = build("rloo.yaml", "data={train: weighted.csv, weighted_by: w}", "train.batch_size=100").dataset
+    drawn = Counter(example.row["prompt"] for step in range(1, 41) for example in data.batch(step))
     assert set(drawn) == {"a", "c"}
     assert drawn["c"] / 4000 == pytest.approx(0.75, abs=0.02)
-    assert task.batch(3) == task.batch(3) != task.batch(4)
+    assert data.batch(3) == data.batch(3) != data.batch(4)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_bad_weights(project, text, message):
 @pytest.mark.parametrize(("side", "kept"), [("left", [1, 6, 8]), ("right", [1, 13, 6])])
 def test_truncation_keeps_bos_and_is_counted(project, capsys, side, kept):
     method = build("rloo.yaml", f"data={{max_prompt_tokens: 3, truncation_side: {side}}}")
-    assert method.task.examples["val"][2].ids == kept  # of "h a c"
+    assert method.dataset.examples["val"][2].ids == kept  # of "h a c"
     assert f"train: cut 3 of 7 prompts to 3 tokens, on the {side}" in capsys.readouterr().out
     assert method.evaluate("val").metrics["prompts_truncated"] == 1 / 5
 

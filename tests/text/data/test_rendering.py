@@ -327,5 +327,5 @@ def test_a_prompt_far_beyond_the_context_is_refused_by_its_start(monkeypatch):
     monkeypatch.setattr(Renderer, "positions", 64)
     monkeypatch.setattr(renderer, "_bare", lambda text: sizes.append(len(text)) or [0] * len(text))
     with pytest.raises(InputError, match="a prompt of 3,000,000 characters exceeds the 64 positions"):
-        renderer.encode_prompts([Row({"prompt": "a" * 3_000_000}, "row")], 1)
+        renderer.refuse_if_far_too_long(Row({"prompt": "a" * 3_000_000}, "row"))
     assert sum(sizes) < 100_000

@@ -26,14 +26,14 @@ def written(method):
 def test_greedy_and_beams_find_what_transformers_finds(project, name, share, beams, least):
     evaluation = f"evaluation={{temperature: 0, beams: {beams}, max_new_tokens: 7, min_new_tokens: {least}}}"
     method = build("rloo.yaml", f"model.name=models/{name}", f"sampling.share_prefix={share}", evaluation)
-    model, stops = method.policy.master, method.task.codec.stop_ids
+    model, stops = method.policy.master, method.dataset.renderer.stop_ids
     # Makes stopping likely enough for beams to finish at different times.
     paged = method.loader.paged
     for each in (model, method.policy.module, *([paged.model.module] if paged else [])):
         each.lm_head.register_forward_hook(lambda _, __, logits: logits + (torch.arange(16) == 0) * 1.0)
     options = {"num_beams": beams, "max_new_tokens": 7, "min_new_tokens": least, "forced_eos_token_id": None}
     expected = []
-    for example in method.task.examples["val"]:
+    for example in method.dataset.examples["val"]:
         ids = torch.tensor([example.ids])
         found = model.generate(ids, attention_mask=torch.ones_like(ids), eos_token_id=stops, **options)
         expected.append(found[0, 1 if method.policy.is_seq2seq else ids.shape[1] :].tolist())
@@ -43,7 +43,7 @@ def test_greedy_and_beams_find_what_transformers_finds(project, name, share, bea
 def test_top_k_draws_among_the_likeliest_and_leaves_training_alone(project):
     method, plain = build("rloo.yaml", "evaluation={top_k: 2, temperature: 50}"), build("rloo.yaml")
     ranks = set()
-    for example, ids in zip(method.task.examples["val"], written(method), strict=True):
+    for example, ids in zip(method.dataset.examples["val"], written(method), strict=True):
         logits = method.policy.master(torch.tensor([example.ids + ids])).logits[0, len(example.ids) - 1 : -1]
         ranks |= {int((row > row[token]).sum()) for row, token in zip(logits, ids, strict=True)}
     assert ranks == {0, 1}

@@ -13,12 +13,8 @@ from trainer.errors import InputError
 from trainer.text.kernels.plain import draw
 
 
-def completions(method, siblings, step=1):
-    return [
-        episode.completion
-        for group in method.task.roll_out(method.policy, step, siblings)
-        for episode in group
-    ]
+def completions(method, group_size, step=1):
+    return [each.completion for each in method.sample(step, group_size)]
 
 
 def test_draws_follow_the_softmax_and_never_take_a_forbidden_token():
@@ -39,7 +35,7 @@ def test_the_models_generation_defaults_are_ignored_but_for_stop_ids(project):
     counts = Counter(completion.ids[0] for completion in completions(method, 5000))
     expected = method.policy.master(torch.tensor([[tiny.BOS, 6, 7]])).logits[0, -1].softmax(0)
     assert [counts[token] / 5000 for token in range(16)] == pytest.approx(expected.tolist(), abs=0.02)
-    assert method.task.codec.stop_ids == [tiny.EOS, tiny.END_OF_TURN, 15]
+    assert method.dataset.renderer.stop_ids == [tiny.EOS, tiny.END_OF_TURN, 15]
 
 
 def test_a_completion_ends_at_its_first_stop_token_or_is_marked_as_cut(project):
@@ -78,7 +74,7 @@ def test_a_method_can_have_the_greedy_completions_of_its_steps_prompts(project):
 def test_plain_and_chat_prompts_each_begin_with_one_bos(project):
     Path("chat.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "a b"}]}))
     Path("plain.txt").write_text("a b")
-    examples = build("rloo.yaml", "data={train: chat.jsonl, val: plain.txt}").task.examples
+    examples = build("rloo.yaml", "data={train: chat.jsonl, val: plain.txt}").dataset.examples
     assert [tiny.WORDS[i] for i in examples["train"][0].ids] == [
         "<bos>",
         "<user>",

@@ -355,8 +355,3 @@ def test_a_calls_time_starts_when_the_coroutines_before_it_have_let_it_begin(mon
         started = [loop.start(blocks(number), 0) for number in range(4)]
         wait_until(lambda: now[0] >= 80, pause=0.001)
         assert [loop.result(each, 60) for each in reversed(started)] == [3, 2, 1, 0]
-
-
-def test_the_earlier_interface_refuses_tools():
-    with pytest.raises(InputError, match="rollouts of one turn"):
-        (method := scripted([])).task.roll_out(method.policy, 1, 1)

@@ -167,12 +167,6 @@ def latest_event(api: Api, about: Manifest) -> str | None:
     )
 
 
-def node_with(api: Api, claim: str) -> str | None:
-    """Return the name of a cluster node on which a running rlk pod mounts the claim, if any does."""
-    pod = mounting(api, claim)
-    return str(pod["spec"]["nodeName"]) if pod else None
-
-
 def mounting(api: Api, claim: str) -> Manifest | None:
     """Return a running rlk pod on a live node that mounts the claim, if there is one."""
     for pod in api.find("Pod", "app.kubernetes.io/name=rlk", "status.phase=Running"):

@@ -19,7 +19,6 @@ from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import first_row, is_sharded, local, shard_count
 from trainer.engine.method import Stateful
 from trainer.errors import InputError
-from trainer.runs import checkpoints
 
 # By part, and then by key: a whole tensor, or some of its rows.
 State = dict[str, dict[str, Tensor | Rows]]
@@ -66,11 +65,6 @@ def write_share(state: State, folder: Path, rank: int = 0, world_size: int = 1) 
     """Write a rank's file for each part, and return their checksums by name."""
     ending = f"-{rank:05d}-of-{world_size:05d}.safetensors" if world_size > 1 else ".safetensors"
     return {name + ending: tensor_files.write(each, folder / (name + ending)) for name, each in state.items()}
-
-
-def save_state(state: State, step: int, folder: Path) -> None:
-    """Write a whole state into `folder`, and then the manifest of its files' hashes."""
-    checkpoints.seal(folder, step, write_share(state, folder))
 
 
 def read_part(folder: Path, name: str) -> dict[str, Tensor]:

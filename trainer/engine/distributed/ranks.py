@@ -6,10 +6,9 @@ Every rank must make the same calls in the same order, also a rank with no rows 
 import copy
 import os
 import pickle
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,8 +48,6 @@ class Ranks:
         self.device = device
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.on_progress = on_progress
-        self._offers: list[Callable[..., object]] = []
-        self._is_helping = False
         # Flags and Python objects travel between CPUs, so that they never wait for a GPU's queue.
         self._cpu_group: Any = None
         if self.size > 1 and device.type == "cuda":
@@ -103,7 +100,6 @@ class Ranks:
     def for_another_thread(self) -> "Ranks":
         """Return the same ranks with a group of their own, whose exchanges may run beside these."""
         other = copy.copy(self)
-        other._offers = []
         if self.size > 1:
             with _peers():
                 other._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
@@ -120,51 +116,19 @@ class Ranks:
         start = self.rank * size + min(self.rank, extra)
         return items[start : start + size + (self.rank < extra)]
 
-    def offer(self, joining_in: Callable[..., object]) -> Callable[..., None]:
-        """For collective work that only some ranks come to. All ranks make the same offers, in order.
-
-        A rank calls the function returned before each piece of that work. The ranks that wait in any other
-        collective then call `joining_in` with the same arguments, and go back to waiting.
-        """
-        self._offers.append(joining_in)
-        return partial(self._announce, len(self._offers) - 1)
-
-    def withdraw_offers(self) -> None:
-        self._offers.clear()
-
-    def _announce(self, *work: Hashable) -> None:
-        if not self._is_helping:
-            self._agree(work)
-
-    def _help_the_others(self) -> None:
-        while self._offers and (work := self._agree(None)):
-            self._is_helping = True
-            self._offers[work[0]](*work[1:])
-            self._is_helping = False
-
-    def _agree(self, work: Any) -> Any:
-        announced = set(self._exchange(work)) - {None}
-        assert len(announced) <= 1, f"the ranks are out of step: {announced}"
-        return next(iter(announced), None)
-
     def gather(self, value: T) -> list[T]:
         """Return every rank's small, picklable `value`, in the order of the ranks."""
-        self._help_the_others()
-        return self._exchange(value)
-
-    def gather_tensors(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-        """Return every rank's CPU tensors, in the order of the ranks. Their names and shapes may differ."""
-        self._help_the_others()
-        if self.size == 1:
-            return [dict(tensors)]
-        content = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
-        return [safetensors.torch.load(each) for each in self._exchange_bytes(content)]
-
-    def _exchange(self, value: T) -> list[T]:
         if self.size == 1:
             self.on_progress()
             return [value]
         return [pickle.loads(each) for each in self._exchange_bytes(pickle.dumps(value))]
+
+    def gather_tensors(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+        """Return every rank's CPU tensors, in the order of the ranks. Their names and shapes may differ."""
+        if self.size == 1:
+            return [dict(tensors)]
+        content = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
+        return [safetensors.torch.load(each) for each in self._exchange_bytes(content)]
 
     def _exchange_bytes(self, content: bytes | None) -> list[bytes]:
         """Return every rank's bytes. None announces a failure, at which the other ranks raise."""

@@ -1,12 +1,8 @@
-"""FSDP2, for ranks with unequal work.
-
-Every pass through a sharded model needs every rank. A rank announces each of its passes, and those that have
-run out of rows join in with an idle pass, whose gradient is zero.
-"""
+"""Shard models with FSDP2, and move between a sharded tensor and the whole one."""
 
 import ctypes
 import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,8 +40,6 @@ class Shards:
         if ranks.device.type == "cpu":
             _return_large_blocks()
         self.whole_copies: dict[object, nn.Module] = {}  # of the models that have decoded since the last pass
-        self._idle_outputs: list[Tensor] = []
-        self._announce_backward: Callable[[], None] | None = None
 
     def shard(
         self, module: nn.Module, dtype: torch.dtype | None = None, *, stays_gathered: bool = False
@@ -64,29 +58,6 @@ class Shards:
             module.register_forward_pre_hook(
                 partial(_divert_gradients, {name: module.get_parameter(name) for name in own})
             )
-
-    def passes(self, idle_pass: Callable[[], Tensor]) -> Callable[[], None]:
-        """What to call before each pass through a model. `idle_pass` returns a sum of all its outputs."""
-
-        def join(with_gradients: bool) -> None:
-            with torch.set_grad_enabled(with_gradients):
-                output = 0 * idle_pass()
-            if output.requires_grad:
-                self._idle_outputs.append(output)
-
-        self._announce_backward = self._announce_backward or self.ranks.offer(self._idle_backward)
-        announce = self.ranks.offer(join)
-        return lambda: announce(torch.is_grad_enabled())
-
-    def announce_backward(self) -> None:
-        """Let waiting ranks join a backward pass. It does nothing unless a model uses `passes`."""
-        if self._announce_backward:
-            self._announce_backward()
-
-    def _idle_backward(self) -> None:
-        outputs, self._idle_outputs = self._idle_outputs, []
-        if outputs:
-            torch.autograd.backward(outputs)
 
 
 def _divert_gradients(masters: Mapping[str, Tensor], module: nn.Module, inputs: object) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from more_itertools import sliced
@@ -15,14 +14,9 @@ from trainer.text.models.distribution import Tokens
 from trainer.text.types import Group, Trajectory
 
 
-def as_trajectories(episodes: Iterable[Any]) -> list[Trajectory]:
-    """Return trajectories as they are, and the `Episode`s of a `Task` as trajectories."""
-    return [each if isinstance(each, Trajectory) else each.trajectory(n) for n, each in enumerate(episodes)]
-
-
-def groups_of(episodes: Iterable[Any]) -> list[Group]:
+def groups_of(episodes: Iterable[Trajectory]) -> list[Group]:
     """Return each trajectory as a group of its own, which is what a model reads."""
-    return [Group.of([each]) for each in as_trajectories(episodes)]
+    return [Group.of([each]) for each in episodes]
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,7 @@ class Experience:
 
     def select(self, numbers: Sequence[int]) -> "Experience":
         """Return the trajectories with these numbers, with their tokens' columns."""
-        lengths = [episode.action_count for episode in as_trajectories(self.episodes)]
+        lengths = [episode.action_count for episode in self.episodes]
 
         def of(column: Tensor) -> Tensor:
             by_episode = column.split(lengths)

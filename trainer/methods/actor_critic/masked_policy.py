@@ -7,9 +7,8 @@ from torch import Tensor
 
 from trainer.methods.actor_critic import masking
 from trainer.methods.actor_critic.settings import MaskSettings
-from trainer.text.generation.hooks import HookedDecoder
 from trainer.text.loader import SupportsLoading
-from trainer.text.models.decoders.plain import Decoder, DecoderOutput
+from trainer.text.models.decoders.plain import DecoderOutput
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.types import Group
@@ -31,7 +30,6 @@ class MaskedPolicy:
         renderer = task.dataset.renderer
         self._special = sorted({*renderer.tokenizer.all_special_ids, *renderer.stop_ids})
         self._record = record
-        self.masks: list[list[Tensor]] = []  # of each sequence that `decoder` has served
 
     def process_logits(
         self, outputs: Sequence[DecoderOutput], previous: Tensor, offset: int
@@ -51,11 +49,3 @@ class MaskedPolicy:
     def predict(self, groups: Sequence[Group]) -> ModelOutput:
         """Return the policy's output with no mask, as the KL penalty and perplexity need it."""
         return self.models[0].predict(groups)
-
-    def decoder(
-        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
-    ) -> Decoder:
-        """Return a masked decoder, for use without a generator."""
-        decoder = HookedDecoder(self, prompts, siblings, width, new_tokens)
-        self.masks += decoder.masks * self._record
-        return decoder

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from trainer.engine.method import Context, StepOutput
 from trainer.methods.actor_critic import maths
 from trainer.methods.actor_critic.critic import Critic
-from trainer.methods.actor_critic.experience import Experience, as_trajectories, groups_of
+from trainer.methods.actor_critic.experience import Experience, groups_of
 from trainer.methods.actor_critic.settings import ActorCriticJob
 from trainer.rewards.weighted import mean
 from trainer.rl.advantages import gae, standardised
@@ -118,9 +117,8 @@ class ActorCritic(TextMethod):
         return self.restricted(prediction, episodes).reduce(both)
 
     @torch.no_grad()
-    def observe(self, own: Sequence[Any]) -> tuple[list[Trajectory], Tensor]:
+    def observe(self, trajectories: list[Trajectory]) -> tuple[list[Trajectory], Tensor]:
         """Return the trajectories, and [4, N] their tokens' log-probability, value, k_t and entropy."""
-        trajectories = as_trajectories(own)
         found = self.learner.run(trajectories, self._observe, "score").per_token
         columns = [torch.cat([*map(Trajectory.at_actions, trajectories, rows)]) for rows in found.values()]
         return trajectories, torch.stack(columns).to(self.context.device)
@@ -183,11 +181,6 @@ class ActorCritic(TextMethod):
             rollout.log_probs - _as_sampled(rollout.episodes).to(rollout.log_probs)
         )
         return rollout if weights is None else replace(rollout, advantages=weights * rollout.advantages)
-
-    def token_means(self, sums: Sequence[Mapping[str, float]], batch: Experience) -> dict[str, float]:
-        """Turn sums over each of this rank's micro-batches into means over all of `batch`."""
-        sums = self.context.ranks.concatenate(sums)
-        return {name: sum(part[name] for part in sums) / batch.token_count for name in sums[0]}
 
 
 def averaged(updates: Sequence[Mapping[str, float]]) -> Metrics:

@@ -40,10 +40,8 @@ def ppo_epochs(method: ActorCritic, experience: Experience, step: int) -> Metric
     """Update once for each minibatch of each epoch, until the policy has moved too far."""
     settings, key = method.job.algorithm, (method.job.seed, "minibatches", step)
     found, updates = [], 0
-    # A subclass's own `accumulate` may add further passes.
-    last = {"last": True} if type(method).accumulate is ActorCritic.accumulate else {}
     for minibatch in experience.minibatches(settings.epochs, settings.minibatches, *key):
-        found.append(method.accumulate(minibatch, **last))
+        found.append(method.accumulate(minibatch, last=True))
         if settings.early_stop_kl is not None and found[-1]["approx_kl"] > 1.5 * settings.early_stop_kl:
             method.optimizer.discard()
             break

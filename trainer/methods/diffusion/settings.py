@@ -1,3 +1,5 @@
+import json
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -108,8 +110,6 @@ class FlowJob(Job):
 
 
 class BackboneSettings(ModelSettings):
-    may_be_pipeline: ClassVar[bool] = True
-
     name: ModelRef | None = setting(  # type: ignore[assignment]
         None,
         "The frozen backbone: a Stable Diffusion 3 pipeline or a `flow` export. It may be null after "
@@ -118,6 +118,11 @@ class BackboneSettings(ModelSettings):
     loader: CodeRef | None = setting(
         None, "Your own function that makes a `Backbone` of the files in `name`, as `file.py:name`."
     )
+
+    def subfolders(self, download: Callable[[str], Path]) -> list[str]:
+        if (index := download("model_index.json")).is_file():  # a diffusers pipeline
+            return [part for part in json.loads(index.read_bytes()) if not part.startswith("_")]
+        return []
 
 
 class PromptData(Section):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from more_itertools import flatten
 
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, StepOutput
@@ -75,10 +74,6 @@ class TaggerMethod(Method):
         rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
         self.context.note("data", [self.sentences[row].record() for row in rows])
         return self.context.shares(list(enumerate(rows)))
-
-    def share_of(self, step: int) -> Sequence[tuple[int, int]]:
-        """Return all of this rank's places in a step, each with the number of its sentence."""
-        return list(flatten(self.shares_of(step)))
 
     def accumulate(self, mine: Sequence[Labelled], in_step: int, *, frozen: bool = False) -> None:
         """loss = -mean(weight * sum over words of log p(label)), over all ranks' `in_step` states."""

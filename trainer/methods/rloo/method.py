@@ -10,7 +10,6 @@ from torch import Tensor
 from trainer.engine import randomness
 from trainer.engine.method import Context, StepOutput
 from trainer.methods.rloo import maths
-from trainer.methods.rloo.episodes import Assessed, Groups, accumulate_episodes
 from trainer.methods.rloo.settings import RlooJob
 from trainer.rewards.weighted import mean
 from trainer.text.data.packing import groups_of
@@ -170,10 +169,6 @@ class Rloo(TextMethod):
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]
         return StepOutput(metrics, samples)
-
-    def accumulate(self, groups: Groups) -> list[Assessed]:
-        """Add the on-policy gradient of some groups of `Episode`s, as `Task.roll_out` returns them."""
-        return accumulate_episodes(groups, self.context.ranks, self.score, self.forward_backward)
 
     @property
     def _is_on_policy(self) -> bool:

@@ -19,6 +19,7 @@ from trainer.methods.trajectory.model import Model
 from trainer.methods.trajectory.settings import TrajectoryJob
 from trainer.methods.trajectory.task import TrajectoryTask
 from trainer.methods.trajectory.windows import UNKNOWN, columns_of
+from trainer.spec.sections import TrainSettings
 
 
 class TrajectoryTransformer(Method):
@@ -42,9 +43,10 @@ class TrajectoryTransformer(Method):
     def auto_micro_batch_size(self) -> int:
         return self.task.windows_per_pass()
 
-    def epochs(self, asked: float) -> float:
-        """Return the passes over the training windows that `train.epochs` stands for."""
-        return maths.scaled_epochs(asked, self.train_rows) if self.job.algorithm.scale_epochs else asked
+    def total_steps(self, train: TrainSettings) -> int:
+        if train.epochs and self.job.algorithm.scale_epochs:
+            train = train.model_copy(update={"epochs": maths.scaled_epochs(train.epochs, self.train_rows)})
+        return super().total_steps(train)
 
     def step(self, step: int) -> StepOutput:
         job, shape = self.job, self.gpt.shape

@@ -64,15 +64,6 @@ class Renderer:
         """The most tokens that the model can read, if it has a limit."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def encode_prompts(self, rows: Sequence[Row], new_tokens: int) -> list[list[int]]:
-        """Return each prompt's ids. A prompt that leaves no room for `new_tokens` is an error, never cut."""
-        for row in rows:
-            self.refuse_if_far_too_long(row)
-        encoded = self.tokenize_prompts(rows)
-        for row, ids in zip(rows, encoded, strict=True):
-            self.check_fits(row, len(ids), new_tokens)
-        return encoded
-
     def tokenize_prompts(self, rows: Sequence[Row]) -> list[list[int]]:
         """Return each prompt's ids, with the chat template applied to chats. Lengths are not checked."""
         encoded: list[list[int]] = []

@@ -122,37 +122,3 @@ class FsdpModel:
         for model in self._all:
             if model._full_copies is self._full_copies:
                 model.refresh(frozen_too=True)
-
-
-class JoiningFsdpModel(FsdpModel):
-    """An `FsdpModel` for ranks that are not in lockstep: a waiting rank joins the others' collectives."""
-
-    def __init__(
-        self,
-        master: Any,
-        dtype: torch.dtype,
-        shards: Shards,
-        idle_pass: Callable[[], Tensor],
-        *,
-        planned: bool,
-        unread: Mapping[nn.Parameter, torch.dtype] | None = None,
-    ) -> None:
-        """`idle_pass` is what a rank without rows runs. It returns a sum of all the model's outputs."""
-        super().__init__(master, dtype, shards, planned=planned, unread=unread)
-        self._announce_pass = shards.passes(idle_pass)
-        self._announce_decoding = shards.ranks.offer(self.to_decode)
-        self._announce_export = shards.ranks.offer(self.to_export)
-
-    def run(self, work: Callable[[], T]) -> T:
-        self._announce_pass()
-        return super().run(work)
-
-    def to_decode(self) -> Any:
-        if self not in self._full_copies:
-            self._announce_decoding()
-        return super().to_decode()
-
-    def to_export(self) -> dict[str, nn.Parameter]:
-        self._announce_export()
-        self.gather_export()
-        return super().to_export()

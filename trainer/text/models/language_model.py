@@ -16,7 +16,7 @@ from trainer.text.kernels.varlen import packed_attention
 from trainer.text.models.decoders import seq2seq
 from trainer.text.models.decoders.plain import Decoder, DecoderOutput, PlainDecoder
 from trainer.text.models.decoders.shared_prefix import SharedPrefixDecoder
-from trainer.text.models.fsdp import FsdpModel, JoiningFsdpModel
+from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import LmHead, ModelOutput, is_separable
 from trainer.text.models.layout import Layout, copies_in_pack, pack, pad, scored_flags
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
@@ -52,8 +52,6 @@ class Execution:
     cuda_graphs: bool = False
     shards: Shards | None = None
     kernels: str = "torch"  # or "triton"
-    # Whether all ranks run each pass of a sharded model together, as the `Learner` makes them do.
-    lockstep: bool = False
     plain_kernels: frozenset[str] = frozenset()  # the operations that stay plain with "triton"
 
 
@@ -93,12 +91,8 @@ class LanguageModel:
             if stored:
                 stored.fill(dict(master.named_parameters(remove_duplicate=False)), but=in_4_bits)
             self._copy = MixedPrecisionModel(master, dtype, planned=packed, constants=constants)
-        elif execution.lockstep:
-            self._copy = FsdpModel(master, dtype, shards, planned=packed, unread=unread)
         else:
-            self._copy = JoiningFsdpModel(
-                master, dtype, shards, self._idle_pass, planned=packed, unread=unread
-            )
+            self._copy = FsdpModel(master, dtype, shards, planned=packed, unread=unread)
         if shards and stored:
             stored.fill(self._copy.compute_weights())
         if self._nf4:
@@ -210,9 +204,6 @@ class LanguageModel:
         wanted = not self._head_is_separable
         output, _ = _forward(self.module, predicting, wanted, **layout.inputs, use_cache=False)
         return output.hidden, output.logits if wanted else None
-
-    def _idle_pass(self) -> Tensor:
-        return self.predict([Group([0], [[0]])]).logits.sum()
 
 
 def _forward(
