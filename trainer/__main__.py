@@ -21,7 +21,7 @@ from trainer.runs.control.attempt import Attempt, Failure, Mark
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reporting.console import Console
 from trainer.spec import loading, masking
-from trainer.spec.secrets import redact
+from trainer.spec.secrets import redact, withhold_tokens
 
 if TYPE_CHECKING:
     from trainer.engine.method import Context, Method
@@ -42,7 +42,8 @@ def train(
     if attempt.run.packages.is_dir():
         sys.path.insert(0, str(attempt.run.packages))
     job = loading.load(attempt.run.job, [], methods.SCHEMAS)
-    Session(job, attempt, methods.method_named, console, stop_requested, on_built).run()
+    with withhold_tokens(job.shared_tokens()):
+        Session(job, attempt, methods.method_named, console, stop_requested, on_built).run()
 
 
 def main() -> None:
@@ -117,7 +118,7 @@ def _log_to_a_file(run: RunDirectory, rank: int) -> Console:
     console = Console(run, os.fdopen(os.dup(1), "w", errors="backslashreplace"))
     # A process masks the secrets. A thread would lose a crash's last words, and could wait for the GIL.
     with run.rank_log(rank).open("ab") as log:
-        command = [sys.executable, "-I", "-S", masking.__file__]
+        command = [sys.executable, "-I", masking.__file__]
         masker = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
         )

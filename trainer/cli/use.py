@@ -218,9 +218,10 @@ def _export_of(trained: "Trained") -> Iterator[Path]:
 @contextmanager
 def _opened(trained: "Trained", splits: list[str]) -> Iterator["Exported"]:
     from trainer.inference import open_export
+    from trainer.spec.secrets import withhold_tokens
 
     trained.use_packages()
-    with _export_of(trained) as folder:
+    with _export_of(trained) as folder, withhold_tokens(trained.job.shared_tokens()):
         yield open_export(trained.job, trained.run, splits, folder, trained.step)
 
 

@@ -75,6 +75,11 @@ class Job(Section):
     requirements: list[Annotated[str, AfterValidator(_check_requirement)]] = setting(
         [], "Pip packages to install into the run directory and pin in the lock."
     )
+    share_tokens: list[Literal["HF_TOKEN", "WANDB_API_KEY"]] = setting(
+        [],
+        "The tokens of rlk's own that your code, and the programs it starts, may read from the environment.",
+        on_resume="harmless",
+    )
     report_to: list[Literal["wandb", "tensorboard"]] = setting(
         [], "The trackers that get the metrics and samples.", on_resume="harmless"
     )
@@ -187,6 +192,10 @@ class Job(Section):
     def stages(self) -> list["Job"]:
         """Return the jobs to finish, in order; this one is the last."""
         return [*self.first.stages(), self] if self.first else [self]
+
+    def shared_tokens(self) -> set[str]:
+        """Return the tokens that any stage's code may read."""
+        return {token for stage in self.stages() for token in stage.share_tokens}
 
     def changeable(self) -> dict[str, OnResume]:
         """Return the settings of all stages that a resume may change, by dotted name."""

@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.planning import render
 from trainer.cluster import backends, settings
+from trainer.cluster.kube.patch import trainer_pod
 from trainer.errors import InputError
 
 POD = """
@@ -82,3 +83,11 @@ def test_a_pod_that_holds_a_secret_or_cannot_be_merged_is_refused(project, pod, 
     with pytest.raises(InputError, match=rf"rlk\.yaml:2: pod: {cause}") as refusal:
         settings.load()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_secret_that_is_taken_whole_is_set_again_under_a_prefix_that_masks_it():
+    sources = [{"secretRef": {"name": "keys"}, "prefix": "MY_"}, {"configMapRef": {"name": "plain"}}]
+    spec = {"containers": [{"name": "pytorch", "env": []}]}
+    merged = trainer_pod(spec, {"containers": [{"name": "trainer", "envFrom": sources}]})
+    copy = {"secretRef": {"name": "keys"}, "prefix": "RLK_FROM_SECRET_"}
+    assert merged["containers"][0]["envFrom"] == [*sources, copy]

@@ -47,4 +47,7 @@ def trainer_pod(spec: Manifest, patch: Manifest) -> Manifest:
     given = [entry for each in patch["containers"] for entry in each.get("env", ())]
     if secrets := [entry["name"] for entry in given if "secretKeyRef" in (entry.get("valueFrom") or ())]:
         env.append({"name": masking.NAMED, "value": ",".join(secrets)})
+    sources = merged["containers"][0].get("envFrom", ())
+    if copies := [each | {"prefix": masking.FROM_A_SECRET} for each in sources if "secretRef" in each]:
+        merged["containers"][0]["envFrom"] = [*sources, *copies]
     return merged

@@ -21,6 +21,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record, Records, readable
 from trainer.spec import yaml_io
 from trainer.spec.job import Job
+from trainer.spec.masking import WITHHELD
 
 Say = Callable[[str], None]
 
@@ -110,7 +111,11 @@ class _WandB:
             resume="allow",
             dir=run.path,
             config=job.to_dict(),
-            settings=wandb.Settings(init_timeout=_PATIENCE_SECONDS, finish_timeout=_PATIENCE_SECONDS),
+            settings=wandb.Settings(
+                init_timeout=_PATIENCE_SECONDS,
+                finish_timeout=_PATIENCE_SECONDS,
+                api_key=WITHHELD.get("WANDB_API_KEY"),
+            ),
             **naming,
         )
         try:
