@@ -27,7 +27,8 @@ def test_every_key_has_a_sentence():
     [
         (
             "harmless",
-            "notes share_tokens report_to wandb model.gradient_checkpointing train.profile train.until train.save_every "
+            "share_tokens "
+            "notes report_to wandb model.gradient_checkpointing train.profile train.until train.save_every "
             "train.save_every_minutes train.keep_last train.eval_every train.hang_timeout_minutes "
             "train.max_restarts train.node_wait_minutes tool_use.timeout_seconds tool_use.max_concurrent "
             "tool_use.threads train.best.keep sampling.url "

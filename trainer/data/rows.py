@@ -12,9 +12,9 @@ from trainer.data.notices import notify
 from trainer.data.store import Placed, Store
 from trainer.data.tables import plain
 from trainer.errors import InputError, suggest
-from trainer.spec import user_code
 from trainer.spec.fields import CodeRef
 from trainer.spec.sources import HubData, Source
+from trainer.usercode import loading
 
 # The columns that some method reads. They mark a table's header, and are found in any case.
 KNOWN_COLUMNS = {"prompt", "completion", "references", "messages", "text", "dialogue"}
@@ -145,7 +145,7 @@ def _from_the_hub(source: HubData) -> Sequence[Placed]:
 
 def _loaded(path: Path, loader: CodeRef) -> Sequence[Placed]:
     """What a user's function makes of a file or folder of any kind."""
-    function, name = user_code.load(loader), loader.rpartition(":")[2]
+    function, name = loading.load(loader), loader.rpartition(":")[2]
     if not callable(function):
         raise InputError(f"data.loader: {loader} cannot be called")
     found = function(path)

@@ -23,13 +23,13 @@ class AutoSettings:
         self.pinned = {name.removeprefix(prefix): pins[name] for name in pins if name.startswith(prefix)}
         if self.pinned.get("train.device", ranks.device.type) != ranks.device.type:
             self.pinned = {}  # choices made for a GPU do not suit a CPU, nor the reverse
-        if lock.ranks != ranks.size and not job.train.exact:
+        if lock.ranks != ranks.world_size and not job.train.exact:
             self.pinned.pop("train.threads", None)
         for name in self._to_choose_again():
             self.pinned.pop(name, None)
             for later in range(prefix.count("first.")):  # those stages will see no change
                 lock.unsettle("first." * later + name)
-        lock.ranks = ranks.size
+        lock.ranks = ranks.world_size
         self.train: dict[str, Any] = {}  # the values in use, by their keys under `train`
 
     def _to_choose_again(self) -> tuple[str, ...]:
@@ -39,7 +39,7 @@ class AutoSettings:
         last = earlier.environments[max(earlier.environments)] if earlier.environments else None
         if last and last.hardware.get("gpu") != gpu:
             return _BY_MEMORY
-        if (last.ranks if last else self._lock.ranks) in (None, ranks.size):
+        if (last.ranks if last else self._lock.ranks) in (None, ranks.world_size):
             return ()
         return ("train.shard_size",) if self._job.train.exact else _BY_MEMORY
 
@@ -52,7 +52,7 @@ class AutoSettings:
             self.train |= {key: asked} if asked else {}
             return micro_batch.MicroBatchSchedule(context, asked, None)
         pinned = self.pinned.get(micro_batch.SETTING, [])
-        steps = self._ranks.from_first(lambda: micro_batch.with_noted_step(pinned, stage))
+        steps = self._ranks.run_on_main(lambda: micro_batch.with_noted_step(pinned, stage))
         self.record({micro_batch.SETTING: steps})
         if steps:
             self.train[key] = steps

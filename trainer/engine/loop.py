@@ -59,7 +59,7 @@ class Loop:
         self._rewards = RewardStates(stateful_rewards or {}, context)
         self._unscored = UnscoredCheck()
         self._job, self._run, self._method, self._context, self._writer = job, run, method, context, journal
-        self._train, self._on_first = job.train, context.ranks.from_first
+        self._train, self._on_main = job.train, context.ranks.run_on_main
         self._last_step = min(self._train.until or context.steps, context.steps)
         self._first_step = self._resumed_at = self.step = 0
         self._saved_step: int | None = None
@@ -92,13 +92,11 @@ class Loop:
         If a reward fails on any rank, save too; that rank then raises its error, and the others
         `PeerFailedError`.
         """
-        self._on_first(self._check_metrics)
-        self._on_first(lambda: self._writer.open(self.step, self._context.steps))
+        self._on_main(self._check_metrics)
+        self._on_main(lambda: self._writer.open(self.step, self._context.steps))
         try:
-            self._evaluations = self._on_first(
-                lambda: [r for r in self._run.metrics if r["split"] != "train"]
-            )
-            self._unscored = self._on_first(
+            self._evaluations = self._on_main(lambda: [r for r in self._run.metrics if r["split"] != "train"])
+            self._unscored = self._on_main(
                 lambda: UnscoredCheck(r for r in self._run.metrics if r["split"] == "train")
             )
             self._saved_at = time.monotonic()
@@ -168,7 +166,7 @@ class Loop:
         record["peak_memory_gib"] = max(context.ranks.gather(hardware.peak_memory_gib(context.device)))
         if "tokens" in record:
             record["tokens_per_second"] = record["tokens"] / record["step_seconds"]
-        self._on_first(lambda: self._writer.log_step(record, report))
+        self._on_main(lambda: self._writer.log_step(record, report))
         self._unscored.check(record, context.steps - self._first_step, context.say)
 
     def _checksums(self) -> dict[str, int]:
@@ -203,7 +201,7 @@ class Loop:
                 report = self._evaluate(split)
                 record: Record = {"step": self.step, "split": split} | report.metrics
                 self._evaluations.append(record)
-                self._on_first(partial(self._writer.log_evaluation, record, report))
+                self._on_main(partial(self._writer.log_evaluation, record, report))
 
     def _evaluate(self, split: str) -> StepOutput:
         self._context.reseed(self._job.seed, "evaluate", split)
@@ -264,10 +262,10 @@ class Loop:
             after = self._logged(split, chosen)
             if after is None:
                 report = self._evaluate(split)
-                self._on_first(partial(self._writer.keep_predictions, split, chosen, report))
+                self._on_main(partial(self._writer.keep_predictions, split, chosen, report))
                 after = report.metrics
             metrics[split] = {"before": self._logged(split, self._first_step), "after": after}
         self._method.gather_export()
         return Outcome(
-            self.step, chosen, self._on_first(partial(self._writer.export, chosen, metrics)), metrics
+            self.step, chosen, self._on_main(partial(self._writer.export, chosen, metrics)), metrics
         )

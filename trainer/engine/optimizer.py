@@ -78,7 +78,7 @@ class Optimizer:
         self._loss = torch.zeros((), dtype=torch.float64, device=context.device)
         # FSDP overlaps its own sums, and its collective calls may not be mixed with these.
         self._buckets: GradientBuckets | None = None
-        if context.ranks.size > 1 and not (context.shards or context.exact):
+        if context.ranks.world_size > 1 and not (context.shards or context.exact):
             places = zip(names, sizes, accumulate(sizes), strict=True)
             ranges = {self.parameters[name]: range(end - size, end) for name, size, end in places}
             self._buckets = GradientBuckets(context.ranks, self.gradient, ranges)  # type: ignore[arg-type]

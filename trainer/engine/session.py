@@ -60,7 +60,7 @@ class Session:
                 filter(None, self._ranks.gather(nccl.transport_warning(self._run.logs))), None
             ):
                 self._say(warning)
-        self._lock = self._ranks.from_first(lambda: Lock.read(self._run.lock))
+        self._lock = self._ranks.run_on_main(lambda: Lock.read(self._run.lock))
 
     def run(self) -> None:
         """Train the stages that have not finished, and mark the attempt as finished or saved."""
@@ -68,7 +68,7 @@ class Session:
         stages = list(zip(self._run.resolved_stages(job), self._run.stages(job), strict=True))
         try:
             for index, (stage, folder) in enumerate(stages):
-                if self._ranks.from_first(folder.is_finished_and_whole):
+                if self._ranks.run_on_main(folder.is_finished_and_whole):
                     continue
                 if index > 0:
                     gc.collect()  # cycles hold the models of the stage before
@@ -79,7 +79,7 @@ class Session:
             ending = Mark.FINISHED
         except StopRequestedError:
             ending = Mark.SAVED
-        self._ranks.from_first(lambda: self._attempt.mark(ending))
+        self._ranks.run_on_main(lambda: self._attempt.mark(ending))
 
     def _run_stage(self, job: Job, folder: RunDirectory, index: int, cleanup: ExitStack) -> None:
         prefix = "first." * (len(self._lock.stages) - 1 - index)
@@ -112,28 +112,28 @@ class Session:
         results.headline, results.weights_sha256 = list(method.headline), None
         if loop.step and results.environments:
             before = results.environments[max(results.environments)]
-            if before.ranks != ranks.size:
-                self._say(other_rank_count(before.ranks, ranks.size, exact=job.train.exact))
+            if before.ranks != ranks.world_size:
+                self._say(other_rank_count(before.ranks, ranks.world_size, exact=job.train.exact))
         _enter(results, loop.step, environment)
-        ranks.from_first(self._write_lock)
-        ranks.from_first(lambda: micro_batch.forget_note(folder))
-        ranks.from_first(lambda: self._note_fallbacks(context))
+        ranks.run_on_main(self._write_lock)
+        ranks.run_on_main(lambda: micro_batch.forget_note(folder))
+        ranks.run_on_main(lambda: self._note_fallbacks(context))
         self._attempt.mark(Mark.TRAINING)
         try:
             outcome = loop.run()
         except StopRequestedError:
             method.close()
             self._say(f"stopped after step {loop.step}, with the state saved")
-            ranks.from_first(lambda: self._record(results, folder, loop.step, None))
+            ranks.run_on_main(lambda: self._record(results, folder, loop.step, None))
             raise
         method.close()
-        ranks.from_first(lambda: self._record(results, folder, outcome.step, outcome.weights_sha256))
-        ranks.from_first(lambda: folder.update_result(status="succeeded", **asdict(outcome)))
+        ranks.run_on_main(lambda: self._record(results, folder, outcome.step, outcome.weights_sha256))
+        ranks.run_on_main(lambda: folder.update_result(status="succeeded", **asdict(outcome)))
 
     def _verify_inputs(self, job: Job, prefix: str) -> None:
         """Wait for all ranks, and then raise if one of a stage's inputs is not what the lock says."""
         self._ranks.gather(None)
-        self._ranks.from_first(lambda: inputs.verify(self._run, self._lock, job, prefix))
+        self._ranks.run_on_main(lambda: inputs.verify(self._run, self._lock, job, prefix))
 
     def _set_up(self, job: Job, auto: AutoSettings, cleanup: ExitStack) -> Context:
         """Settle the device, the threads and the precision, on which building a method depends."""
@@ -162,15 +162,17 @@ class Session:
     def _shard(self, context: Context, auto: AutoSettings, cleanup: ExitStack, size: int | str) -> None:
         """Set the context's shards. They change rounding, so an exact run has them even on one rank."""
         ranks = self._ranks
-        if context.shards or (ranks.size == 1 and not context.exact):
+        if context.shards or (ranks.world_size == 1 and not context.exact):
             return
         cleanup.enter_context(ranks.with_a_process_group())
         size = (
-            ranks.size if isinstance(size, str) or ranks.size == 1 else checked_shard_size(size, ranks.size)
+            ranks.world_size
+            if isinstance(size, str) or ranks.world_size == 1
+            else checked_shard_size(size, ranks.world_size)
         )
-        if size < ranks.size:  # an environment with no shard size has all ranks share one copy
+        if size < ranks.world_size:  # an environment with no shard size has all ranks share one copy
             auto.train["shard_size"] = size
-            self._say(f"sharding {ranks.size // size} copies of each model over {size} ranks each")
+            self._say(f"sharding {ranks.world_size // size} copies of each model over {size} ranks each")
         context.shards = Shards(ranks, size, exact=context.exact)
 
     def _build(self, job: Job, context: Context, auto: AutoSettings) -> Method:
@@ -181,7 +183,7 @@ class Session:
         context.steps = method.total_steps(job.train)
         context.micro_batch_size = auto.settle("micro_batch_size", method.auto_micro_batch_size)
         self._say(
-            f"{job.method}: {context.steps} steps on {context.ranks.size} x {context.device.type} "
+            f"{job.method}: {context.steps} steps on {context.ranks.world_size} x {context.device.type} "
             f"in {auto.train['precision']}, {method.train_rows} training rows"
         )
         return method
@@ -191,7 +193,7 @@ class Session:
         installed = {pin.partition("==")[0] for pin in pins if pin}
         compilers = {"triton"} & set(context.settled.values())
         return Environment(
-            ranks=self._ranks.size,
+            ranks=self._ranks.world_size,
             nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
             hardware=self._ranks.gather(hardware.describe(context.device))[0],
             settings=auto.train | {k: v for k, v in context.settled.items() if k not in _NO_PART_OF_THE_BITS},
@@ -222,7 +224,7 @@ class Session:
             raise PeerLostError("a newer attempt has taken over the run directory")
 
     def _say(self, text: str) -> None:
-        if self._ranks.is_first:
+        if self._ranks.is_main:
             self._console.say(text)
 
 

@@ -11,7 +11,6 @@ from trainer import methods
 from trainer.errors import InputError, require
 from trainer.launch import hub, mending, requirements, upgrade
 from trainer.launch.inputs import write_inputs
-from trainer.rewards.settings import check_functions
 from trainer.runs import changes, checkpoints, files
 from trainer.runs.control.inputs import remember, stamps_of
 from trainer.runs.directory import RunDirectory
@@ -21,6 +20,7 @@ from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import ModelRef, Ref, replace, walk
 from trainer.spec.job import Job
 from trainer.spec.sections import Extension
+from trainer.usercode.settings import check_functions
 
 
 class RefusedError(InputError):

@@ -69,7 +69,7 @@ def _be_a_rank(rank: int, world_size: int, store: Path, runs: Sequence[Run]) -> 
         dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=world_size)
     ranks = Ranks.join("cpu", lambda: None)
     for job, out, overrides, stop_after in runs:
-        attempt = running.prepared(Launch(running.load(job, *overrides)), out) if ranks.is_first else None
+        attempt = running.prepared(Launch(running.load(job, *overrides)), out) if ranks.is_main else None
         name = ranks.gather(attempt.name if attempt else "")[0]
         gradients.run_attempt(Attempt(RunDirectory(Path(out)), name), stop_after)
     Ranks.leave()

@@ -134,7 +134,7 @@ class Learner:
         self, trajectories: Sequence[Trajectory], *, whole_groups: bool = False
     ) -> list[list[packing.Members]]:
         """Return every rank's micro-batches. With `whole_groups`, no group that `fits` is split."""
-        world_size = self._context.ranks.size
+        world_size = self._context.ranks.world_size
         if not self._context.exact:
             return self._pack_for(world_size, trajectories, whole_groups)
         # The passes are those of one rank, and stay in their order, in which their figures are summed.

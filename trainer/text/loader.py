@@ -215,7 +215,7 @@ class ModelLoader:
                     stored = StoredWeights(source)
                 master = stored.structure(context.device) if stored else source.language_model(context.device)
             except MustLoadWholeError as reason:
-                if context.ranks.size > 1 and not source.random_weights:
+                if context.ranks.world_size > 1 and not source.random_weights:
                     self._say_once(f"each rank loads all of {source.name} into the host's memory: {reason}")
                 # One that is to be sharded stays on the CPU, so it need never fit on a GPU.
                 stored, master = None, source.language_model(_CPU if context.shards else context.device)

@@ -85,7 +85,10 @@ class RunPlanner:
 
 def _sizing(job: TextJob, context: Context, model: Architecture, longest: int, trains: bool) -> Sizing:
     ranks, device = context.ranks, context.device
-    on_this_node, capacity = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)), hardware.capacity(device)
+    on_this_node, capacity = (
+        int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size)),
+        hardware.capacity(device),
+    )
     if context.exact and device.type == "cpu":  # a rank's part of the memory depends on the number of ranks
         capacity = round(capacity * on_this_node)
     capacities, on_each_node = zip(*ranks.gather((capacity, on_this_node)), strict=True)
@@ -93,11 +96,13 @@ def _sizing(job: TextJob, context: Context, model: Architecture, longest: int, t
         job,
         model,
         longest or min(_USUAL_PROMPT_TOKENS + job.sampling.max_new_tokens, model.positions or 2**20),
-        ranks.size,
+        ranks.world_size,
         device.type,
         context.dtype.itemsize,
         min(capacities),
-        ranks_per_node=min(on_this_node, ranks.size) if len(set(on_each_node)) == 1 else ranks.size,
+        ranks_per_node=min(on_this_node, ranks.world_size)
+        if len(set(on_each_node)) == 1
+        else ranks.world_size,
         files=ModelFiles.of(job),
         trains=trains,
     )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trainer.data.rows import Row
-from trainer.rewards.weighted import Scored
 from trainer.runs.records import Record
 from trainer.text.config.prompts import Message
+from trainer.usercode.rewards import Scored
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import local
 from trainer.errors import RlkError
 from trainer.launch.prepare import Launch
-from trainer.rewards.weighted import Scored
 from trainer.runs.control.attempt import Attempt
 from trainer.runs.directory import RunDirectory
 from trainer.testing import gradients, running
 from trainer.text.rollout.exchange import gather_trajectories
 from trainer.text.types import Example, Trajectory
+from trainer.usercode.rewards import Scored
 
 JOB = ("model.name=models/llama", "train={steps: 2, eval_every: null, batch_size: 5}", "data.val=null")
 FSDP, HYBRID = ("train.sharding=fsdp", "train.shard_size=all"), ("train.sharding=fsdp",)
@@ -29,7 +29,7 @@ EXAMPLES = [Example({"prompt": str(number)}, [number]) for number in range(4)]
 
 def train(ranks, out, *overrides, stop_after=None, on_built=None):
     job = running.load("rloo.yaml", *JOB, *overrides)
-    name = ranks.from_first(lambda: running.prepared(Launch(job), out).name)
+    name = ranks.run_on_main(lambda: running.prepared(Launch(job), out).name)
     attempt = Attempt(RunDirectory(Path(out).absolute()), name)
     if on_built:
         running.run_attempt(attempt, stop_after, on_built)

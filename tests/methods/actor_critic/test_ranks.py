@@ -30,7 +30,7 @@ def steps_on_three_ranks(job, *overrides):
             return gathered
 
         ranks = method.context.ranks
-        ranks.rank, ranks.size, ranks._all_gather = rank, 3, all_gather
+        ranks.rank, ranks.world_size, ranks._all_gather = rank, 3, all_gather
         ranks.sum_ = lambda tensor: tensor.copy_(sum(ranks.gather(tensor.clone())))
         with turn:
             return [method.step(step).metrics for step in STEPS]

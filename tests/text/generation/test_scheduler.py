@@ -1,7 +1,6 @@
 """For any requests and any pool, every sequence finishes and reads only its own tokens."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from trainer.text.generation.generator import Request, SamplingParams
 from trainer.text.generation.kv_cache import prefill_chunks

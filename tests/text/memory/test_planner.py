@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from tests.cluster.planning import plan as plan_a_submit
-from tests.cluster.planning import render
+from tests.cluster.planning import plan as plan_a_submit, render
 from tests.cluster.test_preflight import claim, cluster_with, node
 from tests.support.running import load, rlk_here
 from tests.text.memory.large import LARGE, sizes, write_models

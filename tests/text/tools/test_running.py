@@ -21,9 +21,9 @@ from trainer.errors import InputError
 from trainer.launch.prepare import check
 from trainer.text.rollout.env import Env
 from trainer.text.rollout.metrics import rollout_metrics
-from trainer.text.tools import workers
 from trainer.text.tools.parsing import call_of
 from trainer.text.tools.toolbox import Toolbox
+from trainer.usercode import runner
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -178,7 +178,7 @@ def test_sync_tools_do_not_run_at_once_unless_that_is_asked_for(lag):
     served = ["sampling={engine: vllm, lag: 1}"] * lag
     toolbox = Toolbox(load("scripted.yaml", *ONLY_TOOLS, *served))
     envs, answers = [Env(toolbox, 60, nullcontext()) for _ in range(4)], []
-    with workers.BackgroundLoop() as loop:
+    with runner.BackgroundLoop() as loop:
         for env in envs:
             env.reset(Row({"prompt": []}, "row"), 0, loop)
             answers.append(env.step([call_of("tool", {})], 1, 0, loop))
@@ -344,14 +344,14 @@ def test_an_error_that_is_no_exception_is_a_result_too(threads):
 
 def test_a_calls_time_starts_when_the_coroutines_before_it_have_let_it_begin(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     async def blocks(number):
         time.sleep(0.02)
         now[0] += 40
         return number
 
-    with workers.BackgroundLoop() as loop:
+    with runner.BackgroundLoop() as loop:
         started = [loop.start(blocks(number), 0) for number in range(4)]
         wait_until(lambda: now[0] >= 80, pause=0.001)
         assert [loop.result(each, 60) for each in reversed(started)] == [3, 2, 1, 0]

@@ -5,8 +5,7 @@ import re
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests.text.data.test_rendering import TEMPLATES, byte_level, renderer_of, sentencepiece
 from trainer.data.rows import Row

@@ -16,9 +16,9 @@ from trainer.launch.prepare import Launch
 from trainer.launch.rerun import launch_from
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
-from trainer.spec import user_code
 from trainer.testing import assert_same_bits, gradients, running, three_ranks
 from trainer.testing.sameness import assert_same_gradient
+from trainer.usercode import loading
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -62,7 +62,7 @@ def test_random_delays_and_a_stop_between_turns_change_no_bit(settings, monkeypa
     attempt, delays = prepared(Launch(load("random.yaml", *settings)), "delayed"), []
 
     def listen(method, context):
-        module = user_code.load(method.job.tools[0]).__globals__
+        module = loading.load(method.job.tools[0]).__globals__
         delay = module["_delay"]
         module["_delay"] = lambda: delays.append(context.steps_done) or delay()
         context.stop_requested = lambda: delays.count(1) >= 2

@@ -33,7 +33,7 @@ def write_checkpoint(state: State, step: int, folder: Path, ranks: Ranks, fence:
         result: T | RlkError | None = None
         try:
             with _naming_errors(folder):
-                result = None if first_only and not ranks.is_first else work()
+                result = None if first_only and not ranks.is_main else work()
         except RlkError as error:
             result = error
         results = ranks.gather(result)
@@ -53,7 +53,7 @@ def write_checkpoint(state: State, step: int, folder: Path, ranks: Ranks, fence:
     with ExitStack() as unfinished:
         # Nodes may mount the volume at different paths, so only the name counts.
         partial = folder.with_name(on_each_rank(begin, first_only=True)[0].name)
-        checksums = on_each_rank(lambda: write_share(state, partial, ranks.rank, ranks.size))
+        checksums = on_each_rank(lambda: write_share(state, partial, ranks.rank, ranks.world_size))
         state.clear()
         on_each_rank(finish, first_only=True)
 
@@ -75,7 +75,7 @@ def damage(folder: Path, ranks: Ranks | None) -> str | None:
     """Return what is wrong with a checkpoint, or None. Each of the ranks verifies its share of the files."""
     if ranks is None:
         return checkpoints.damage(folder)
-    return next(filter(None, ranks.gather(checkpoints.damage(folder, ranks.rank, ranks.size))), None)
+    return next(filter(None, ranks.gather(checkpoints.damage(folder, ranks.rank, ranks.world_size))), None)
 
 
 def latest_valid_checkpoint(
@@ -93,7 +93,7 @@ def latest_valid_checkpoint(
         if cause := damage(folder, ranks):
             damaged[folder] = cause
             continue
-        for skipped, cause in damaged.items() if not ranks or ranks.is_first else ():
+        for skipped, cause in damaged.items() if not ranks or ranks.is_main else ():
             say(f"checkpoint {skipped.name} is damaged ({cause}); passing over it")
             checkpoints.set_aside(skipped)
         return folder

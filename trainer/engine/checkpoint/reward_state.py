@@ -81,7 +81,7 @@ class RewardStates:
             return {}
         content = bytearray(json.dumps(self._context.ranks.gather(self._kept)).encode())
         whole = torch.frombuffer(content, dtype=torch.uint8)
-        return {_PART: {"json": whole}} if self._context.ranks.is_first else {}
+        return {_PART: {"json": whole}} if self._context.ranks.is_main else {}
 
     def load(self, folder: Path) -> None:
         """Restore the rewards from a checkpoint. One without a state there keeps its own, with a warning."""
@@ -94,7 +94,10 @@ class RewardStates:
         for name in self._rewards:
             if name not in own:
                 say(f"warning: {folder.name} has no state of the reward '{name}', which starts afresh")
-            elif len(by_rank) != ranks.size:
-                say(f"warning: the reward '{name}' has states of {len(by_rank)} ranks, and now {ranks.size}")
+            elif len(by_rank) != ranks.world_size:
+                say(
+                    f"warning: the reward '{name}' has states of {len(by_rank)} ranks, and now "
+                    f"{ranks.world_size}"
+                )
         self._kept |= own
         self.rewind()

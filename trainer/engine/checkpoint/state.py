@@ -34,10 +34,10 @@ def own_share(parts: Mapping[str, Stateful], ranks: Ranks) -> State:
         state = part.state_dict()
         for key in dict.fromkeys(_first_names(state).values()):
             tensor, held = state[key], local(state[key]).detach()
-            if ranks.size == 1 or tensor.ndim == 0 or len(tensor) == 0:
-                taken[name] |= {key: held} if ranks.is_first else {}
+            if ranks.world_size == 1 or tensor.ndim == 0 or len(tensor) == 0:
+                taken[name] |= {key: held} if ranks.is_main else {}
                 continue
-            replica, replicas = ranks.rank // shard_count(tensor), ranks.size // shard_count(tensor)
+            replica, replicas = ranks.rank // shard_count(tensor), ranks.world_size // shard_count(tensor)
             first, last = (-(-len(held) * each // replicas) for each in (replica, replica + 1))
             if first < last:
                 taken[name][key] = Rows(held[first:last], first_row(tensor) + first, len(tensor))

@@ -17,10 +17,12 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from trainer.engine.distributed.errors import PeerFailedError as PeerFailedError
-from trainer.engine.distributed.errors import PeerLostError as PeerLostError
-from trainer.engine.distributed.errors import detecting_lost_peers as _peers
-from trainer.engine.distributed.errors import is_peer_lost as is_peer_lost
+from trainer.engine.distributed.errors import (
+    PeerFailedError as PeerFailedError,
+    PeerLostError as PeerLostError,
+    detecting_lost_peers as _peers,
+    is_peer_lost as is_peer_lost,
+)
 
 T = TypeVar("T")
 
@@ -46,11 +48,13 @@ class Ranks:
 
     def __init__(self, device: torch.device, on_progress: Callable[[], None] = lambda: None) -> None:
         self.device = device
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.world_size = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        )
         self.on_progress = on_progress
         # Flags and Python objects travel between CPUs, so that they never wait for a GPU's queue.
         self._cpu_group: Any = None
-        if self.size > 1 and device.type == "cuda":
+        if self.world_size > 1 and device.type == "cuda":
             self._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
 
     @classmethod
@@ -68,7 +72,7 @@ class Ranks:
     def alone(cls, device: torch.device) -> "Ranks":
         """Return the ranks of work that this process does by itself, even if it is one of several."""
         ranks = cls(torch.device("cpu"))
-        ranks.device, ranks.rank, ranks.size = device, 0, 1
+        ranks.device, ranks.rank, ranks.world_size = device, 0, 1
         return ranks
 
     @staticmethod
@@ -100,32 +104,32 @@ class Ranks:
     def for_another_thread(self) -> "Ranks":
         """Return the same ranks with a group of their own, whose exchanges may run beside these."""
         other = copy.copy(self)
-        if self.size > 1:
+        if self.world_size > 1:
             with _peers():
                 other._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
         return other
 
     @property
-    def is_first(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is rank 0, which writes the run's files."""
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of `items`. The slices are consecutive, so `concatenate` restores them."""
-        size, extra = divmod(len(items), self.size)
+        size, extra = divmod(len(items), self.world_size)
         start = self.rank * size + min(self.rank, extra)
         return items[start : start + size + (self.rank < extra)]
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's small, picklable `value`, in the order of the ranks."""
-        if self.size == 1:
+        if self.world_size == 1:
             self.on_progress()
             return [value]
         return [pickle.loads(each) for each in self._exchange_bytes(pickle.dumps(value))]
 
     def gather_tensors(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
         """Return every rank's CPU tensors, in the order of the ranks. Their names and shapes may differ."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [dict(tensors)]
         content = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
         return [safetensors.torch.load(each) for each in self._exchange_bytes(content)]
@@ -144,7 +148,7 @@ class Ranks:
         return [bytes(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
 
     def _all_gather(self, content: bytes, size: int) -> list[memoryview]:
-        gathered = torch.empty(self.size, size, dtype=torch.uint8)
+        gathered = torch.empty(self.world_size, size, dtype=torch.uint8)
         own = torch.from_numpy(np.frombuffer(bytearray(content.ljust(size, b"\0")), np.uint8))
         with _peers():
             dist.all_gather(list(gathered), own, group=self._cpu_group)
@@ -152,16 +156,16 @@ class Ranks:
 
     def announce_failure(self) -> None:
         """Make the other ranks raise `PeerFailedError` in their next collective call, and wait for that."""
-        if self.size > 1:
+        if self.world_size > 1:
             self._exchange_bytes(None)
 
     def concatenate(self, items: Sequence[T]) -> list[T]:
         """Return all ranks' `items` as one list, in the order of the ranks."""
         return [item for part in self.gather(items) for item in part]
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def run_on_main(self, work: Callable[[], T]) -> T:
         """Do something on rank 0 alone while the others wait, and give all of them its result."""
-        result: Any = self.gather(work() if self.is_first else None)[0]
+        result: Any = self.gather(work() if self.is_main else None)[0]
         return result
 
     def any(self, flag: bool) -> bool:
@@ -175,7 +179,7 @@ class Ranks:
     def sum_(self, tensor: torch.Tensor, group: Any = None) -> torch.Tensor:
         """Sum a contiguous tensor in place, over all ranks or over each rank's `group`."""
         self.gather(None)  # a rank that has failed can only say so in an exchange of bytes
-        if self.size > 1:
+        if self.world_size > 1:
             self.wait_for([self.start_sum(bucket, group) for bucket in buckets_of(tensor)])
         return tensor
 

@@ -28,14 +28,14 @@ class Shards:
     """
 
     def __init__(self, ranks: Ranks, size: int | None = None, *, exact: bool = False) -> None:
-        self.ranks, self.size, self._exact = ranks, size or ranks.size, exact
-        everyone, self.replicas = range(ranks.size), None
+        self.ranks, self.size, self._exact = ranks, size or ranks.world_size, exact
+        everyone, self.replicas = range(ranks.world_size), None
         # A mesh never lets go of its group, and `Ranks.leave` must be able to end the default one.
         self.group = ranks.new_group(
             [everyone[start : start + self.size] for start in everyone[:: self.size]]
         )
         self._mesh = DeviceMesh.from_group(self.group, ranks.device.type)
-        if self.size < ranks.size:
+        if self.size < ranks.world_size:
             self.replicas = ranks.new_group([everyone[start :: self.size] for start in range(self.size)])
         if ranks.device.type == "cpu":
             _return_large_blocks()

@@ -146,7 +146,7 @@ class RunWriter:
 
         root, train = self._run.checkpoints, self._job.train
         write_checkpoint(state, step, checkpoints.folder_for(root, step), self._ranks, fence)
-        if not self._ranks.is_first:
+        if not self._ranks.is_main:
             return
         self._update_result(checkpoint=step)
         steps, spared = checkpoints.steps_in(root), set[int]()

@@ -13,7 +13,6 @@ from trainer.methods.actor_critic import maths
 from trainer.methods.actor_critic.critic import Critic
 from trainer.methods.actor_critic.experience import Experience, groups_of
 from trainer.methods.actor_critic.settings import ActorCriticJob
-from trainer.rewards.weighted import mean
 from trainer.rl.advantages import gae, standardised
 from trainer.rl.kl import KlCoefficient
 from trainer.text.learner import Figures, MicroBatch
@@ -23,6 +22,7 @@ from trainer.text.models.head import ModelOutput
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.metrics import step_metrics
 from trainer.text.types import Group, Trajectory
+from trainer.usercode.rewards import mean
 
 Metrics = dict[str, float | None]
 

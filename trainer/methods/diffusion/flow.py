@@ -69,7 +69,7 @@ class FlowTask:
             self._context.stop_point()
         classes = self.network.config.classes[:10]
         prompts = (
-            classes * min(10, pictures.GRID_IMAGES // len(classes)) if self._context.ranks.is_first else []
+            classes * min(10, pictures.GRID_IMAGES // len(classes)) if self._context.ranks.is_main else []
         )
         with self.denoiser.together():
             images = [pictures.thumbnail(image) for image in self._draw(prompts, "evaluate")]

@@ -12,8 +12,8 @@ from trainer.methods.diffusion.denoiser import Denoiser
 from trainer.methods.diffusion.flow_model import FlowBackbone, FlowTransformer
 from trainer.methods.diffusion.settings import DiffusionJob
 from trainer.rl.alignment import align
-from trainer.spec import user_code
 from trainer.spec.fields import CodeRef
+from trainer.usercode import loading
 
 
 def folder_of(name: str, revision: str) -> Path:
@@ -59,7 +59,7 @@ def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
 
 
 def _from_the_loader(loader: CodeRef, folder: Path, job: DiffusionJob, context: Context) -> Backbone:
-    backbone = user_code.load(loader)(folder, job.sampling, context.device, context.dtype)
+    backbone = loading.load(loader)(folder, job.sampling, context.device, context.dtype)
     members = [*Backbone.__annotations__, *(name for name in vars(Backbone) if not name.startswith("_"))]
     if missing := [name for name in members if not hasattr(backbone, name)]:
         raise InputError(

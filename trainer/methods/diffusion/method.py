@@ -19,9 +19,9 @@ from trainer.methods.diffusion.loading import folder_of, open_denoiser
 from trainer.methods.diffusion.policy import Learned
 from trainer.methods.diffusion.settings import DiffusionJob
 from trainer.methods.diffusion.task import DenoisingEpisode, ScheduleTask, summarise
-from trainer.rewards.weighted import mean
 from trainer.rl.advantages import leave_one_out
 from trainer.runs import files
+from trainer.usercode.rewards import mean
 
 _WEIGHTS, _BACKBONE = "policy.safetensors", "backbone"
 

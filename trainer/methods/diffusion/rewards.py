@@ -12,9 +12,8 @@ from trainer.data.rows import Row
 from trainer.engine.method import Context
 from trainer.methods.diffusion.denoiser import Denoiser, Fixed
 from trainer.methods.diffusion.settings import ClosenessSettings, ImageReward
-from trainer.rewards.function import columns_of
-from trainer.rewards.scorer import Effects, UserScorer
-from trainer.rewards.weighted import Scored, WeightedSum
+from trainer.usercode.function import Effects, UserScorer, columns_of
+from trainer.usercode.rewards import Scored, WeightedSum
 
 
 class Starts:

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from trainer.data.rows import Row, read_rows
 from trainer.errors import InputError, require
 from trainer.methods.diffusion import inputs
-from trainer.rewards.settings import PythonSettings, RewardSettings
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
@@ -27,6 +26,7 @@ from trainer.spec.fields import (
 from trainer.spec.job import Job
 from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import Encoding, OneSource, encoding_setting, is_here
+from trainer.usercode.settings import PythonSettings, RewardSettings
 
 
 def _require(method: str, *modules: str) -> None:

@@ -17,8 +17,8 @@ from trainer.methods.diffusion.denoiser import Denoiser, Fixed
 from trainer.methods.diffusion.policy import Choice, Learned, TimePredictor
 from trainer.methods.diffusion.rewards import ImageBatch, Starts, quality_from
 from trainer.methods.diffusion.settings import DiffusionJob
-from trainer.rewards.weighted import Scored, mean, mean_of_each_source
 from trainer.runs.records import Record
+from trainer.usercode.rewards import Scored, mean, mean_of_each_source
 
 
 @dataclass
@@ -136,7 +136,7 @@ class ScheduleTask:
             | ({"metrics": each.metrics} if each.metrics else {})
             for each in episodes
         ]
-        return StepOutput(metrics, records, _pictures(episodes) if ranks.is_first else {})
+        return StepOutput(metrics, records, _pictures(episodes) if ranks.is_main else {})
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
         checked = inputs.as_prompts(rows)

@@ -77,7 +77,7 @@ class Corrector:
     def _correct_together(self, sentences: Sequence[Sentence]) -> list[list[str]]:
         """Return the corrections of all the sentences on every rank, which share the work."""
         context, corrections = self._context, []
-        for part in sliced([sentence.source for sentence in sentences], _AT_ONCE * context.ranks.size):
+        for part in sliced([sentence.source for sentence in sentences], _AT_ONCE * context.ranks.world_size):
             mine = [each for share in context.shares(part, _AT_ONCE // 8) for each in self.correct(share)]
             corrections += context.ranks.concatenate(mine)
             context.stop_point()

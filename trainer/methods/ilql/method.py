@@ -121,7 +121,7 @@ class Ilql(TextMethod):
         randomness.reseed(self.job.seed, "heads")
         guide = Guide(hidden, settings.head_width or 2 * hidden, vocabulary, settings.q_heads)
         states = self._some_states()  # on every rank, since a sharded model needs them all
-        guide.mean, guide.spread = context.ranks.from_first(lambda: scale_of(states))
+        guide.mean, guide.spread = context.ranks.run_on_main(lambda: scale_of(states))
         return Heads(guide.to(context.device))
 
     @torch.no_grad()

@@ -11,13 +11,13 @@ from trainer.engine import randomness
 from trainer.engine.method import Context, StepOutput
 from trainer.methods.rloo import maths
 from trainer.methods.rloo.settings import RlooJob
-from trainer.rewards.weighted import mean
 from trainer.text.data.packing import groups_of
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.rollout.metrics import step_metrics
 from trainer.text.rollout.tool_metrics import tool_checksums
 from trainer.text.types import LogProbs, Trajectory, sampler_gap, sampler_log_ratios
+from trainer.usercode.rewards import mean
 
 Batch = list[Trajectory]
 

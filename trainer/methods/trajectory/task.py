@@ -129,7 +129,7 @@ class TrajectoryTask:
     @torch.no_grad()
     def _held_out_loss(self, windows: Windows) -> float:
         context, sums, count = self._context, list[float](), 0
-        at_once = context.micro_batch_size * context.ranks.size
+        at_once = context.micro_batch_size * context.ranks.world_size
         for numbers in sliced(range(len(windows)), at_once):
             part = windows[numbers]
             sums += (loss.item() for loss in self.losses(part))

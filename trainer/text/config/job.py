@@ -10,7 +10,6 @@ from trainer.data.indexed import mapped
 from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.errors import require, suggest
-from trainer.rewards.settings import RewardSettings, ScoreSettings, by_unique_names
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
@@ -28,8 +27,9 @@ from trainer.text.config.model import ExportSettings, TextModelSettings
 from trainer.text.config.prompts import check_prompts
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.config.scores import AnyMetric, AnyReward
-from trainer.text.config.tool_source import check_environment, check_tool
 from trainer.text.config.tools import Environments, ToolUseSettings, by_name, environment_name, with_a_prompt
+from trainer.usercode.settings import RewardSettings, ScoreSettings, by_unique_names
+from trainer.usercode.source import check_environment, check_tool
 
 # What an evaluation reports without being asked.
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}

@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trainer.data.rows import Row
 from trainer.errors import suggest
-from trainer.rewards.settings import PythonSettings, RewardSettings, ScoreSettings
 from trainer.spec.fields import Count, ModelRef, Natural, Positive, setting
 from trainer.text.config.numbers import final_number
 from trainer.text.config.references import references_of
+from trainer.usercode.settings import PythonSettings, RewardSettings, ScoreSettings
 
 PERPLEXITY_WINDOW = 1024  # GPT-2's positions, for which most published perplexities are given
 

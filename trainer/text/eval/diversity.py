@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from trainer.rewards.weighted import mean
+from trainer.usercode.rewards import mean
 
 _SEGMENT = 100
 

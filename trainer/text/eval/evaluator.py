@@ -8,8 +8,6 @@ from more_itertools import chunked
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, StepOutput
-from trainer.rewards.settings import by_unique_names
-from trainer.rewards.weighted import mean
 from trainer.runs.records import Record
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import check_prompt, is_chat
@@ -24,6 +22,8 @@ from trainer.text.models.language_model import Policy
 from trainer.text.rollout.metrics import rollout_metrics
 from trainer.text.rollout.single_turn import Rollout
 from trainer.text.types import Group, Trajectory
+from trainer.usercode.rewards import mean
+from trainer.usercode.settings import by_unique_names
 
 
 class SupportsEvaluate(Protocol):
@@ -58,7 +58,7 @@ class Evaluator:
         """Return `evaluation.samples` scored completions of each row in turn, always with the same noise."""
         examples, params, samples = self.dataset.examples[split], self._params, self._job.evaluation.samples
         generator = self._loader.generator(policy, params)
-        size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.size
+        size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.world_size
         # These engines refill their slots, so they do best with all the prompts. Environments cost memory.
         if generator in (self._loader.paged, self._loader.vllm) and not (
             self._job.uses_tools and self._job.environment

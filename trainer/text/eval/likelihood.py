@@ -74,9 +74,9 @@ def score_groups(
     Every rank calls this with all the groups, and they share the passes.
     """
     at_once = max(1, TOKENS_PER_PASS[context.device.type] // max(group.size for group in groups))
-    by_rank = [list(chunked(share, at_once)) for share in divide(context.ranks.size, groups)]
+    by_rank = [list(chunked(share, at_once)) for share in divide(context.ranks.world_size, groups)]
     if context.exact:
-        by_rank = list(map(list, divide(context.ranks.size, chunked(groups, at_once))))
+        by_rank = list(map(list, divide(context.ranks.world_size, chunked(groups, at_once))))
     sums: list[float] = []
     for part, counts in context.in_lockstep(by_rank):
         scores = score(part).cpu().split([len(group.completions) for group in part])

@@ -11,8 +11,6 @@ from more_itertools import sliced
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
-from trainer.rewards.settings import PythonSettings
-from trainer.rewards.weighted import mean
 from trainer.text import rewards
 from trainer.text.config.scores import (
     AnyMetric,
@@ -27,6 +25,8 @@ from trainer.text.eval.diversity import diversity
 from trainer.text.eval.likelihood import Evaluation
 from trainer.text.rewards.overlap import Sacrebleu, stripped
 from trainer.text.rewards.python import PythonFunction
+from trainer.usercode.rewards import mean
+from trainer.usercode.settings import PythonSettings
 
 _BETWEEN_HEARTBEATS = 256
 
@@ -106,7 +106,7 @@ class Metrics:
 
         # What the function logs must reach the other ranks too, since `train.best` may name it.
         scored = evaluation.batch.scored
-        measured, firsts = self._context.ranks.from_first(lambda: (measure(), scored))
+        measured, firsts = self._context.ranks.run_on_main(lambda: (measure(), scored))
         for own, first in zip(scored, firsts, strict=True):
             own.extra, own.logged = first.extra, first.logged
         return measured

@@ -10,8 +10,7 @@ from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.model_runner import ModelRunner
-from trainer.text.generation.scheduler import Scheduler, pages_needed
-from trainer.text.generation.scheduler import Sequence as Running
+from trainer.text.generation.scheduler import Scheduler, Sequence as Running, pages_needed
 from trainer.text.kernels import Kernels
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.types import Completion

@@ -147,7 +147,7 @@ def choose_engine(
     """
     on_a_gpu, built = context.device.type == "cuda", list[PagedGenerator]()
     config = EngineConfig(
-        decoding_sequences(job, context.ranks.size) or job.sampling.max_sequences,
+        decoding_sequences(job, context.ranks.world_size) or job.sampling.max_sequences,
         max_length,
         math.inf if job.sampling.kv_cache_gib == "auto" else job.sampling.kv_cache_gib * GIB,
         TOKENS_PER_PASS[context.device.type],

@@ -68,7 +68,7 @@ class FsdpModel:
         self.weights = dict(self.module.named_parameters())
         self._full_copies = shards.whole_copies
         self._exported: dict[str, nn.Parameter] = {}
-        self._is_first = shards.ranks.is_first
+        self._is_main = shards.ranks.is_main
         self._all.add(self)
 
     def run(self, work: Callable[[], T]) -> T:
@@ -101,7 +101,7 @@ class FsdpModel:
         gathered = zip(
             self.weights, full_tensors(weight.detach() for weight in self.weights.values()), strict=True
         )
-        self._exported = {name: nn.Parameter(weight.cpu()) for name, weight in gathered if self._is_first}
+        self._exported = {name: nn.Parameter(weight.cpu()) for name, weight in gathered if self._is_main}
 
     def to_export(self) -> dict[str, nn.Parameter]:
         """Return the weights that `gather_export` gathered, and forget them."""

@@ -14,8 +14,7 @@ from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
 from trainer.text.models.blocks import decoder_blocks, recompute_blocks
 from trainer.text.models.embeddings import train_embeddings
-from trainer.text.models.export import ADAPTER_FOLDER as ADAPTER_FOLDER
-from trainer.text.models.export import Exporter
+from trainer.text.models.export import ADAPTER_FOLDER as ADAPTER_FOLDER, Exporter
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict

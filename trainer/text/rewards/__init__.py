@@ -4,14 +4,14 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from trainer.engine.method import Context
-from trainer.rewards import keyed_random
-from trainer.rewards.weighted import Scored, WeightedSum, mean, mean_of_each_source
 from trainer.text.config.scores import AnyReward
 from trainer.text.rewards import overlap, rules
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rewards.classifier import Classifier
 from trainer.text.rewards.math_answer import MathAnswer
 from trainer.text.rewards.python import PythonFunction
+from trainer.usercode import keyed_random
+from trainer.usercode.rewards import Scored, WeightedSum, mean, mean_of_each_source
 
 RewardFunction = Callable[[RewardBatch], Sequence[float | None]]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.data.rows import Row
-from trainer.rewards.weighted import Scored
 from trainer.text.config.prompts import Message
 from trainer.text.data.reasoning import split_reasoning
+from trainer.usercode.rewards import Scored
 
 _FOR_EACH_COMPLETION = ("rows", "texts", "ids", "messages", "lengths", "environments", "cues")
 

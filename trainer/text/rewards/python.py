@@ -7,11 +7,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from trainer.rewards.function import columns_of
-from trainer.rewards.scorer import Effects, UserScorer
-from trainer.rewards.settings import PythonSettings
 from trainer.text.config.prompts import is_chat
 from trainer.text.rewards.batch import RewardBatch
+from trainer.usercode.function import Effects, UserScorer, columns_of
+from trainer.usercode.settings import PythonSettings
 
 
 class PythonFunction(UserScorer):

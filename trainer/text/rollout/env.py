@@ -17,8 +17,8 @@ from trainer.spec.masking import known_secrets, mask_text
 from trainer.text.config.prompts import text_of
 from trainer.text.tools.parsing import Call
 from trainer.text.tools.toolbox import Toolbox
-from trainer.text.tools.workers import BackgroundLoop, OverdueError
 from trainer.text.types import ToolCall
+from trainer.usercode.runner import BackgroundLoop, OverdueError
 
 Answered = list[tuple[Call, ToolCall]]  # each call as it was parsed, and the record of what came of it
 

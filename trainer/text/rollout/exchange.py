@@ -23,7 +23,7 @@ def gather_trajectories(
     Prompts and rows are not sent, since every rank has the `examples`, which a trajectory's `group` indexes.
     Only a prompt that an environment has added to is.
     """
-    if ranks.size == 1:
+    if ranks.world_size == 1:
         return list(trajectories)
     labels = [
         (each.group, each.finish_reason, each.scored, None if each.masks is None else each.masks[:0].clone())

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from itertools import compress, repeat
 
-from trainer.rewards.weighted import mean
 from trainer.text import rewards
 from trainer.text.rollout.tool_metrics import tool_metrics
 from trainer.text.types import Trajectory
+from trainer.usercode.rewards import mean
 
 
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:

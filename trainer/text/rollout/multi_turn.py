@@ -20,8 +20,8 @@ from trainer.text.generation.vllm.generator import ServerTurns, VllmGenerator
 from trainer.text.rollout.conversation import Conversation
 from trainer.text.rollout.env import Answered, Env
 from trainer.text.rollout.single_turn import Key, Played, Rollout
-from trainer.text.tools.workers import BackgroundLoop
 from trainer.text.types import Completion, Example, ToolCall
+from trainer.usercode.runner import BackgroundLoop
 
 _POLL_SECONDS = 0.1  # how soon a request to stop is heard while only tools are at work
 _NEEDS_THE_MAIN_THREAD = (

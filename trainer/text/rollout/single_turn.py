@@ -8,7 +8,6 @@ from more_itertools import map_reduce
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
-from trainer.rewards.weighted import Scored
 from trainer.runs.records import PREEMPTIONS
 from trainer.text import rewards
 from trainer.text.config.job import TextJob
@@ -20,6 +19,7 @@ from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rollout.env import Env
 from trainer.text.rollout.exchange import gather_trajectories
 from trainer.text.types import Completion, Example, Trajectory
+from trainer.usercode.rewards import Scored
 
 Key = tuple[str | int, ...]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from trainer.rewards.weighted import mean
 from trainer.runs.reporting.tool_calls import checksums
 from trainer.text.types import Trajectory
+from trainer.usercode.rewards import mean
 
 
 def tool_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:

@@ -12,13 +12,12 @@ from transformers.utils import get_json_schema
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.errors import InputError, first_line
-from trainer.rewards import keyed_random
-from trainer.spec import user_code
 from trainer.spec.fields import CodeRef
 from trainer.text.config.job import TextJob
-from trainer.text.config.tool_source import NOT_A_TOOL, RESERVED, lacks_a_schema, lacks_reset
 from trainer.text.config.tools import by_name, environment_name
-from trainer.text.tools.workers import MainThread, OwnThread, Worker
+from trainer.usercode import keyed_random, loading
+from trainer.usercode.runner import MainThread, OwnThread, Worker
+from trainer.usercode.source import NOT_A_TOOL, RESERVED, lacks_a_schema, lacks_reset
 
 Tool = Callable[..., Any]
 Schema = dict[str, Any]
@@ -118,7 +117,7 @@ class Toolbox:
 
 
 def _load_callable(ref: CodeRef) -> Any:
-    if not callable(found := user_code.load(ref)):
+    if not callable(found := loading.load(ref)):
         raise InputError(
             f"{ref} cannot be called; an environment is a class, or a function that makes an instance. "
             "Name several in the job, as `environment: {NAME: FILE.py:CLASS}`"
@@ -127,7 +126,7 @@ def _load_callable(ref: CodeRef) -> Any:
 
 
 def _load_tools(ref: CodeRef) -> list[Tool]:
-    found = user_code.load(ref)
+    found = loading.load(ref)
     tools = list(found) if isinstance(found, list | tuple) else [found]
     for tool in tools:
         if inspect.isclass(tool):

@@ -66,7 +66,7 @@ class VllmGenerator(Generator):
         run, ranks = RunDirectory(context.folder.absolute()), context.ranks
         # This rank's place among those that share its servers, and the number of the first of these.
         place = ranks.rank if urls else int(os.environ.get("LOCAL_RANK", ranks.rank))
-        sharing = ranks.size if urls else int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
+        sharing = ranks.world_size if urls else int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size))
         first = ranks.rank // sharing * len(sockets)
         self._logs = [] if urls else [run.logs / f"vllm-{first + n}.log" for n in range(len(sockets))]
         self._servers = [
@@ -147,7 +147,7 @@ class VllmGenerator(Generator):
             if ranks.any(self._is_stopping()):
                 raise StopRequestedError
             self.synced_version, self._probes = self.policy.version, probes
-            for old in set(self._root.iterdir()) - {folder, *self._base} if ranks.is_first else ():
+            for old in set(self._root.iterdir()) - {folder, *self._base} if ranks.is_main else ():
                 shutil.rmtree(old, ignore_errors=True)
 
     def release(self) -> None:
@@ -163,7 +163,7 @@ class VllmGenerator(Generator):
         self._loop.call_soon_threadsafe(self._loop.stop)
         for n in self._own if self._logs else ():
             command_file(self._servers[n].address).unlink(missing_ok=True)
-        if self._context.ranks.is_first:
+        if self._context.ranks.is_main:
             shutil.rmtree(self._root, ignore_errors=True)
 
     @torch.no_grad()
@@ -174,7 +174,7 @@ class VllmGenerator(Generator):
         """Have rank 0 fill a new folder with the others' help. No name recurs, so no cache can be stale."""
         ranks = self._context.ranks
         folder = self._root / ranks.gather(uuid.uuid4().hex[:12])[0]
-        if ranks.is_first:
+        if ranks.is_main:
             write_atomically(folder, fill)
         else:
             fill(None)

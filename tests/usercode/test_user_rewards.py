@@ -16,13 +16,13 @@ from trainer.engine.checkpoint.state import read_part
 from trainer.engine.method import RewardError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import check
-from trainer.rewards import scorer
-from trainer.rewards.settings import PythonSettings
-from trainer.rewards.weighted import WeightedSum
 from trainer.runs import checkpoints
 from trainer.runs.directory import RunDirectory
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rewards.python import PythonFunction
+from trainer.usercode import function
+from trainer.usercode.rewards import WeightedSum
+from trainer.usercode.settings import PythonSettings
 
 MINE = "rewards.0.function=mine.py:reward"
 SHORT = "train.steps=4"
@@ -53,7 +53,7 @@ class reward:
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(scorer, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(function, "FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.rewards.weighted import Scored
+from trainer.usercode.rewards import Scored
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from pydantic import JsonValue
 
 from trainer.data.rows import Row
 from trainer.errors import InputError, suggest
-from trainer.rewards.signature import OWN_ARGUMENTS, required_parameters, state_dict_line
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Natural, Positive, Section, setting
 from trainer.spec.job import Job
 from trainer.spec.sections import stateful_and_exact
+from trainer.usercode.source import OWN_ARGUMENTS, required_parameters, state_dict_line
 
 
 class ScoreSettings(Section):

@@ -9,8 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import RewardError
-from trainer.rewards.scorer import Answer, UserScorer, ask_about_each, ask_together
-from trainer.rewards.settings import RewardSettings, by_unique_names
+from trainer.usercode.function import Answer, UserScorer, ask_about_each, ask_together
+from trainer.usercode.settings import RewardSettings, by_unique_names
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""The one place that reads, loads, calls, retries and times out users' functions."""
