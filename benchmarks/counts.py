@@ -24,7 +24,7 @@ from trainer.text.generation import inference_model, simple
 from trainer.text.generation.generator import Request
 from trainer.text.generation.paged import PagedGenerator
 from trainer.text.kernels import load_kernels
-from trainer.text.models.decoders import shared_prefix
+from trainer.text.types import Prompt
 
 CPU = torch.device("cpu")
 SETTINGS = ("train.precision=fp32", "train.micro_batch_size=8")
@@ -72,9 +72,10 @@ def launches_for_a_token(method, generator):
     """The difference between completions of 10 tokens and of 9 leaves out the prefill."""
 
     def launches(tokens):
-        request = Request([5, 6, 7], range(8), replace(method.loader.sampling, max_new_tokens=tokens))
+        prompt, params = Prompt([5, 6, 7]), replace(method.loader.sampling, max_new_tokens=tokens)
+        requests = [Request(prompt, seed, params) for seed in range(8)]
         generator.sync_weights()
-        return len(trace(lambda: generator.generate([request])))
+        return len(trace(lambda: generator.generate_all(requests)))
 
     if not isinstance(generator, PagedGenerator):
         return launches(10) - launches(9)
@@ -111,9 +112,8 @@ def main():
     # On a GPU the simple engine looks at its sequences every 32 tokens, and the paged one every 16.
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(simple, "sample", partial(simple.sample, look_every=32)),
+        mock.patch.object(simple, "sample", partial(simple.sample, sync_interval=32)),
         mock.patch.object(inference_model, "prepack", lambda *_, **__: []),  # only a CPU packs weights
-        mock.patch.object(shared_prefix, "sync_interval", lambda device: 32),
     ):
         for engine in ("simple", "paged"):
             launches = launches_for_a_token(*build(folder, engine, 28))

@@ -34,7 +34,7 @@ from trainer.engine.loop import Loop
 from trainer.launch.prepare import Launch
 from trainer.runs.directory import RunDirectory
 from trainer.testing.running import curve, load, prepared
-from trainer.text.rollout.env import Env
+from trainer.text.tools.env import Env
 
 SETTINGS = "train={steps: 4, save_every: 1, eval_every: 2}"
 WORLD_SIZES = {1: 16, 2: 14, 3: 9, 4: 4, 8: 1}  # with their weights

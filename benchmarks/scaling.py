@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from workloads import GPT2, SMOL, Workload
 
 from trainer.engine import randomness
-from trainer.text.generation.sampling import sample
+from trainer.text.generation.simple import sample
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.types import Group

@@ -60,10 +60,9 @@ from .text.eval.likelihood import RAW as RAW, log_likelihoods as log_likelihoods
 from .text.generation.generator import (
     Generator as Generator,
     Request as Request,
-    RequestOutput as RequestOutput,
     SamplingParams as SamplingParams,
 )
-from .text.generation.hooks import LogitsHook as LogitsHook
+from .text.generation.simple import LogitsHook as LogitsHook
 from .text.learner import (
     Figures as Figures,
     Learner as Learner,
@@ -87,6 +86,7 @@ from .text.types import (
     Example as Example,
     Group as Group,
     LogProbs as LogProbs,
+    Prompt as Prompt,
     Trajectory as Trajectory,
     sampler_gap as sampler_gap,
     trajectories_of as trajectories_of,

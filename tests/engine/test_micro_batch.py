@@ -11,7 +11,7 @@ from trainer.runs.lock import Lock
 from trainer.runs.reporting.compare import compare
 from trainer.testing import assert_same_bits
 from trainer.text.learner import MicroBatch
-from trainer.text.rollout.single_turn import Rollout
+from trainer.text.rollout.rollout import Rollout
 
 JOB = ("train={steps: 4, eval_every: null, batch_size: 4, micro_batch_size: 4, packing: sequences}",)
 
@@ -59,7 +59,7 @@ def test_running_out_while_decoding_is_not_blamed_on_the_micro_batch(project, mo
     def play(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Rollout, "play", play)
+    monkeypatch.setattr(Rollout, "generate", play)
     with pytest.raises(torch.OutOfMemoryError):
         train("rloo.yaml", "run", "data.val=null", "train.eval_every=null")
 

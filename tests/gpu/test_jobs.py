@@ -113,7 +113,7 @@ def held_around_each_rollout(attempt):
     seen = []
 
     def watch(method, context):
-        engine, sample = method.loader.paged, method.sample
+        engine, sample = method.loader.engine, method.sample
         release = engine.release
 
         def sample_and_measure(*arguments, **options):

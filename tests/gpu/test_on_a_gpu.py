@@ -6,7 +6,7 @@ import torch
 from tests.conformance.sameness import assert_same_bits
 from tests.support import tiny, tiny_images
 from tests.support.running import curve, rlk, train
-from tests.text.models.test_decoders import PROMPTS, drawn
+from tests.text.models.test_decoders import drawn
 from tests.text.models.test_paths import FAMILIES, GROUPS, WARM, gradient, one_by_one
 from trainer.engine import hardware
 from trainer.runs.directory import RunDirectory
@@ -40,26 +40,9 @@ def test_the_kernels_the_paged_engine_and_its_graphs_pass_their_checks(tmp_path)
     assert "all checks passed" in rlk("gpu-test", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_it_draws_what_a_cpu_draws(cuda_graphs):
-    model = LanguageModel(
-        tiny.model("llama").to(DEVICE), Execution(shares_prefix=True, cuda_graphs=cuda_graphs)
-    )
+def test_it_draws_what_a_cpu_draws():
+    model = LanguageModel(tiny.model("llama").to(DEVICE), Execution())
     assert drawn(model, 6) == drawn(LanguageModel(tiny.model("llama"), Execution()), 6)
-
-
-@torch.no_grad()
-def test_a_decode_step_never_waits_for_the_gpu():
-    model = LanguageModel(tiny.model("llama").to(DEVICE), Execution(torch.bfloat16, shares_prefix=True))
-    decoder = model.decoder(PROMPTS, 2, 4, 30)
-    output = decoder.advance(decoder.start().logits.argmax(-1))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(20):
-            output = decoder.advance(output.logits.argmax(-1))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert output.logits.isfinite().all()
 
 
 @pytest.mark.parametrize("case", sorted(path.stem for path in tiny.JOBS.glob("*.yaml")))

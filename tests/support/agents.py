@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support import tiny
 from tests.support.running import build
 from trainer.launch.hub import snapshot
-from trainer.text.generation.generator import Generator, RequestOutput
+from trainer.text.generation.generator import LocalGenerator
 from trainer.text.types import Completion
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -80,34 +80,34 @@ def add(k):
     return call("add", f'{{"k": {k}}}')
 
 
-class Scripted(Generator):
+class Scripted(LocalGenerator):
     """An engine that answers its requests with given turns, in order, and with `Done.` after those."""
 
+    rounds_because = "a script"
+
     def __init__(self, tokenizer, turns):
+        super().__init__()
         self._tokenizer, self._turns, self._waiting = tokenizer, deque(turns), []
         self.contexts = []
 
     def add_request(self, request):
         self._waiting.append(request)
 
-    def step(self, should_stop=None):
+    def step(self):
         requests, self._waiting = self._waiting, []
-        self.contexts += [list(each.prompt) for each in requests for _ in each.seeds]
-        return [RequestOutput(each, n, self._next()) for each in requests for n in range(len(each.seeds))]
+        self.contexts += [list(each.prompt.ids) for each in requests]
+        return [(each, self._next(each.params.max_new_tokens)) for each in requests]
 
     def sync_weights(self):
         pass
 
-    def release(self):
-        pass
-
-    def _next(self):
+    def _next(self, most):
         turn = self._turns.popleft() if self._turns else "Done."
         ids = [
             *(self._tokenizer.encode(turn) if isinstance(turn, str) else turn),
             self._tokenizer.eos_token_id,
         ]
-        return Completion(ids, [-1.0] * len(ids), True)
+        return Completion(ids[:most], [-1.0] * len(ids[:most]), len(ids) <= most)
 
 
 def scripted(turns, *overrides, job="scripted.yaml"):

@@ -115,6 +115,30 @@ def test_a_call_that_takes_too_long_is_ended_where_it_waits(score, code):
     assert "reward" in [entry.name for entry in stack]
 
 
+FLAKY = """
+CALLS = []
+{kind}def reward(completions, hint, log_extra):
+    CALLS.append("".join(completions))
+    is_down = len(CALLS) < 4 and "c" in completions
+    if is_down and {raises}:
+        raise ConnectionError("503")
+    log_extra("calls", [CALLS] * len(completions))
+    return [ConnectionError("503") if is_down and each == "c" else ord(each) - 97 for each in completions]
+"""
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+@pytest.mark.parametrize(("raises", "calls"), [(True, ["abcd", "ab", "cd", "cd"]), (False, ["abcd", *"ccc"])])
+def test_only_the_groups_or_completions_that_failed_are_tried_again(tmp_path, kind, raises, calls):
+    (tmp_path / "mine.py").write_text(FLAKY.format(kind=kind, raises=raises))
+    rows = [Row({"prompt": "p", "hint": 1}, "rows:1")] * 2 + [Row({"prompt": "q"}, "rows:2")] * 2
+    rewards = WeightedSum(
+        [PythonSettings(type="python", function=f"{tmp_path}/mine.py:reward")], PythonFunction
+    )
+    scored = rewards.score(RewardBatch(rows, list("abcd"), [[1]] * 4, 0, 1))
+    assert [(each.reward, each.extra["calls"]) for each in scored] == [(n, calls) for n in range(4)]
+
+
 def test_async_rewards_run_together_and_log_in_the_jobs_order(score):
     code = """
 import asyncio

@@ -18,7 +18,7 @@ from trainer.engine.distributed.checksum import checksum
 from trainer.engine.distributed.ranks import PeerFailedError
 from trainer.engine.logging.run_writer import RunWriter, best_step, best_steps
 from trainer.engine.logging.unscored import UnscoredCheck
-from trainer.engine.method import Context, Method, RewardError, ServerError, StepOutput, StopRequestedError
+from trainer.engine.method import Context, Method, RewardError, StepOutput, StopRequestedError
 from trainer.engine.micro_batch import MicroBatchSchedule
 from trainer.engine.optimizer import Optimizer
 from trainer.errors import InputError, RlkError
@@ -127,24 +127,31 @@ class Loop:
         except StopRequestedError:
             self._save(wait=True)
             raise
-        except (RewardError, InputError, PeerFailedError) as error:
-            if isinstance(error, InputError) and "update_seconds" in self._context.phase_seconds:
-                raise  # the weights are no longer the last step's
+        except Exception as error:
+            if not (culprit := self._culprit(error)):
+                raise
             if not isinstance(error, PeerFailedError):
                 self._context.ranks.announce_failure()
             if self.step > self._first_step:
                 self._save(wait=True)
                 self._context.say(
-                    f"{self._culprit(error)} has failed; step {self.step} is saved, and a resume starts there"
+                    f"{culprit} has failed; step {self.step} is saved, and a resume starts there"
                 )
             raise
 
-    def _culprit(self, error: Exception) -> str:
+    def _culprit(self, error: Exception) -> str | None:
+        """Name what has failed, if the last whole step can still be saved after this error."""
         if isinstance(error, PeerFailedError):
             return "another rank"
+        if isinstance(error, RewardError):
+            return error.culprit
+        if "update_seconds" in self._context.phase_seconds:
+            return None  # the weights are no longer the last step's
         if isinstance(error, InputError):
             return "a row"
-        return "a vLLM server" if isinstance(error, ServerError) else "a reward"
+        # After these, the device, the volume or a peer is in doubt, or the weights have diverged.
+        is_unsafe = isinstance(error, RuntimeError | OSError | RlkError)
+        return "a rollout" if self._context.failed_phase in ("sample", "reward") and not is_unsafe else None
 
     def _take_step(self) -> None:
         step, context = self.step + 1, self._context
@@ -180,7 +187,7 @@ class Loop:
 
     @contextmanager
     def _traced(self, step: int) -> Iterator[None]:
-        """The second step after a start, as the first is slowed by warming up."""
+        """Profile the second step after a start, if asked to. The first is slowed by warming up."""
         if not self._train.profile or step != min(self._resumed_at + 2, self._last_step):
             yield
             return
@@ -231,7 +238,7 @@ class Loop:
         return (every is not None and self.step % every == 0) or self._context.ranks.any(by_the_clock)
 
     def _save(self, *, wait: bool) -> None:
-        """Without `wait` it takes as long as a copy of a rank's share, once the save before is done."""
+        """Save a checkpoint. Without `wait`, copy this rank's shard to the host and write it meanwhile."""
         ranks = self._context.ranks
         if self._saved_step != self.step:
             with self._context.phase("save"):  # logged with the step that waited for it

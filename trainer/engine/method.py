@@ -30,9 +30,19 @@ class StopRequestedError(Exception):
 class RewardError(RlkError):
     """A user's reward has failed on this rank. No weight has changed in the step, so all ranks save first."""
 
+    culprit = "a reward"
+
+
+class ToolError(RewardError):
+    """A user's tool or environment has failed. As after a reward's failure, all ranks save first."""
+
+    culprit = "a tool or an environment"
+
 
 class ServerError(RewardError):
     """A generation server has failed on this rank. As after a reward's failure, all ranks save first."""
+
+    culprit = "a vLLM server"
 
 
 class _KnownLater:

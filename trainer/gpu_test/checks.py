@@ -93,13 +93,14 @@ class Checks:
                 method.loader.sampling, max_new_tokens=min(24, method.job.sampling.max_new_tokens)
             )
             requests = [
-                Request(each.ids, range(method.job.algorithm.k), params)
+                Request(each.prompt, seed, params)
                 for each in method.dataset.batch(step)
+                for seed in range(method.job.algorithm.k)
             ]
             drawn = []
             for generator in (traced, *[replayed] * self._on_a_gpu):
                 generator.sync_weights()
-                drawn.append(generator.generate(requests))
+                drawn.append(generator.generate_all(requests))
             require(
                 drawn[0] == drawn[-1],
                 "a replayed graph draws other tokens or log-probabilities than its step",

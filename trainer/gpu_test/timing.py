@@ -64,7 +64,8 @@ def time_decode_step(method: Rloo, sequences: int) -> float | None:
     if not isinstance(generator, PagedGenerator):
         return None
     generator.sync_weights()
-    generator.add_request(Request(method.dataset.batch(1)[0].ids, range(sequences), params))
+    for number in range(sequences):
+        generator.add_request(Request(method.dataset.batch(1)[0].prompt, number, params, number))
     generator.step()  # this one prefills too
     # A sequence that stops keeps its row until the next host sync, so the batch size stays the same.
     seconds = _seconds(generator.step, method.context.device)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -11,15 +11,11 @@ from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
-from trainer.spec.fields import replace
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, SamplingParams
-from trainer.text.generation.hooks import LogitsHook
-from trainer.text.generation.paged import PagedGenerator
-from trainer.text.generation.selection import choose_engine, choose_kernels, choose_kernels_for_other
-from trainer.text.generation.simple import SimpleGenerator
-from trainer.text.generation.vllm.generator import VllmGenerator
+from trainer.text.generation.selection import choose_kernels, choose_kernels_for_other, start_engine
+from trainer.text.generation.simple import LogitsHook, SimpleGenerator
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.embeddings import grow_embeddings, tokens_without_embeddings
 from trainer.text.models.export import Exporter
@@ -31,18 +27,7 @@ from trainer.text.models.trainable import TrainableModel
 from trainer.text.planning import RunPlanner
 
 ANY_LENGTH = 2**20
-_SPARE_TOKENS = 256
 _CPU = torch.device("cpu")
-
-
-class SupportsLoading(Protocol):
-    """What the parts of a method need of a `ModelLoader`."""
-
-    dataset: PromptDataset
-    distribution: Distribution
-
-    def load_policy(self, prepare: Callable[[Any], None] | None = None) -> TrainableModel:
-        """Return a new copy of the model to train. `prepare` may freeze parts of it first."""
 
 
 class ModelLoader:
@@ -83,8 +68,7 @@ class ModelLoader:
         self._noise = context.settled["sampling.noise"] = job.sampling.noise.replace("auto", "splitmix64")
         self._execution: Execution | None = None
         self._reference: SupportsPredict | None = None
-        self.paged: PagedGenerator | None = None
-        self.vllm: VllmGenerator | None = None
+        self.engine: Generator | None = None  # unless that is the simple one, which is made for each use
         self._say_once = cache(context.say)
 
     def load_policy(self, prepare: Callable[[Any], None] | None = None) -> TrainableModel:
@@ -143,58 +127,22 @@ class ModelLoader:
         return self._reference
 
     def start_engine(self, policy: LanguageModel) -> None:
-        """Settle `sampling.engine` for the model that generates, and build the paged engine if chosen."""
-        job, dataset, obstacle = self.job, self.dataset, None
-        if job.sampling.engine == "vllm" and isinstance(policy, TrainableModel):
-            return self._start_vllm(policy)
-        if job.sampling.engine == "vllm":
-            self._context.say("an export generates with rlk's own engine, whose samples differ from vLLM's")
-            job = replace(job, ("sampling", "engine"), "auto")
-        if job.needs_logits_hooks:
-            obstacle = f"the method {job.method} changes the logits while it decodes"
-        elif job.model.paged_engine_obstacle:
-            obstacle = job.model.paged_engine_obstacle
-        elif policy.is_seq2seq:
-            obstacle = f"{dataset.source.name} is an encoder-decoder"
-        elif not policy.execution.shares_prefix:
-            obstacle = f"{dataset.source.name} takes the plain path"
-        elif self._noise == "pcg64":
-            obstacle = "this run draws pcg64 noise, which only the host can make"
-        # Rows that were not measured may be longer still, and the engine then grows.
-        length = dataset.longest_prompt + _SPARE_TOKENS * (
-            dataset.has_unmeasured_rows or not dataset.examples
-        )
-        length += max(each.max_new_tokens for each in self._params_in_use)
-        self.paged = choose_engine(
-            job, self._context, policy, self._kernels, self._params_in_use, length, obstacle
-        )
+        """Settle `sampling.engine` for the model that generates, and build that `engine`."""
+        settings = (self.dataset, self._kernels, self._params_in_use, self.longest)
+        self.engine, self._served = start_engine(self.job, self._context, policy, *settings), policy
 
     def generator(self, policy: Policy | LogitsHook, params: SamplingParams | None = None) -> Generator:
         """Return the engine for a policy, or for a hook on one. Hooks and beams take the simple engine."""
-        if self.vllm and policy is self.vllm.policy:
-            return self.vllm
-        if self.paged and policy is self.paged.policy and (params or self.sampling).beams == 1:
-            return self.paged
-        if self.job.sampling.engine == "paged" or self.vllm:
+        if self.engine and policy is self._served and (params or self.sampling).beams == 1:
+            return self.engine
+        if self.engine and self._context.settled["sampling.engine"] == self.job.sampling.engine:
             raise InputError(f"sampling.engine: the method {self.job.method} needs the simple engine")
-        return SimpleGenerator(policy, self._planner.closed_batch_size, self._noise)
+        size, positions = self._planner.closed_batch_size, self.dataset.renderer.positions
+        return SimpleGenerator(policy, size, self._noise, positions, lambda: self._context.stop_requested())
 
     def micro_batch_size(self, policy: LanguageModel, longest: int) -> int:
         """Return the most sequences of `longest` tokens that are of use in one pass and, by estimate, fit."""
         return self._planner.micro_batch_size(longest)
-
-    def _start_vllm(self, policy: TrainableModel) -> None:
-        dataset, renderer = self.dataset, self.dataset.renderer
-        if policy.is_seq2seq:
-            raise InputError(
-                f"sampling.engine: vLLM does not serve {dataset.source.name}, an encoder-decoder"
-            )
-        prompt = next((each[0].ids for each in dataset.examples.values()), [])
-        length = (
-            None if dataset.has_unmeasured_rows else min(self.longest, renderer.positions or self.longest)
-        )
-        self.vllm = VllmGenerator(self.job, self._context, policy, renderer, prompt, length)
-        self._context.settled |= {"sampling.engine": "vllm", "sampling.cuda_graphs": False}
 
     @property
     def _reach(self) -> int:
@@ -247,7 +195,6 @@ class ModelLoader:
             self._execution = Execution(
                 context.dtype,
                 shares,
-                cuda_graphs=job.sampling.cuda_graphs is True,
                 shards=context.shards,
                 kernels=self._kernels.name if job.may_fuse else "torch",
                 plain_kernels=self._kernels.plain,

@@ -1,8 +1,6 @@
 """The base of every language-model method: data, a policy, rollouts, a learner, evaluation and export."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,19 +8,17 @@ from torch import Tensor, nn
 
 from trainer.engine.method import Context, Exported, LoadParts, Method, Stateful, StepOutput
 from trainer.engine.optimizer import Optimizer
-from trainer.rl.losses import bounded_exp, importance_weights
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.packing import Order
 from trainer.text.eval.evaluator import Evaluator
 from trainer.text.eval.exported import ExportedModel
-from trainer.text.generation.hooks import LogitsHook
+from trainer.text.generation.simple import LogitsHook
 from trainer.text.learner import Learner
 from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
-from trainer.text.rollout.exchange import gather_trajectories
-from trainer.text.rollout.health import HealthChecks
-from trainer.text.rollout.lag import Lag
-from trainer.text.rollout.multi_turn import rollout_for
+from trainer.text.rollout.metrics import HealthChecks
+from trainer.text.rollout.rollout import Rollout
+from trainer.text.rollout.source import RolloutSource
 from trainer.text.types import Trajectory
 
 
@@ -50,7 +46,7 @@ class TextMethod(Method):
         job = self.job
         self.longest = self.loader.longest  # the most tokens of a sequence in training
         self.distribution = self.loader.distribution
-        self.rollout = rollout_for(job, context, self.dataset)
+        self.rollout = Rollout(job, context, self.dataset)
         self.evaluator = Evaluator(job, context, self.dataset, self.loader, self.rollout)
         self.health = HealthChecks(job, context)
         self.policy = self.loader.load_policy(self.prepare_policy)
@@ -58,9 +54,7 @@ class TextMethod(Method):
             self.loader.start_engine(self.policy)
         else:  # the paged engine's trial would gather a whole copy of a sharded model
             context.settled |= {"sampling.engine": "simple", "sampling.cuda_graphs": False}
-        self._lag: Lag | None = None
-        if self.loader.vllm and job.sampling.lag:
-            self._lag = Lag(self.loader.vllm, context, has_adapters=bool(job.model.lora))
+        self.source = RolloutSource(self.loader, context, self.rollout, self.policy)
 
     @staticmethod
     def prepare_policy(master: Any) -> None:
@@ -95,9 +89,13 @@ class TextMethod(Method):
             order,
             keeps_groups=keeps_groups,
         )
-        self.parts = {"policy": self.policy, **(parts or {}), "optimizer": self.optimizer}
-        if self._lag:
-            self.parts["lagged"], self.learner.before_update = self._lag, self._lag.keep
+        self.parts = {
+            "policy": self.policy,
+            **(parts or {}),
+            "optimizer": self.optimizer,
+            **self.source.parts,
+        }
+        self.learner.before_update = self.source.before_update
 
     def load_reference(self) -> SupportsPredict:
         """Return the job's starting model, whatever checkpoint the policy goes on to load."""
@@ -117,50 +115,18 @@ class TextMethod(Method):
         Every rank gets all the trajectories, group after group. A second call in a step gets the same prompts
         and noise, unless it names another `refill`. With `greedy`, each token is the likeliest one.
         """
-        prompts, generator = self.dataset.batch(step, refill), self.loader.generator(hook or self.policy)
-        params, first = replace(self.loader.sampling, greedy=greedy), refill * len(prompts)
-        arguments = (generator, params, prompts, group_size, ("sample", step), first)
-        if self._lag is None:
-            drawn = self.rollout.run(*arguments)
-            self.context.note("data", [each.ids for each in prompts])
-            self.context.note("samples", [each.completion_ids for each in drawn])
-            self.context.note("rewards", [each.reward for each in drawn])
-            return drawn
-        with self.context.phase("sample"):
-            played = self._lag.take(
-                step, (step, group_size, refill, greedy), partial(self.rollout.play, *arguments)
-            )
-        return gather_trajectories(self.context.ranks, self.rollout.score(played), prompts)
+        return self.source.batch(step, group_size, refill=refill, greedy=greedy, hook=hook)
 
     def sample_ahead(self, step: int, group_size: int) -> None:
         """With `sampling.lag`, begin the next step's `sample`. Call it between sampling and training."""
-        if self._lag and step < min(self.job.train.until or self.context.steps, self.context.steps):
-            generator, prompts = self.loader.generator(self.policy), self.dataset.batch(step + 1)
-            play = partial(
-                self.rollout.play, generator, self.loader.sampling, prompts, group_size, ("sample", step + 1)
-            )
-            with self.context.phase("sample"):
-                self._lag.start(step + 1, (step + 1, group_size, 0, False), play)
+        self.source.prefetch(step + 1, group_size)
 
     def importance_weights(self, log_ratios: Tensor) -> Tensor | None:
         """Return each token's weight for log p_trainer - log p_sampler, or None if no correction applies."""
-        settings = self.job.sampling.vllm
-        if self.loader.vllm is None or settings.correction == "none":
-            return None
-        return importance_weights(log_ratios, settings.cap, masks=settings.correction == "mask")
-
-    def importance_metrics(self, log_ratios: Tensor) -> dict[str, float | None]:
-        """Return the mean weight of some tokens and the share that the cap has changed, if any applies."""
-        if (weights := self.importance_weights(log_ratios)) is None:
-            return {}
-        capped = (weights != bounded_exp(log_ratios)).double().mean().item()
-        return {"importance_weight": weights.mean().item(), "importance_capped": capped}
+        return self.source.importance_weights(log_ratios)
 
     def close(self) -> None:
-        if self._lag:
-            self._lag.close()
-        if self.loader.vllm:
-            self.loader.vllm.close()
+        self.source.close()
 
     def auto_micro_batch_size(self) -> int:
         return self.loader.micro_batch_size(self.policy, self.longest)

@@ -1,7 +1,7 @@
 """The records that pass between data, generators, models and the learner."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,12 +14,31 @@ from trainer.usercode.rewards import Scored
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """What a model reads before it writes: tokens, and any media that some of them stand for."""
+
+    ids: Sequence[int]
+    media: Sequence[Any] = field(default=(), compare=False)
+    # This tells apart prompts with equal ids and other media, which must share no keys and values.
+    cache_key: Hashable = None
+
+    def then(self, ids: Sequence[int]) -> "Prompt":
+        """Return the prompt with further tokens at its end."""
+        return replace(self, ids=[*self.ids, *ids]) if ids else self
+
+
+@dataclass(frozen=True)
 class Example:
     """A row of the data, with its prompt's tokens."""
 
     row: Row
     ids: list[int]
     is_truncated: bool = False
+
+    @property
+    def prompt(self) -> Prompt:
+        """Its prompt."""
+        return Prompt(self.ids)
 
 
 @dataclass(frozen=True)
@@ -88,7 +107,7 @@ class ToolCall:
 class Trajectory:
     """A prompt and one completion of it, with all that is known of them."""
 
-    prompt_ids: Sequence[int]  # the prefix that the trajectories of a group share
+    prompt: Prompt  # which the trajectories of a group share
     completion_ids: list[int]  # with the stop token, if one was drawn
     group: int = 0  # the prompt's place in its step
     action_mask: Sequence[bool] | None = None  # which completion tokens are trained on; None is all
@@ -111,6 +130,11 @@ class Trajectory:
     loss_weight: float = 1.0
 
     @property
+    def prompt_ids(self) -> Sequence[int]:
+        """The tokens of its prompt."""
+        return self.prompt.ids
+
+    @property
     def length(self) -> int:
         """The number of its tokens, with the prompt's."""
         return len(self.prompt_ids) + len(self.completion_ids)
@@ -123,11 +147,6 @@ class Trajectory:
     def at_actions(self, values: Tensor) -> Tensor:
         """Return those of the [completion tokens] values whose tokens are trained on."""
         return values[torch.tensor(self.action_mask, dtype=torch.bool)] if self.action_mask else values
-
-    @property
-    def example(self) -> Example:
-        """Its row and prompt."""
-        return Example(self.row, list(self.prompt_ids))
 
     @property
     def completion(self) -> Completion:
@@ -171,7 +190,9 @@ def sampler_log_ratios(trajectories: Sequence[Trajectory]) -> Tensor:
 def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
     """Return given completions, such as a data set's, as the learner takes them."""
     return [
-        Trajectory(group.prompt, list(completion), number, group.scored[place] if group.scored else None)
+        Trajectory(
+            Prompt(group.prompt), list(completion), number, group.scored[place] if group.scored else None
+        )
         for number, group in enumerate(groups)
         for place, completion in enumerate(group.completions)
     ]

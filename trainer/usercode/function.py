@@ -1,25 +1,22 @@
-"""A user's function, coroutine, class or factory that scores samples."""
+"""A user's function, coroutine, class or factory that scores samples, with retries and a saved state."""
 
 import asyncio
 import copy
 import inspect
-import itertools
 import sys
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from more_itertools import split_when
+
 from trainer.data.rows import Row
-from trainer.engine import randomness
 from trainer.engine.checkpoint import reward_state
 from trainer.engine.method import RewardError
 from trainer.errors import InputError, first_line
-from trainer.spec.fields import CodeRef
-from trainer.usercode import loading
-from trainer.usercode.keyed_random import keyed
-from trainer.usercode.runner import event_loop, time_limit, timed_out
+from trainer.usercode import loading, runner
 from trainer.usercode.settings import PythonSettings
 from trainer.usercode.source import OWN_ARGUMENTS
 
@@ -30,9 +27,26 @@ _LONGEST_PAUSE_SECONDS = 60.0
 Effects = list[Callable[[], None]]
 
 
-class UserFunction:
-    def __init__(self, ref: CodeRef, kwargs: Mapping[str, Any], role: str, sample: str) -> None:
-        """`role` and `sample` are words for messages, such as "reward" and "completion"."""
+@dataclass(frozen=True)
+class Answer:
+    """What a successful call returned, and what it logged."""
+
+    value: Any
+    effects: Effects
+
+    def accept(self) -> Any:
+        """Apply what the call logged, and return its result."""
+        for effect in self.effects:
+            effect()
+        return self.value
+
+
+class UserScorer(ABC):
+    """This scores batches with a user's function. A subclass says which arguments a batch gives."""
+
+    def __init__(self, settings: PythonSettings, role: str, sample: str) -> None:
+        """Load the function. `role` and `sample` are words for messages, such as "reward" and "image"."""
+        ref, kwargs = settings.function, settings.kwargs
         self.title, self._sample = f"the {role} '{ref.rpartition(':')[2]}'", sample
         found: Any = loading.load(ref)
         if not callable(found):
@@ -45,23 +59,60 @@ class UserFunction:
         self._fixed = {} if callable(made) else dict(kwargs)
         self._parameters = inspect.signature(self._function).parameters
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self._retries, self._timeout = settings.retries, settings.timeout_seconds
+        self._stateful: Any = None
+        owner = getattr(self._function, "__self__", self._function)  # a method's state is its object's
+        if role == "reward" and reward_state.has_state(owner):
+            reward_state.register(settings.name or settings.default_name(), owner)
+            self._stateful = owner if hasattr(owner, "load_state_dict") else None
+        # A metric is one figure of the whole split, and a state follows the calls that it has seen.
+        self._retries_parts = role == "reward" and self._stateful is None
 
-    def missing_from(self, offered: Mapping[str, Any]) -> list[str]:
-        """Return the arguments that the function cannot do without, and is not offered."""
-        if hasattr(self._function, "__wrapped__"):  # its decorator may supply them
-            return []
-        return [name for name in _required(self._parameters) if name not in {*offered, *self._fixed}]
+    @abstractmethod
+    def arguments(self, batch: Any, effects: Effects) -> dict[str, Any]:
+        """Return new copies of all that the function may ask for. Its logging goes into `effects`."""
 
-    def start(self, offered: Mapping[str, Any]) -> Any:
-        """Call the function with those of the arguments that it names, or all if it takes `**kwargs`."""
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
-        taken = {name: value for name, value in offered.items() if takes_all or name in self._parameters}
-        return self._function(**taken | self._fixed)
+    def __call__(self, batch: Any) -> list[float | None]:
+        return self.scores(self.call(batch), len(batch.rows))
 
-    def call_with(self, offered: Mapping[str, Any]) -> Any:
-        """Call the function as `start` does, and wait for its result."""
-        result = self.start(offered)
-        return event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    def call(self, batch: Any) -> Any:
+        """Call the function on a batch, and return its result unchecked."""
+        answer = runner.run(self.ask(batch))
+        assert answer is not None
+        return answer.accept()
+
+    async def ask(
+        self, batch: Any, seed: int | None = None, tries: int = 1, columns: Iterable[str] = ()
+    ) -> Answer:
+        """Return the function's answer to a batch, and try again what fails. `seed` keys its random draws.
+
+        After an error, each group is tried by itself. A group is never split, since a function may rank its
+        members, unless the function says which of them have failed. A part keeps its batch's `columns`.
+        """
+        state, effects, count = self._state(), Effects(), len(batch.rows)
+        offered = {name: [None] * count for name in columns} | self.arguments(batch, effects)
+        self._check_arguments(offered, batch.rows[0])
+        try:
+            value = await runner.call(partial(self._start, offered), seed, self._timeout)
+        except runner.CallError as failure:
+            error, value, effects = failure.error, [None] * count, []
+            parts = list(split_when(range(count), lambda a, b: batch.rows[a].where != batch.rows[b].where))
+        else:
+            items = value if isinstance(value, list) and len(value) == count else []
+            if not (failed := [n for n, each in enumerate(items) if isinstance(each, Exception)]):
+                return Answer(value, effects)
+            error, value, parts = items[failed[0]], list(items), [failed]
+        await asyncio.sleep(self._recover(error, tries, state))
+        if not (self._retries_parts and hasattr(batch, "part")):
+            return await asyncio.create_task(self.ask(batch, seed, tries + 1))
+        answers = await asyncio.gather(
+            *(self.ask(batch.part(each), seed, tries + 1, offered) for each in parts)
+        )
+        for numbers, answer in zip(parts, answers, strict=True):
+            effects += answer.effects
+            for number, score in zip(numbers, self.scores(answer.value, len(numbers)), strict=True):
+                value[number] = score
+        return Answer(value, effects)
 
     def scores(self, result: Any, count: int) -> list[float | None]:
         """Return a result as `count` scores, or raise if it is anything else."""
@@ -77,6 +128,42 @@ class UserFunction:
         if len(scores) != count:
             raise RewardError(f"{self.title} returned {len(scores)} scores for {count} {self._sample}s")
         return scores
+
+    def _check_arguments(self, offered: Mapping[str, Any], row: Row) -> None:
+        """Raise if the function needs an argument that it is not offered, and has no decorator to give it."""
+        required = [] if hasattr(self._function, "__wrapped__") else _required(self._parameters)
+        if missing := [name for name in required if name not in {*offered, *self._fixed}]:
+            raise RewardError(
+                f"{row.where}: {self.title} takes '{missing[0]}', which is no column of this row "
+                "or of the others in its batch; give every row the column, with null if it has no value"
+            )
+
+    def _start(self, offered: Mapping[str, Any]) -> Any:
+        value = self._function(**named_by(self._parameters, offered) | self._fixed)
+        return list(value) if inspect.isgenerator(value) else value
+
+    def _state(self) -> Any:
+        if self._stateful is None or not self._retries:
+            return None
+        return copy.deepcopy(self._stateful.state_dict())
+
+    def _recover(self, error: BaseException, tries: int, state: Any) -> float:
+        """Undo a failed try and return the seconds to wait before the next, or raise if it was the last."""
+        if tries > self._retries:
+            raise RewardError(
+                f"{self.title} failed on try {tries} of {tries}: {first_line(error)}"
+            ) from error
+        if self._stateful is not None:
+            self._stateful.load_state_dict(copy.deepcopy(state))
+        pause = min(FIRST_PAUSE_SECONDS * 2.0 ** min(tries - 1, 30), _LONGEST_PAUSE_SECONDS)
+        print(f"{self.title} failed ({first_line(error)}); trying again in {pause:g} s", file=sys.stderr)
+        return pause
+
+
+def named_by(parameters: Mapping[str, inspect.Parameter], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the offered arguments that a function names, or all of them if it takes `**kwargs`."""
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _required(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
@@ -94,121 +181,6 @@ def _may_be_a_factory(function: Callable[..., Any], kwargs: Mapping[str, Any]) -
 
 
 def columns_of(rows: Sequence[Row]) -> dict[str, list[Any]]:
-    """Copies, since a function that edits its arguments must not edit the data set."""
+    """Return the rows' columns as copies, so that a function that edits them leaves the data set alone."""
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [copy.deepcopy(row.get(name)) for row in rows] for name in names}
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What a successful call returned, and what it logged."""
-
-    value: Any
-    effects: Effects
-
-    def accept(self) -> Any:
-        """Apply what the call logged, and return its result."""
-        for effect in self.effects:
-            effect()
-        return self.value
-
-
-class UserScorer(UserFunction, ABC):
-    """Scores batches with a user's function. A subclass says which arguments a batch gives."""
-
-    def __init__(self, settings: PythonSettings, role: str, sample: str) -> None:
-        super().__init__(settings.function, settings.kwargs, role, sample)
-        self._retries, self._timeout = settings.retries, settings.timeout_seconds
-        self._stateful: Any = None
-        owner = getattr(self._function, "__self__", self._function)  # a method's state is its object's
-        if role == "reward" and reward_state.has_state(owner):
-            reward_state.register(settings.name or settings.default_name(), owner)
-            self._stateful = owner if hasattr(owner, "load_state_dict") else None
-
-    @abstractmethod
-    def arguments(self, batch: Any, effects: Effects) -> dict[str, Any]:
-        """Return new copies of all that the function may ask for. Its logging goes into `effects`."""
-
-    def __call__(self, batch: Any) -> list[float | None]:
-        return self.scores(self.call(batch), len(batch.rows))
-
-    def call(self, batch: Any) -> Any:
-        """Call the function on a batch, and return its result unchecked."""
-        if self.is_async:
-            return ask_together([self], batch)[0].accept()
-        state = self._state()
-        for tries in itertools.count(1):
-            effects: Effects = []
-            offered = self._offer(batch, effects)
-            try:
-                with time_limit(self._timeout):
-                    value = self.call_with(offered)
-                    value = list(value) if inspect.isgenerator(value) else value
-            except Exception as error:
-                time.sleep(self._recover(error, tries, state))
-            else:
-                break
-        return Answer(value, effects).accept()
-
-    async def ask(self, batch: Any) -> Answer:
-        """Await an `async` function's answer to a batch."""
-        state, tries = self._state(), 0
-        while True:
-            effects: Effects = []
-            offered, limit, tries = self._offer(batch, effects), asyncio.timeout(self._timeout), tries + 1
-            try:
-                async with limit:
-                    return Answer(await self.start(offered), effects)
-            except Exception as error:
-                if limit.expired():  # the cancellation has the stack at which the function was waiting
-                    error = timed_out(self._timeout).with_traceback((error.__cause__ or error).__traceback__)
-                await asyncio.sleep(self._recover(error, tries, state))
-
-    def _offer(self, batch: Any, effects: Effects) -> dict[str, Any]:
-        offered = self.arguments(batch, effects)
-        if missing := self.missing_from(offered):
-            raise RewardError(
-                f"{batch.rows[0].where}: {self.title} takes '{missing[0]}', which is no column of this row "
-                "or of the others in its batch; give every row the column, with null if it has no value"
-            )
-        return offered
-
-    def _state(self) -> Any:
-        if self._stateful is None or not self._retries:
-            return None
-        return copy.deepcopy(self._stateful.state_dict())
-
-    def _recover(self, error: Exception, tries: int, state: Any) -> float:
-        """Undo a failed try and return the seconds to wait before the next, or raise if it was the last."""
-        if tries > self._retries:
-            raise RewardError(
-                f"{self.title} failed on try {tries} of {tries}: {first_line(error)}"
-            ) from error
-        if self._stateful is not None:
-            self._stateful.load_state_dict(copy.deepcopy(state))
-        pause = min(FIRST_PAUSE_SECONDS * 2.0 ** min(tries - 1, 30), _LONGEST_PAUSE_SECONDS)
-        print(f"{self.title} failed ({first_line(error)}); trying again in {pause:g} s", file=sys.stderr)
-        return pause
-
-
-def ask_together(scorers: Sequence[UserScorer], batch: Any) -> list[Answer]:
-    """Await several `async` functions at once. If any fails, the others are cancelled."""
-    return _await_all([event_loop().create_task(scorer.ask(batch)) for scorer in scorers])
-
-
-def ask_about_each(scorers: Sequence[UserScorer], batches: Mapping[int, Any]) -> list[list[Answer]]:
-    """Await several `async` functions on all batches at once. A batch's key seeds their random draws."""
-    tasks = []
-    for (seed, batch), (number, scorer) in itertools.product(batches.items(), enumerate(scorers)):
-        with keyed(randomness.seed_for(seed, number)):  # a task keeps the context that it was made in
-            tasks.append(event_loop().create_task(scorer.ask(batch)))
-    answers = iter(_await_all(tasks) if tasks else ())
-    return [[next(answers) for _ in scorers] for _ in batches]
-
-
-def _await_all(tasks: Sequence["asyncio.Task[Answer]"]) -> list[Answer]:
-    try:
-        return event_loop().run_until_complete(asyncio.gather(*tasks))
-    finally:
-        for task in tasks:
-            task.cancel()

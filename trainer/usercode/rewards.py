@@ -1,20 +1,24 @@
 """Several sources of reward, weighted and summed, any of which may abstain."""
 
+import asyncio
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import RewardError
-from trainer.usercode.function import Answer, UserScorer, ask_about_each, ask_together
+from trainer.usercode import runner
+from trainer.usercode.function import Answer, UserScorer
 from trainer.usercode.settings import RewardSettings, by_unique_names
 
 
 @dataclass
 class Scored:
+    """One sample's reward, with each source's score and what the sources have logged."""
+
     reward: float | None = None  # None if every source that has a weight abstained
     parts: dict[str, float | None] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # from `log_extra`
@@ -35,6 +39,8 @@ class Scored:
 
 
 class Scorable(Protocol):
+    """A batch of samples, with a row and a place for the scores of each."""
+
     rows: list[Row]
     scored: list[Scored]
 
@@ -44,6 +50,8 @@ Scorer = Callable[[B], Sequence[float | None]]
 
 
 class WeightedSum(Generic[B]):
+    """A job's rewards. The `async` ones are awaited together, and the others are then called in order."""
+
     def __init__(
         self,
         settings: Sequence[RewardSettings],
@@ -63,47 +71,44 @@ class WeightedSum(Generic[B]):
         return list(self._sources)
 
     def score(self, batch: B) -> list[Scored]:
-        return self._score(batch, ()) if batch.rows else []
+        """Return the scores of a batch's samples."""
+        return self.score_each({None: batch}) if batch.rows else []
 
-    def score_each(self, batches: Mapping[int, B]) -> list[Scored]:
-        """Score each batch by itself, with its key as the seed of any random draws, and join the results."""
-        scored = []
-        answers = ask_about_each([*self._awaited.values()], batches)
-        for (seed, batch), own in zip(batches.items(), answers, strict=True):
-            randomness.reseed(seed)
-            scored += self._score(batch, own)
-        return scored
+    def score_each(self, batches: Mapping[Any, B]) -> list[Scored]:
+        """Score each batch by itself, and join the results. A key other than None seeds its random draws."""
+        answers = runner.run(self._await_all(batches)) if self._awaited else {}
+        assert answers is not None
+        for seed, batch in batches.items():
+            if seed is not None:
+                randomness.reseed(seed)
+            for name, (weight, scorer) in self._sources.items():
+                if name in self._awaited:
+                    scores: Sequence[float | None] = self._awaited[name].scores(
+                        answers[seed, name].accept(), len(batch.rows)
+                    )
+                else:
+                    scores = scorer(batch)
+                for row, scored, score in zip(batch.rows, batch.scored, scores, strict=True):
+                    if score is not None and math.isinf(score):
+                        raise RewardError(f"the reward '{name}' gave {score} for a sample of {row.where}")
+                    scored.add(name, weight, score)
+        return [scored for batch in batches.values() for scored in batch.scored]
 
-    def _score(self, batch: B, answers: Sequence[Answer]) -> list[Scored]:
-        for name, weight, scores in self._scores(batch, answers):
-            for row, scored, score in zip(batch.rows, batch.scored, scores, strict=True):
-                if score is not None and math.isinf(score):
-                    raise RewardError(f"the reward '{name}' gave {score} for a sample of {row.where}")
-                scored.add(name, weight, score)
-        return batch.scored
-
-    def _scores(
-        self, batch: B, answers: Sequence[Answer]
-    ) -> Iterator[tuple[str, float, Sequence[float | None]]]:
-        """Yield each source's name, weight and scores, in order.
-
-        The `async` ones are awaited together, unless their `answers` are given.
-        """
-        awaited = self._awaited
-        for name, (weight, scorer) in self._sources.items():
-            if name in awaited:
-                answers = answers or ask_together([*awaited.values()], batch)
-                answer = answers[list(awaited).index(name)]
-                yield name, weight, awaited[name].scores(answer.accept(), len(batch.rows))
-            else:
-                yield name, weight, scorer(batch)
+    async def _await_all(self, batches: Mapping[Any, B]) -> dict[tuple[Any, str], Answer]:
+        asked = {
+            (seed, name): scorer.ask(batch, None if seed is None else randomness.seed_for(seed, number))
+            for seed, batch in batches.items()
+            for number, (name, scorer) in enumerate(self._awaited.items())
+        }
+        return dict(zip(asked, await asyncio.gather(*asked.values()), strict=True))
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are there."""
+    """Return the mean of the values that are not None, or None if all are."""
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
 
 def mean_of_each_source(scored: Sequence[Scored]) -> dict[str, float | None]:
+    """Return the mean score of each source of reward, under its metric's name."""
     return {f"rewards/{name}": mean(entry.parts[name] for entry in scored) for name in scored[0].parts}

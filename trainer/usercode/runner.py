@@ -1,223 +1,292 @@
-"""Run a user's code under a time limit: sync code in a thread, and coroutines on the run's event loop."""
+"""Call users' functions under a time limit. Rewards, tools and environments all go through `call`.
+
+rlk's own coroutines, such as rollouts, await those calls on a loop that `run` makes. Users' code never runs
+on that loop, so it may block, or start a loop of its own:
+
+- A coroutine runs on the one `event_loop` of the run, in that loop's thread.
+- A plain function runs in the thread that has called `run`, as it does in TRL, or else in a `Worker`.
+"""
 
 import asyncio
 import ctypes
 import functools
+import inspect
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from queue import SimpleQueue
-from typing import Any, Protocol, Self
+from typing import Any, TypeVar
 
-from trainer.usercode.keyed_random import keyed
+import psutil
 
-_AGAIN_SECONDS = 1.0
-_GRACE_SECONDS = 5.0
+from trainer.usercode import isolation
 
+T = TypeVar("T")
 
-class _Alarm(BaseException):
-    """The time is up. It is not an `Exception`, so that the function's own handlers let it through."""
-
-
-@contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Raise `TimeoutError`, with the stack of the block at that moment, once it has run for `seconds`.
-
-    It takes a signal to end the block, since a thread cannot be ended and would run beside the next try.
-    """
-    if seconds is None:
-        yield
-        return
-    if threading.current_thread() is not threading.main_thread():
-        raise RuntimeError("timeout_seconds needs the main thread, or an `async` function")
-
-    def ring(number: int, frame: object) -> None:
-        raise _Alarm
-
-    start, handler = time.monotonic(), signal.signal(signal.SIGALRM, ring)
-    # It rings again, since the function's clean-up may wait for the very thing that hangs.
-    outer, interval = signal.setitimer(signal.ITIMER_REAL, seconds, _AGAIN_SECONDS)
-    try:
-        yield
-    except _Alarm as alarm:
-        raise timed_out(seconds).with_traceback(alarm.__traceback__) from None
-    finally:
-        left = outer and max(outer - (time.monotonic() - start), 0.001)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, left, interval)
+_POLL_SECONDS = 0.05  # how soon `run` hears a request to stop
+_GRACE_SECONDS = 1.0  # for an interrupted call to end
+# The plain functions that wait for `run` to call them.
+_WAITING: ContextVar[deque[Callable[[], None]]] = ContextVar("waiting")
 
 
-def timed_out(seconds: float | None) -> TimeoutError:
-    """Return the error of a call that has used up its time."""
-    return TimeoutError(f"no answer within {seconds:g} seconds (timeout_seconds)")
+class CallError(Exception):
+    """A user's function has raised `error`. Any other exception that comes out of `call` is rlk's own."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error
 
 
-@functools.cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    """Return the one loop of the run, since an async client stays bound to the loop that it first ran in."""
-    return asyncio.new_event_loop()
-
-
-class OverdueError(Exception):
-    """A call has used up its time. Unlike a `TimeoutError`, this cannot come from the user's own code."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"No answer within {seconds:g} seconds.")
+class OverdueError(CallError):
+    """A call has used up its time. Its `error` has the stack at which it was interrupted."""
 
 
 class _Interrupt(BaseException):
-    """This ends a thread whose call was given up. A tool's `except Exception` lets it through."""
+    """This ends a call that is given up. A function's own `except Exception` lets it through."""
 
 
-class Worker(Protocol):
-    """The place where one rollout's sync code runs, one call after another."""
+def run(main: Coroutine[Any, Any, T], should_stop: Callable[[], bool] = lambda: False) -> T | None:
+    """Run one of rlk's coroutines in this thread, and return its result, or None if told to stop first."""
+    waiting, is_running = deque[Callable[[], None]](), True
 
-    def call(self, function: Callable[[], Any], seed: int, seconds: float | None) -> Any:
-        """Return a function's result, or raise its error or `OverdueError`. `seed` keys its random draws."""
+    def pause(*_: object) -> None:
+        if is_running:
+            loop.stop()
 
-    def close(self) -> None:
-        """Give back what the worker holds."""
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # it cancels what is left
+        loop, token = runner.get_loop(), _WAITING.set(waiting)
+        task = loop.create_task(main)
+        task.add_done_callback(pause)
+        _WAITING.reset(token)
+        try:
+            while not task.done():
+                if should_stop():
+                    return None
+                if waiting:
+                    waiting.popleft()()
+                    continue
+                timer = loop.call_later(_POLL_SECONDS, pause)
+                loop.run_forever()
+                timer.cancel()
+        finally:
+            is_running = False
+    return task.result()
 
 
-class MainThread:
-    """A `Worker` that calls a function on the spot, and interrupts it with a signal."""
-
-    def call(self, function: Callable[[], Any], seed: int, seconds: float | None) -> Any:
-        outcome: Future[Any] = Future()
-        with suppress(TimeoutError), time_limit(seconds):
-            _settle(outcome, function, seed)
-        if not outcome.done():
-            raise OverdueError(seconds or 0)
-        return outcome.result()
-
-    def close(self) -> None:
-        pass
+async def call(
+    function: Callable[[], Any], seed: int | None, seconds: float | None, worker: "Worker | None" = None
+) -> Any:
+    """Return a function's result, awaited if need be, or raise `CallError`. `seed` keys its random draws."""
+    return await finish(await start(function, seed, seconds, worker), seed, seconds)
 
 
-class OwnThread:
-    """A `Worker` with one thread for all its calls, since objects such as sqlite3's belong to a thread.
+async def start(
+    function: Callable[[], Any], seed: int | None, seconds: float | None, worker: "Worker | None" = None
+) -> Any:
+    """Do the first half of `call`. An `async` function only makes its coroutine here."""
+    made = _Call(seed, seconds)
+    if worker:
+        worker.submit(functools.partial(made.run, function))
+        return await made.result(time.monotonic, worker.replace_thread)
+    done = asyncio.get_running_loop().create_future()
+
+    def run_here() -> None:
+        if not done.cancelled():
+            made.run_with_an_alarm(function)
+            done.set_result(None)
+
+    _WAITING.get().append(run_here)
+    done.get_loop().stop()
+    await done
+    return made.unwrap()
+
+
+async def finish(value: Any, seed: int | None, seconds: float | None) -> Any:
+    """Do the second half of `call`, which awaits what `start` has returned if that is awaitable."""
+    if not inspect.isawaitable(value):
+        return value
+    made, loop, queued = _Call(seed, seconds), event_loop(), time.monotonic()
+    asyncio.run_coroutine_threadsafe(made.run_async(value, loop), loop.loop)
+    # A coroutine that blocks holds up those behind it. Their time does not count while that queue moves.
+    return await made.result(lambda: max(queued, loop.last_beginning), loop.replace_if_stuck)
+
+
+class _EventLoop:
+    """The loop of users' coroutines, with its thread."""
+
+    def __init__(self) -> None:
+        self.loop, self.last_beginning = asyncio.new_event_loop(), time.monotonic()
+        threading.Thread(target=self.loop.run_forever, name="event loop", daemon=True).start()
+
+    def replace_if_stuck(self) -> None:
+        """Have later calls take a new loop, if a coroutine blocks this one in code that is not Python."""
+        answers = threading.Event()
+        self.loop.call_soon_threadsafe(answers.set)
+        if event_loop() is self and not answers.wait(_GRACE_SECONDS):
+            event_loop.cache_clear()
+
+
+@functools.cache
+def event_loop() -> _EventLoop:
+    """Return the one loop of the run, since an async client stays bound to the loop that it first ran in."""
+    return _EventLoop()
+
+
+class Worker:
+    """A thread that takes calls one after another, since objects such as sqlite3's belong to a thread.
 
     It is a daemon, unlike those of `ThreadPoolExecutor`, so that a call that hangs cannot block the exit.
     """
 
-    def __init__(self, turns: AbstractContextManager[Any]) -> None:
-        """Each call runs inside `turns`, which may be a lock that all workers share."""
-        self._turns = turns
-        self._running: tuple[threading.Thread, SimpleQueue[Callable[[], None] | None]] | None = None
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
 
-    def call(self, function: Callable[[], Any], seed: int, seconds: float | None) -> Any:
-        if self._running is None:
-            calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-            self._running = threading.Thread(target=_serve, args=(calls,), name="tool", daemon=True), calls
-            self._running[0].start()
-        (thread, calls), outcome = self._running, Future[Any]()
-        with self._turns:
-            calls.put(lambda: _settle(outcome, function, seed))
-            if not wait([outcome], seconds).done:
-                _interrupt(thread)
-                self.close()
-                raise OverdueError(seconds or 0)
-        return outcome.result()
+    def submit(self, work: Callable[[], None]) -> None:
+        """Queue some work, and start the thread if there is none."""
+        self._calls.put(work)
+        if self._thread is None:
+            self.replace_thread()
+
+    def replace_thread(self) -> None:
+        """Go on in a new thread. The one before leaves once its present call returns."""
+        self._thread = threading.Thread(target=self._serve, name="tool", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        running, self._running = self._running, None
-        if running:
-            running[1].put(None)
+        """End the thread after the calls that are queued."""
+        if self._thread:
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        while self._thread is threading.current_thread() and (work := self._calls.get()):
+            with suppress(_Interrupt):  # one that came just as its call ended
+                work()
+            del work  # it holds the environment
 
 
-class BackgroundLoop:
-    """While this is entered, a thread runs the event loop on which async rewards run at other times."""
+class _Call:
+    """One call of a user's function, from its start to its result or its interruption."""
 
-    def __enter__(self) -> Self:
-        self._loop, self._pending = event_loop(), set[Future[Any]]()
-        self._begun_at: dict[Future[Any], list[float]] = {}
-        self._last_beginning = time.monotonic()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="async tools", daemon=True)
-        self._thread.start()
-        return self
+    def __init__(self, seed: int | None, seconds: float | None) -> None:
+        self._seed, self._seconds, self._processes = seed, seconds, list[psutil.Process]()
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._began: float | None = None
+        self._ended, self._is_given_up, self._lock = Future[None](), False, threading.RLock()
+        self._interrupt: Callable[[], None] | None = None  # while it runs
+        self._ended.set_running_or_notify_cancel()  # so that only the call itself ends it
 
-    def __exit__(self, *_: object) -> None:
-        for future in list(self._pending):
-            future.cancel()
-        self._loop.call_soon_threadsafe(self._loop.call_soon, self._loop.stop)
-        self._thread.join(_GRACE_SECONDS)
-        if self._thread.is_alive():  # a coroutine blocks without awaiting, so the loop is lost
-            _interrupt(self._thread)
-            event_loop.cache_clear()
+    def run(self, function: Callable[[], Any]) -> None:
+        """Call a plain function in a worker's thread."""
+        with self._running(functools.partial(_raise_in, threading.get_ident())):
+            self._value = None if self._is_given_up else function()
 
-    def start(self, awaitable: Awaitable[Any], seed: int) -> Future[Any]:
-        """Begin to await something, whose random draws `seed` keys."""
+    def run_with_an_alarm(self, function: Callable[[], Any]) -> None:
+        """Call a plain function in this thread, where only a signal can end it."""
 
-        times = [time.monotonic()]  # when it was handed over, and then when it began
+        def ring(number: int, frame: object) -> None:
+            self._give_up()
+            raise _Interrupt
 
-        async def run() -> Any:
-            self._last_beginning = time.monotonic()
-            times.append(self._last_beginning)
-            try:
-                with keyed(seed):
-                    return await awaitable
-            except (Exception, asyncio.CancelledError, GeneratorExit, _Interrupt):
-                raise
-            except BaseException as error:  # at `SystemExit`, asyncio would end the loop
-                raise _exited(error) from error
+        with _alarm(self._seconds, ring), self._running(None):
+            self._value = function()
+        # A rank has its own handler for Ctrl-C, so there the function itself has raised this.
+        if (
+            isinstance(self._error, KeyboardInterrupt)
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ):
+            raise self._error
 
-        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
-        self._pending.add(future)
-        self._begun_at[future] = times
-        future.add_done_callback(self._pending.discard)
-        return future
+    async def run_async(self, awaitable: Awaitable[Any], loop: _EventLoop) -> None:
+        """Await a coroutine on the users' loop."""
+        task, thread, loop.last_beginning = asyncio.current_task(), threading.get_ident(), time.monotonic()
+        assert task is not None
 
-    def result(self, future: Future[Any], seconds: float) -> Any:
-        """Return what a started call gives, or raise `OverdueError` once it has had `seconds`.
+        def interrupt() -> None:
+            loop.loop.call_soon_threadsafe(task.cancel)
+            if asyncio.current_task(loop.loop) is task:  # it blocks, and would never see a cancellation
+                _raise_in(thread)
 
-        A coroutine that blocks holds up those behind it. Their time does not count while that queue moves.
-        """
-        times = self._begun_at.pop(future)
-        while not future.done():
-            since = times[1] if len(times) > 1 else max(times[0], self._last_beginning)
-            if (left := since + seconds - time.monotonic()) <= 0 and future.cancel():
-                raise OverdueError(seconds)
-            wait([future], max(0.0, left))
-        return future.result()
+        with self._running(interrupt):
+            self._value = None if self._is_given_up else await awaitable
 
-
-def _settle(outcome: Future[Any], function: Callable[[], Any], seed: int) -> None:
-    try:
-        with keyed(seed):
-            outcome.set_result(function())
-    except Exception as error:
-        outcome.set_exception(error)
-    except (_Interrupt, _Alarm):
-        raise
-    except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) and _may_be_ctrl_c():
+    async def result(self, queued_since: Callable[[], float], on_stuck: Callable[[], None]) -> Any:
+        """Wait for a call in another thread. Until it begins, its time counts from `queued_since`."""
+        ended = asyncio.wrap_future(self._ended)
+        try:
+            while not self._ended.done() and not self._is_given_up:
+                left = self._seconds and (self._began or queued_since()) + self._seconds - time.monotonic()
+                if left is not None and left <= 0:
+                    self._give_up()
+                await asyncio.wait([ended], timeout=_GRACE_SECONDS if self._is_given_up else left)
+        except asyncio.CancelledError:
+            self._give_up()
             raise
-        outcome.set_exception(_exited(error))
+        finally:
+            ended.cancel()
+        if not self._ended.done():
+            on_stuck()
+        return self.unwrap()
+
+    def unwrap(self) -> Any:
+        """Return the function's result, or raise what became of it."""
+        if self._is_given_up:
+            overdue = TimeoutError(f"no answer within {self._seconds:g} seconds")
+            raise OverdueError(overdue.with_traceback(self._error.__traceback__ if self._error else None))
+        if self._error is not None:
+            raise CallError(self._error)
+        return self._value
+
+    @contextmanager
+    def _running(self, interrupt: Callable[[], None] | None) -> Iterator[None]:
+        """Keep whatever the block raises. `SystemExit` would otherwise end a thread, or the users' loop."""
+        try:
+            try:
+                self._began, self._interrupt = time.monotonic(), interrupt
+                with isolation.isolated(self._seed, self._processes):
+                    yield
+            finally:
+                with self._lock:
+                    self._interrupt = None
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._ended.set_result(None)
+
+    def _give_up(self) -> None:
+        """Kill the call's processes, and then interrupt it. Its own clean-up might orphan their children."""
+        self._is_given_up = True
+        isolation.kill(self._processes)
+        with self._lock:
+            if self._interrupt:
+                self._interrupt()
 
 
-def _may_be_ctrl_c() -> bool:
-    """A rank has its own handler for that signal, so there the tool itself has raised the exception."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+@contextmanager
+def _alarm(seconds: float | None, ring: Callable[[int, object], None]) -> Iterator[None]:
+    """Have `ring` called in the main thread after `seconds`, and then put back any alarm that was set."""
+    if seconds is None:
+        yield
+        return
+    began, handler = time.monotonic(), signal.signal(signal.SIGALRM, ring)
+    # It rings again, since the function's clean-up may wait for the very thing that hangs.
+    outer, interval = signal.setitimer(signal.ITIMER_REAL, seconds, _GRACE_SECONDS)
+    try:
+        with suppress(_Interrupt):  # one that came just as its call ended
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+        left = outer and max(outer - (time.monotonic() - began), 0.001)
+        signal.setitimer(signal.ITIMER_REAL, left, interval)
 
 
-def _exited(error: BaseException) -> RuntimeError:
-    return RuntimeError(f"The tool ended with {error!r}.")
-
-
-def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
-    with suppress(_Interrupt):
-        while call := calls.get():
-            call()
-            del call  # it holds the environment
-
-
-def _interrupt(thread: threading.Thread) -> None:
+def _raise_in(thread: int) -> None:
     """Raise in a thread once it runs Python again. An endless loop would slow all others through the GIL."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Interrupt)
-    )
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Interrupt))

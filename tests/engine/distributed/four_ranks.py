@@ -19,7 +19,7 @@ from trainer.runs.control.attempt import Attempt
 from trainer.runs.directory import RunDirectory
 from trainer.testing import gradients, running
 from trainer.text.rollout.exchange import gather_trajectories
-from trainer.text.types import Example, Trajectory
+from trainer.text.types import Example, Prompt, Trajectory
 from trainer.usercode.rewards import Scored
 
 JOB = ("model.name=models/llama", "train={steps: 2, eval_every: null, batch_size: 5}", "data.val=null")
@@ -41,7 +41,7 @@ def trajectories_of(rank):
     """Return none for rank 0, and more for each further one, with and without masks."""
     return [
         Trajectory(
-            [rank],
+            Prompt([rank]),
             [rank, 150_000][: number + 1],
             rank,
             row=EXAMPLES[rank].row,
@@ -58,7 +58,7 @@ def trajectories_of(rank):
 def summed_gradient(dtype, count, last):
     """Return the gradient of `count` trajectories, and how many buckets the passes have started."""
     method, early, seen = running.build("sft.yaml", dtype=dtype, micro_batch_size=1), [], []
-    batch = [Trajectory([1, 6 + number % 5], [7, 8 + number % 3], number) for number in range(count)]
+    batch = [Trajectory(Prompt([1, 6 + number % 5]), [7, 8 + number % 3], number) for number in range(count)]
     start_sum = method.optimizer.start_sum
     method.optimizer.start_sum = lambda: (early.append(len(method.optimizer._buckets._started)), start_sum())
     method.context.on_gradient = lambda gradient: seen.append(method.optimizer.gradient.clone())

@@ -71,7 +71,7 @@ def test_training_evaluation_and_prediction_read_one_prompt(method, monkeypatch)
 
     add = SimpleGenerator.add_request
     monkeypatch.setattr(
-        SimpleGenerator, "add_request", lambda self, each: prompts.append(each.prompt) or add(self, each)
+        SimpleGenerator, "add_request", lambda self, each: prompts.append(each.prompt.ids) or add(self, each)
     )
     exported.evaluate("val")
     evaluated = len(prompts)

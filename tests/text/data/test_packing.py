@@ -9,7 +9,7 @@ from trainer.text.data.packing import (
     pack_by_tokens,
     packed_tokens,
 )
-from trainer.text.types import Trajectory
+from trainer.text.types import Prompt, Trajectory
 
 GROUPS = st.lists(
     st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min_size=1, max_size=6)),
@@ -20,7 +20,9 @@ GROUPS = st.lists(
 
 def trajectories(groups):
     return [
-        Trajectory([1] * prompt, [2] * length, n) for n, (prompt, own) in enumerate(groups) for length in own
+        Trajectory(Prompt([1] * prompt), [2] * length, n)
+        for n, (prompt, own) in enumerate(groups)
+        for length in own
     ]
 
 

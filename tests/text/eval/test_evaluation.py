@@ -28,7 +28,7 @@ def test_greedy_and_beams_find_what_transformers_finds(project, name, share, bea
     method = build("rloo.yaml", f"model.name=models/{name}", f"sampling.share_prefix={share}", evaluation)
     model, stops = method.policy.master, method.dataset.renderer.stop_ids
     # Makes stopping likely enough for beams to finish at different times.
-    paged = method.loader.paged
+    paged = method.loader.engine
     for each in (model, method.policy.module, *([paged.model.module] if paged else [])):
         each.lm_head.register_forward_hook(lambda _, __, logits: logits + (torch.arange(16) == 0) * 1.0)
     options = {"num_beams": beams, "max_new_tokens": 7, "min_new_tokens": least, "forced_eos_token_id": None}

@@ -8,12 +8,13 @@ import pytest
 from tests.support import tiny
 from tests.support.running import build
 from trainer.text.generation.generator import Request
+from trainer.text.types import Prompt
 
 
 def generate(generator, requests):
     generator.sync_weights()
     try:
-        return generator.generate(requests)
+        return generator.generate_all(requests)
     finally:
         generator.release()
 
@@ -28,17 +29,17 @@ def test_alone_among_others_and_in_a_full_cache(project, kind, dtype):
     )
     draw = random.Random(0)
     prompts = [[6] * 17 + draw.choices(range(6, 16), k=draw.randint(1, 30)) for _ in range(5)]
-    requests = [Request(each, [n, n + 9], exact.sampling, number=2 * n) for n, each in enumerate(prompts)]
+    requests = [Request(Prompt(prompts[n // 2]), n, exact.sampling, n) for n in range(10)]
 
     def each_alone(generator):
         return [generate(generator, [each])[0] for each in requests]
 
-    expected = each_alone(exact.paged)
-    assert generate(exact.paged, requests) == expected
-    assert generate(exact.paged, requests[:0:-1]) == expected[:0:-1]
-    exact.paged.config = replace(exact.paged.config, cache_bytes=0)
-    assert generate(exact.paged, requests) == expected
+    expected = each_alone(exact.engine)
+    assert generate(exact.engine, requests) == expected
+    assert generate(exact.engine, requests[:0:-1]) == expected[:0:-1]
+    exact.engine.config = replace(exact.engine.config, cache_bytes=0)
+    assert generate(exact.engine, requests) == expected
     if dtype == "fp32":
-        together = generate(usual.paged, requests)
-        assert together != each_alone(usual.paged)
-        assert [c.ids for group in together for c in group] == [c.ids for group in expected for c in group]
+        together = generate(usual.engine, requests)
+        assert together != each_alone(usual.engine)
+        assert [each.ids for each in together] == [each.ids for each in expected]

@@ -13,7 +13,6 @@ from trainer.text.config.model import LoraSettings, TextModelSettings
 from trainer.text.generation import model_runner, scheduler
 from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Request, SamplingParams
-from trainer.text.generation.invariant import BatchInvariantGenerator
 from trainer.text.generation.paged import EngineConfig, PagedGenerator
 from trainer.text.generation.simple import SimpleGenerator
 from trainer.text.kernels import load_kernels
@@ -21,6 +20,7 @@ from trainer.text.kernels.types import LogitsProcessor
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.llama import LlamaTrunk
 from trainer.text.models.trainable import TrainableModel
+from trainer.text.types import Prompt
 
 PARAMS = SamplingParams(LogitsProcessor((tiny.EOS,), 1.5), max_new_tokens=24)
 # Prompts whose prefixes are empty, end inside a page, fill one exactly, and take several.
@@ -29,7 +29,11 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers"
 
 
 def requests(params=PARAMS, group_size=3, prompts=PROMPTS):
-    return [Request(each, range(100 * n, 100 * n + group_size), params) for n, each in enumerate(prompts)]
+    return [
+        Request(prompt, 100 * n + member, params, n * group_size + member)
+        for n, prompt in enumerate(map(Prompt, prompts))
+        for member in range(group_size)
+    ]
 
 
 def paged(policy, sequences=64, kernels="torch", recorder=None, **config):
@@ -45,7 +49,6 @@ def simple(master):
 
 
 def assert_same(found, expected):
-    found, expected = ([each for group in groups for each in group] for groups in (found, expected))
     assert [(each.ids, each.stopped) for each in found] == [(each.ids, each.stopped) for each in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
@@ -62,7 +65,7 @@ def test_every_family_draws_what_the_simple_engine_draws(kind, changes):
             weight.data += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
     generator = paged(master, 5, prefill_tokens=20)
     assert isinstance(generator.model._trunk, LlamaTrunk) == (kind in ("llama", "mistral", "qwen2", "qwen3"))
-    assert_same(generator.generate(requests()), simple(master).generate(requests()))
+    assert_same(generator.generate_all(requests()), simple(master).generate_all(requests()))
 
 
 @pytest.mark.parametrize(
@@ -75,14 +78,14 @@ def test_every_family_draws_what_the_simple_engine_draws(kind, changes):
 )
 def test_no_size_of_the_engine_changes_a_token(params):
     master = tiny.model("llama")
-    expected = simple(master).generate(requests(params))
-    assert params.greedy or len({len(each.ids) for group in expected for each in group}) > 3
+    expected = simple(master).generate_all(requests(params))
+    assert params.greedy or len({len(each.ids) for each in expected}) > 3
     for sequences, config in [
         (1, {}),
         (2, {"sync_interval": 16, "prefill_tokens": 7}),
         (64, {"sync_interval": 5}),
     ]:
-        assert_same(paged(master, sequences, **config).generate(requests(params)), expected)
+        assert_same(paged(master, sequences, **config).generate_all(requests(params)), expected)
 
 
 def test_matrices_that_are_packed_for_a_cpu_follow_the_weights():
@@ -91,7 +94,8 @@ def test_matrices_that_are_packed_for_a_cpu_follow_the_weights():
     generator = paged(policy)
     for _ in range(2):
         assert_same(
-            generator.generate(requests(group_size=1)), simple(master).generate(requests(group_size=1))
+            generator.generate_all(requests(group_size=1)),
+            simple(master).generate_all(requests(group_size=1)),
         )
         master.model.layers[0].mlp.up_proj.weight.data *= -1
         policy.refresh()
@@ -106,7 +110,7 @@ def test_sequences_that_run_out_of_pages_are_preempted_and_draw_the_same(monkeyp
     )
     long = requests(replace(PARAMS, processor=LogitsProcessor(()), max_new_tokens=50), 4, PROMPTS[:2])
     generator = paged(master, cache_bytes=0, recorder=Recorder(lambda step: step) if recorded else None)
-    assert_same(generator.generate(long), simple(master).generate(long))
+    assert_same(generator.generate_all(long), simple(master).generate_all(long))
     assert generator.preemptions == len(preempted) > 0
 
 
@@ -114,7 +118,7 @@ def test_the_triton_kernels_draw_the_same_through_padded_batches(interpreter):
     master = tiny.model("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     few = requests(replace(PARAMS, max_new_tokens=3), 2, PROMPTS[1:3])
     generator = paged(master, 3, "triton", recorder=Recorder(lambda step: step), sync_interval=2)
-    assert_same(generator.generate(few), simple(master).generate(few))
+    assert_same(generator.generate_all(few), simple(master).generate_all(few))
 
 
 def test_a_prompt_is_read_once_and_a_freed_slot_is_refilled_at_once():
@@ -128,7 +132,7 @@ def test_a_prompt_is_read_once_and_a_freed_slot_is_refilled_at_once():
     lengths = []
     while len(lengths) < 12:
         waiting = 12 - len(lengths)
-        lengths += [len(output.completion.ids) for output in generator.step()]
+        lengths += [len(completion.ids) for _, completion in generator.step()]
         assert fed[-1] == min(4, waiting)
     assert sum(fed) == sum(len(prompt) - 1 for prompt in PROMPTS) + sum(lengths)
     assert max(fed) == 20
@@ -141,10 +145,12 @@ def test_requests_may_come_at_any_time_with_any_length_and_parameters():
     finished, queue = {}, list(late)
     while len(finished) < 13:
         if queue:
-            generator.add_request(queue.pop(0))
-        finished |= {(each.request, each.index): each.completion for each in generator.step()}
-    found = [[finished[request, n] for n in range(len(request.seeds))] for request in late]
-    assert_same(found, simple(master).generate(late))
+            for request in queue[:3]:
+                generator.add_request(request)
+            del queue[:3]
+        finished |= generator.step()
+    found = [finished[request] for request in late]
+    assert_same(found, simple(master).generate_all(late))
     assert len(recorded) == 3  # at first, for the longer prompts, and for the other parameters
 
 
@@ -169,7 +175,7 @@ def test_each_rollout_records_the_graphs_that_it_needs_and_only_the_first_warms_
     for rollout in (1, 2):
         generator.sync_weights()
         many = requests(endless, 17, PROMPTS[:1])
-        assert_same(generator.generate(many), simple(master).generate(many))
+        assert_same(generator.generate_all(many), simple(master).generate_all(many))
         generator.release()
         assert recorder.recorded == [(64, 1), (64, 2), (64, 4)] * rollout
         for weight in master.parameters():
@@ -178,13 +184,18 @@ def test_each_rollout_records_the_graphs_that_it_needs_and_only_the_first_warms_
     assert recorder.warmed == [(64, 1), (64, 2), (64, 4)]
 
 
-@pytest.mark.parametrize("engine", [PagedGenerator, BatchInvariantGenerator])
-def test_nothing_is_held_after_a_release_and_the_cache_comes_after_the_weights(engine):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_nothing_is_held_after_a_release_and_the_cache_comes_after_the_weights(batch_invariant):
     policy = LanguageModel(tiny.model("llama"), Execution(shares_prefix=True))
-    generator = engine(policy, load_kernels("torch"), EngineConfig(8, 64), Recorder(lambda step: step))
+    generator = PagedGenerator(
+        policy,
+        load_kernels("torch"),
+        EngineConfig(8, 64, batch_invariant=batch_invariant),
+        Recorder(lambda step: step),
+    )
     generator.sync_weights()
     assert generator.runner is None
-    generator.generate(requests())
+    generator.generate_all(requests())
     cache, copy = weakref.ref(generator.runner.cache), generator.model.module.model.layers[0].mlp.gate_up_proj
     generator.release()
     assert cache() is None and copy.weight.untyped_storage().nbytes() == 0
@@ -202,10 +213,21 @@ def test_adapters_are_merged_anew_after_each_update(kind):
         policy.refresh()
         generator.release()
         generator.sync_weights()
-        found = generator.generate(requests())
-        assert_same(found, simple(master).generate(requests()))
+        found = generator.generate_all(requests())
+        assert_same(found, simple(master).generate_all(requests()))
         assert found != before
         before = found
+
+
+def test_equal_tokens_share_a_prefill_unless_their_cache_keys_differ():
+    generator, fed = paged(tiny.model("llama")), []
+    generator.prepare(requests())
+    generator.model.module.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: fed.append(len(ids[0]))
+    )
+    one = replace(PARAMS, max_new_tokens=1)
+    generator.generate_all([Request(Prompt(PROMPTS[3], cache_key=key), 0, one) for key in "aba"])
+    assert fed == [2 * (len(PROMPTS[3]) - 1), 3]
 
 
 @pytest.mark.parametrize("params", [PARAMS, replace(PARAMS, greedy=True)])
@@ -213,4 +235,4 @@ def test_nothing_is_drawn_from_logits_that_are_not_finite(params):
     master = tiny.model("llama")
     master.model.norm.weight.data[0] = torch.nan
     with pytest.raises(RlkError, match="logits are not finite"):
-        paged(master).generate(requests(params))
+        paged(master).generate_all(requests(params))

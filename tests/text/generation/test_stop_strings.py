@@ -9,7 +9,7 @@ from tests.support.running import build
 from trainer.launch.hub import snapshot
 from trainer.pretrained import PretrainedSource
 from trainer.text.data.rendering import Renderer
-from trainer.text.generation.stop_strings import StopStrings
+from trainer.text.generation.generator import StopStrings
 from trainer.text.types import Completion
 
 

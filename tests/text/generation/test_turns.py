@@ -9,9 +9,10 @@ import torch
 from tests.support import tiny
 from tests.text.generation.test_paged import PARAMS, paged, simple
 from tests.text.models.test_paths import FAMILIES
-from trainer.text.generation import kv_cache
+from trainer.text.generation import kv_cache, model_runner
 from trainer.text.generation.cuda_graphs import Recorder
-from trainer.text.generation.turns import Turn, TurnDecoder, decode_together
+from trainer.text.generation.generator import Request
+from trainer.text.types import Prompt
 
 SYSTEM = [1, *(6 + n % 7 for n in range(18))]
 PROMPTS = [SYSTEM + [7 + n] * (1 + 5 * n) for n in range(3) for _ in range(3)]
@@ -20,30 +21,25 @@ LONG = replace(PARAMS, max_new_tokens=60)
 
 def next_turn(number, prompt, turns):
     results = ([*each.ids, *[6 + number] * (1 + 4 * n)] for n, each in enumerate(turns))
-    return Turn(
-        number, [*prompt, *(token for each in results for token in each)], 10 * number + len(turns), 14
-    )
+    context = Prompt([*prompt, *(token for each in results for token in each)])
+    return Request(context, 10 * number + len(turns), replace(PARAMS, max_new_tokens=14), number, number)
 
 
 def play(generator, order, prompts=PROMPTS, count=3):
     """Return each rollout's turns, if each comes back from its tools after a random number of steps."""
-    chance, decoder, found = (
-        random.Random(order),
-        TurnDecoder(generator, LONG, prompts),
-        [[] for _ in prompts],
-    )
-    away = dict.fromkeys(range(len(prompts)), 0)
-    while away or not decoder.is_idle:
+    chance, found, away = random.Random(order), [[] for _ in prompts], dict.fromkeys(range(len(prompts)), 0)
+    generator.prepare([Request(Prompt(each), 0, LONG) for each in prompts])
+    while any(len(turns) < count for turns in found):
         away = {number: steps - 1 for number, steps in away.items()}
         for number in [number for number, steps in away.items() if steps < 0]:
-            decoder.add(next_turn(number, prompts[number], found[number]))
+            generator.add_request(next_turn(number, prompts[number], found[number]))
             del away[number]
-        for number, completion in decoder.step():
-            found[number].append(completion)
-            if len(found[number]) < count:
-                away[number] = chance.randrange(12) if order else 0
+        for request, completion in generator.step():
+            found[request.number].append(completion)
+            if len(found[request.number]) < count:
+                away[request.number] = chance.randrange(12) if order else 0
             else:
-                decoder.finish(number)
+                generator.end(request.number)
     generator.release()
     generator.sync_weights()
     return found
@@ -52,14 +48,14 @@ def play(generator, order, prompts=PROMPTS, count=3):
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("gemma2", FAMILIES["gemma2"])])
 def test_no_order_of_arrival_and_no_lack_of_pages_changes_a_bit(kind, changes, monkeypatch):
     master, swaps, read = tiny.model(kind, max_position_embeddings=128, **changes), [], kv_cache.read_pages
-    monkeypatch.setattr(kv_cache, "read_pages", lambda *given: swaps.append(1) or read(*given))
+    monkeypatch.setattr(model_runner, "read_pages", lambda *given: swaps.append(1) or read(*given))
     expected = play(paged(master, 6), 0)
     assert play(paged(master, 6), 1) == play(paged(master, 6, sync_interval=4), 2) == expected
     swaps.clear()
     assert play(paged(master, 6, cache_bytes=1), 3) == expected and swaps
 
     turns = [next_turn(n, PROMPTS[n], own[:count]) for n, own in enumerate(expected) for count in range(3)]
-    anew = decode_together(simple(master), LONG, turns, 128, lambda: False)
+    anew = simple(master).generate_all([replace(each, conversation=None, number=0) for each in turns])
     for ours, theirs in zip((each for own in expected for each in own), anew, strict=True):
         assert ours.ids == theirs.ids and ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
 
@@ -71,14 +67,18 @@ def test_running_turns_that_outgrow_the_cache_are_swapped_and_keep_their_bits():
     )
 
     def run(**config):
-        decoder, found = TurnDecoder(paged(master, 4, **config), params, [[1, 6]] * 4), {}
-        for number in range(4):
-            decoder.add(Turn(number, [1, 6], number, 60))
-        while not decoder.is_idle:
-            found |= decoder.step()
-        return found
+        requests = [Request(Prompt([1, 6]), n, params, n, conversation=n) for n in range(4)]
+        return paged(master, 4, **config).generate_all(requests)
 
     assert run(cache_bytes=1) == run()
+
+
+def test_a_turn_that_rewrites_its_history_draws_as_a_new_conversation_does():
+    master = tiny.model("llama", max_position_embeddings=128)
+    first, second = (Request(Prompt(PROMPTS[n]), n, PARAMS, conversation=0) for n in (6, 0))
+    generator = paged(master, 2)
+    generator.generate_all([first])
+    assert generator.generate_all([second])[0].ids == simple(master).generate_all([second])[0].ids
 
 
 def test_a_shared_prefix_and_earlier_turns_are_prefilled_once():

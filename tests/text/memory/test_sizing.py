@@ -158,7 +158,7 @@ def test_the_fused_blocks_keep_what_is_counted(kind, interpreter, monkeypatch):
 
 def test_the_cache_is_the_one_that_the_engine_allocates(project):
     method = build("rloo.yaml", "model.name=models/llama", "data.val=null", "sampling.max_new_tokens=50")
-    engine, model = method.loader.paged, Architecture.of(method.policy.master.config.to_dict())
+    engine, model = method.loader.engine, Architecture.of(method.policy.master.config.to_dict())
     engine.sync_weights()
     engine.recorder = SimpleNamespace(release=lambda: None)  # which asks for the full sizes, as on a GPU
     sizing = Sizing(method.job, model, method.longest, 1, "cpu", 4)

@@ -18,7 +18,7 @@ from trainer.methods import SCHEMAS
 from trainer.pretrained import PretrainedSource
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
-from trainer.text.types import Trajectory
+from trainer.text.types import Prompt, Trajectory
 
 CPU = torch.device("cpu")
 IDS = torch.tensor([[1, 6, 7, 8, 9]])
@@ -110,7 +110,7 @@ def test_the_balancing_loss_is_that_of_transformers_however_the_update_is_split(
     start_from(model := mixture(output_router_logits=True, router_aux_loss_coef=3.0))
     method = build("sft.yaml", *ONE_STEP, f"sampling.share_prefix={shares}", micro_batch_size=size)
     rows = [([1, 6, 7], [8, 9, 0], 0), ([1, 6, 7], [10], 0), ([1, 11], [12, 13], 1)]
-    trajectories = [Trajectory(prompt_ids=p, completion_ids=c, group=group) for p, c, group in rows]
+    trajectories = [Trajectory(prompt=Prompt(p), completion_ids=c, group=group) for p, c, group in rows]
     for part in (trajectories[:2], trajectories[2:]):
         method.learner.forward_backward(
             part, lambda batch: (0 * batch.logprobs(method.policy).full.sum(), {})

@@ -8,7 +8,7 @@ from transformers import BloomConfig, BloomForCausalLM
 
 from tests.support import tiny
 from trainer.engine import randomness
-from trainer.text.generation.sampling import sample
+from trainer.text.generation.simple import sample
 from trainer.text.memory.sizing import LOGITS_AT_ONCE
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
@@ -91,6 +91,18 @@ def test_a_chunked_head_gives_the_same_gradient_and_keeps_one_chunk_of_logits(ki
     expected = one_by_one(master)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)
+
+
+def test_long_rope_scores_each_sequence_as_it_does_alone():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [1.5, 4.0, 16.0, 32.0]}
+    master = tiny.model("phi3", head_dim=8, rope_parameters=rope, original_max_position_embeddings=8)
+    assert "above 8 tokens" in packed_attention_unsupported(master, 9)
+    assert packed_attention_unsupported(master, 8) is None
+    groups = [Group([1, 6, 7], [[8, 9], [6, 7, 8, 9] * 3])]
+    torch.testing.assert_close(
+        WARM.score(LanguageModel(master, Execution()), groups).sum(1), one_by_one(master, groups)
+    )
 
 
 def test_a_head_that_does_something_unknown_is_left_inside_its_model():

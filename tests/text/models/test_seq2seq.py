@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from trainer.text.generation.sampling import sample
+from trainer.text.generation.simple import sample
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.types import Group

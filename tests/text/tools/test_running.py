@@ -1,26 +1,29 @@
 """Tools and environments of many kinds, also such as raise, hang or say too much."""
 
+import asyncio
 import shutil
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import suppress
 from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support.agents import call, results, scripted
-from tests.support.running import build, load, wait_until
+from tests.support.running import build, load, said, train, wait_until
 from trainer.assets import ROOT
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.engine.method import RewardError
-from trainer.errors import InputError
+from trainer.engine.method import RewardError, ToolError
+from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import check
-from trainer.text.rollout.env import Env
+from trainer.runs.directory import RunDirectory
 from trainer.text.rollout.metrics import rollout_metrics
+from trainer.text.tools.env import Env
 from trainer.text.tools.parsing import call_of
 from trainer.text.tools.toolbox import Toolbox
 from trainer.usercode import runner
@@ -177,14 +180,15 @@ def test_sync_tools_do_not_run_at_once_unless_that_is_asked_for(lag):
     write("def tool(): BUSY.append(1); time.sleep(0.02); return len(BUSY) * BUSY.pop()", head="BUSY = []")
     served = ["sampling={engine: vllm, lag: 1}"] * lag
     toolbox = Toolbox(load("scripted.yaml", *ONLY_TOOLS, *served))
-    envs, answers = [Env(toolbox, 60, nullcontext()) for _ in range(4)], []
-    with runner.BackgroundLoop() as loop:
-        for env in envs:
-            env.reset(Row({"prompt": []}, "row"), 0, loop)
-            answers.append(env.step([call_of("tool", {})], 1, 0, loop))
-        assert [each.result()[0][1].result for each in answers] == ["1"] * 4
-    for env in envs:
-        env.close()
+
+    async def rollout(env):
+        await env.reset(Row({"prompt": []}, "row"), 0)
+        return (await env.step([call_of("tool", {})], 1, 0))[0].result
+
+    async def four():
+        return await asyncio.gather(*(rollout(Env(toolbox, 60)) for _ in range(4)))
+
+    assert runner.run(four()) == ["1"] * 4
 
 
 def test_a_keyboard_interrupt_of_a_tools_own_is_an_error_that_the_model_reads():
@@ -272,7 +276,7 @@ def bare(x): return x
 class NoReset: pass
 class Helper:
     def reset(self): pass
-    def close(self): pass
+    def tidy(self): pass
 class Mute:
     def reset(self): pass
 class Picky(Mute):
@@ -287,7 +291,7 @@ def judge(environments): pass
     [
         (["tools=[bad.py:bare]"], "bad.py:1: the tool 'bare' needs type hints, and a docstring", True),
         (["environment=bad.py:NoReset"], "bad.py:2: an environment needs a method `reset", True),
-        (["environment=bad.py:Helper"], "bad.py:5: the tool 'close' .* begins with _ is not a tool", True),
+        (["environment=bad.py:Helper"], "bad.py:5: the tool 'tidy' .* begins with _ is not a tool", True),
         (["environment={a: dice.py:Dice}"], "letters.txt:1: no column 'environment'", True),
         (["environment={}"], "environment: names no environment", True),
         (["environment=null", "rewards=[]"], "rewards: needs at least 1 entry", True),
@@ -351,7 +355,136 @@ def test_a_calls_time_starts_when_the_coroutines_before_it_have_let_it_begin(mon
         now[0] += 40
         return number
 
-    with runner.BackgroundLoop() as loop:
-        started = [loop.start(blocks(number), 0) for number in range(4)]
-        wait_until(lambda: now[0] >= 80, pause=0.001)
-        assert [loop.result(each, 60) for each in reversed(started)] == [3, 2, 1, 0]
+    async def four():
+        return await asyncio.gather(*(runner.finish(blocks(number), 0, 60) for number in range(4)))
+
+    assert runner.run(four()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("threads", ["true", "false"])
+def test_a_timeout_ends_the_calls_processes_and_no_others(threads):
+    write(
+        "def serves(): return subprocess.Popen(['sleep', '60']).pid",
+        "def shell(): subprocess.run(SHELL, shell=True)",
+        "async def later(): await (await asyncio.create_subprocess_shell(SHELL)).wait()",
+        "def forks(): \n    child = multiprocessing.Process(target=time.sleep, args=(60,)); child.start()\n"
+        "    print(child.pid, file=open('pids', 'a'), flush=True); child.join()",
+        head="import multiprocessing, subprocess; SHELL = 'sleep 60 & echo $! >> pids; wait'",
+    )
+    settings = [f"tool_use={{timeout_seconds: 0.5, threads: {threads}}}", "sampling.max_new_tokens=400"]
+    found = play(["serves", "shell", "later", "forks"], *settings)
+    assert [each.status for each in found.tool_calls] == ["ok", *["timeout"] * 3]
+
+    def is_alive(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+
+    pids = Path("pids").read_text().split()
+    assert is_alive(results(found)[0]) and len(pids) == 3
+    psutil.Process(int(results(found)[0])).kill()
+    wait_until(lambda: not any(map(is_alive, pids)))
+
+
+def test_tools_may_start_a_loop_block_one_or_raise_what_asyncio_minds():
+    write(
+        "def nested(): return asyncio.run(asyncio.sleep(0, 'nested'))",
+        "def empty(): return next(iter([]))",
+        "async def spins(): \n    while True: pass",
+        "async def cancelled(): raise asyncio.CancelledError",
+        "async def after(): return 'after'",
+    )
+    turns = ["\n".join(map(call, ["nested", "empty", "cancelled"])), call("spins"), call("after")]
+    found = scripted(
+        turns, *ONLY_TOOLS, "tool_use.timeout_seconds=0.3", "sampling.max_new_tokens=600"
+    ).sample(1, 1)[0]
+    assert [each.status for each in found.tool_calls] == ["ok", "error", "error", "timeout", "ok"]
+    assert results(found)[::4] == ["nested", "after"]
+
+
+def test_an_error_of_rlks_own_is_no_answer_of_a_tool(monkeypatch):
+    write("def tool(): return 1")
+    monkeypatch.setattr("trainer.text.tools.env.mask_text", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        play(["tool"])
+
+
+SESSIONS = """
+import asyncio
+from pathlib import Path
+BEGUN, ALL_BEGUN = [], asyncio.Event()
+class Session:
+    async def reset(self):
+        self.number = len(BEGUN)
+        BEGUN.append(self)
+        if len(BEGUN) == 4:
+            ALL_BEGUN.set()
+        await ALL_BEGUN.wait()
+    def get_reward(self):
+        return 1 / (not Path("down").exists())
+    def close(self):
+        print(self.number, file=open("closed", "a"), flush=True)
+"""
+
+
+@pytest.mark.parametrize("setting", ["threads: false", "threads: true", "reuse_environments: true"])
+def test_async_resets_run_together_and_each_environment_is_closed_once_also_after_a_failure(setting):
+    Path("mine.py").write_text(SESSIONS)
+    method = scripted(
+        [], "environment=mine.py:Session", "rewards=[]", f"tool_use={{timeout_seconds: 5, {setting}}}"
+    )
+    assert "close" not in method.dataset.renderer.tokenizer.decode(method.sample(1, 4)[0].prompt_ids)
+    assert Path("closed").exists() != ("reuse" in setting)
+    Path("down").touch()
+    with pytest.raises(ToolError, match="get_reward of Session failed: ZeroDivisionError"):
+        method.sample(2, 4)
+    method.close()
+    assert sorted(Path("closed").read_text().split()) == list("4567" if "reuse" in setting else "01234567")
+
+
+def test_a_close_with_arguments_is_a_tool():
+    Path("mine.py").write_text(
+        "class Room:\n    def reset(self): pass\n    def close(self, door: str):\n"
+        "        '''Close.\n\n        Args:\n            door: Which.\n        '''\n        return door\n"
+    )
+    method = scripted([call("close", '{"door": "north"}')], "environment=mine.py:Room", "rewards=[length]")
+    assert results(method.sample(1, 1)[0]) == ["north"]
+
+
+@pytest.mark.parametrize(("fault", "fails"), [("sides + sidez", True), ("1 / random.randrange(2)", False)])
+def test_a_tool_that_only_ever_fails_stops_the_run_with_its_traceback(fault, fails):
+    Path("mine.py").write_text(
+        "import random\ndef roll(sides: int):\n    '''Roll.\n\n"
+        f"    Args:\n        sides: Its sides.\n    '''\n    return {fault}\n"
+    )
+    settings = ["tools=[mine.py:roll]", "train={steps: 2, batch_size: 12}", "data.val=null"]
+    if not fails:
+        assert train("random.yaml", "run", *settings).is_finished()
+        return
+    with pytest.raises(
+        ToolError, match=r"(?s)'roll' has failed on all of its \d+ calls.*mine.py\", line 8.*sidez"
+    ):
+        train("random.yaml", "run", *settings)
+    assert "a tool or an environment has failed; step 1 is saved" in said(RunDirectory(Path("run")))
+
+
+def test_wrong_arguments_do_not_count_against_a_tool():
+    write("def tool(): return 1")
+    method = scripted([call("tool", '{"a": 1}')] * 10, *ONLY_TOOLS)
+    method.context.steps = 1
+    assert rollout_metrics(method.sample(1, 10))["tools/failure_frequency"] == 1
+
+
+def test_all_trajectories_of_a_rollout_get_the_reward_of_its_last():
+    method = scripted(["a", "word word word"], "environment=null", "rewards=[length]")
+    rollout, once = method.rollout, method.rollout.agent
+
+    async def twice(generator, start):
+        return await once(generator, start) + await once(generator, start)
+
+    rollout.agent = twice
+    first, last = rollout.score(
+        rollout.generate(method.script, method.loader.sampling, method.dataset.batch(1), 1, ("a",))
+    )
+    assert first.reward == last.reward == len(last.completion_ids) > len(first.completion_ids)
+    with pytest.raises(RlkError, match="learns from one trajectory for each rollout"):
+        method.sample(1, 1)

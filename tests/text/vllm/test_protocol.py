@@ -11,10 +11,9 @@ from tests.support.running import build
 from trainer.engine.method import ServerError
 from trainer.spec.servers import Servers
 from trainer.supervisor.servers import local_servers
-from trainer.text.generation.generator import Request
-from trainer.text.generation.stop_strings import StopStrings
+from trainer.text.generation.generator import Request, StopStrings
 from trainer.text.models.distribution import Distribution
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 PROMPT = [1, 7, 8, 9]
 KINDS = [
@@ -46,8 +45,10 @@ def method(request, tmp_path_factory, tiny_models, stand_in_command):
 def draw(method, seeds=range(8), prompt=PROMPT, processor=None, **changes):
     params = method.loader.sampling
     params = replace(params, processor=replace(params.processor, **processor or {}), **changes)
-    method.loader.vllm.sync_weights()
-    return method.loader.vllm.generate([Request(prompt, list(seeds), params)])[0], params
+    method.loader.engine.sync_weights()
+    return method.loader.engine.generate_all(
+        [Request(Prompt(prompt), seed, params) for seed in seeds]
+    ), params
 
 
 def test_its_log_probabilities_are_the_trainers_and_a_stop_token_is_kept(method):

@@ -15,7 +15,7 @@ from tests.support.running import RLK, curve, load, rlk, rlk_here, said, wait_un
 from trainer.assets import CHART
 from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits
-from trainer.text.generation.vllm.command import serve_command
+from trainer.text.generation.vllm.generator import serve_command
 
 VLLM = "--set=sampling.engine=vllm"
 

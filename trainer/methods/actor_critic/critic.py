@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.text.loader import SupportsLoading
+from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.models.score_head import freeze_language_head
 from trainer.text.types import Group
@@ -16,8 +16,8 @@ class Critic:
 
     loads_in_place = True
 
-    def __init__(self, task: SupportsLoading, policy: LanguageModel, *, separate: bool) -> None:
-        self.trunk = task.load_policy(prepare=freeze_language_head) if separate else None
+    def __init__(self, loader: ModelLoader, policy: LanguageModel, *, separate: bool) -> None:
+        self.trunk = loader.load_policy(prepare=freeze_language_head) if separate else None
         # From zero: on GPT-2's hidden states, a random head starts with values far larger than the rewards.
         self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.device))
 

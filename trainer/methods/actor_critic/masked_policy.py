@@ -7,8 +7,8 @@ from torch import Tensor
 
 from trainer.methods.actor_critic import masking
 from trainer.methods.actor_critic.settings import MaskSettings
-from trainer.text.loader import SupportsLoading
-from trainer.text.models.decoders.plain import DecoderOutput
+from trainer.text.loader import ModelLoader
+from trainer.text.models.decoders import DecoderOutput
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.types import Group
@@ -21,13 +21,13 @@ class MaskedPolicy:
         self,
         policy: LanguageModel,
         mask_model: LanguageModel,
-        task: SupportsLoading,
+        loader: ModelLoader,
         settings: MaskSettings,
         *,
         record: bool = False,
     ) -> None:
-        self.models, self._distribution, self._settings = (policy, mask_model), task.distribution, settings
-        renderer = task.dataset.renderer
+        self.models, self._distribution, self._settings = (policy, mask_model), loader.distribution, settings
+        renderer = loader.dataset.renderer
         self._special = sorted({*renderer.tokenizer.all_special_ids, *renderer.stop_ids})
         self._record = record
 

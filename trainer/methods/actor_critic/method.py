@@ -82,7 +82,7 @@ class ActorCritic(TextMethod):
             "sampler_gap": gap,
             "tokens": len(log_probs),
         }
-        metrics |= self.importance_metrics(log_probs.cpu() - sampled)
+        metrics |= self.source.importance_metrics(log_probs.cpu() - sampled)
         advantages = self._advantages(episodes, tokens, values, kl)
         experience = Experience(episodes, log_probs, values, advantages, advantages + values)
         # A completion that no reward would score has no return to learn from.
@@ -175,7 +175,7 @@ class ActorCritic(TextMethod):
 
     def _corrected(self, rollout: Experience) -> Experience:
         """Weigh each token for the gap to a server's probability. Every policy loss scales with A_t."""
-        if self.loader.vllm is None:
+        if not self.source.needs_correction:
             return rollout
         weights = self.importance_weights(
             rollout.log_probs - _as_sampled(rollout.episodes).to(rollout.log_probs)

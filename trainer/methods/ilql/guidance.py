@@ -14,8 +14,7 @@ from trainer.methods.ilql.settings import IlqlJob, MaskRule
 from trainer.runs.records import Record
 from trainer.text.data.rendering import Renderer
 from trainer.text.eval.evaluator import SupportsEvaluate
-from trainer.text.generation.hooks import HookedDecoder
-from trainer.text.models.decoders.plain import Decoder, DecoderOutput
+from trainer.text.models.decoders import DecoderOutput
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.types import Group
@@ -84,12 +83,6 @@ class GuidedPolicy:
             return self.steer(DecoderOutput(plain.logits_at(rows), plain.hidden[rows]), None).logits
 
         return replace(plain, logits_at=logits_at)
-
-    def decoder(
-        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
-    ) -> Decoder:
-        """Return a guided decoder, for use without a generator."""
-        return HookedDecoder(self, prompts, siblings, width, new_tokens)
 
     @property
     def models(self) -> Sequence[LanguageModel]:

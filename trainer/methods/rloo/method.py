@@ -14,8 +14,7 @@ from trainer.methods.rloo.settings import RlooJob
 from trainer.text.data.packing import groups_of
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
-from trainer.text.rollout.metrics import step_metrics
-from trainer.text.rollout.tool_metrics import tool_checksums
+from trainer.text.rollout.metrics import step_metrics, tool_checksums
 from trainer.text.types import LogProbs, Trajectory, sampler_gap, sampler_log_ratios
 from trainer.usercode.rewards import mean
 
@@ -133,7 +132,7 @@ class Rloo(TextMethod):
         else:
             advantages = batch.column((each.advantage or 0 for each in members), torch.float64)
         weights = None
-        if self.loader.vllm:
+        if self.source.needs_correction:
             drawn = batch.padded(torch.tensor(each.sampler_logprobs) for each in members)
             weights = self.importance_weights(old - drawn)
         losses, clipped = maths.losses(
@@ -164,7 +163,7 @@ class Rloo(TextMethod):
             "sampler_gap": sampler_gap(batch),
             "tokens": sum(each.action_count for each in batch),
         }
-        metrics |= self.importance_metrics(sampler_log_ratios(batch))
+        metrics |= self.source.importance_metrics(sampler_log_ratios(batch))
         metrics |= tool_checksums(list(dict.fromkeys([*drawn, *batch])))  # with those of refills
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]

@@ -31,7 +31,7 @@ def groups_of(trajectories: Sequence[Trajectory]) -> list[Members]:
 
 def sharing_a_prompt(trajectories: Sequence[Trajectory]) -> list[Members]:
     """Return the neighbours that have one group and prompt. An environment can give a group several."""
-    return [list(run) for _, run in groupby(trajectories, lambda each: (each.group, each.prompt_ids))]
+    return [list(run) for _, run in groupby(trajectories, lambda each: (each.group, each.prompt))]
 
 
 def packed_tokens(members: Sequence[Trajectory]) -> int:

@@ -15,12 +15,12 @@ from trainer.text.data.dataset import PromptDataset
 from trainer.text.eval.likelihood import Evaluation
 from trainer.text.eval.metrics import Metrics
 from trainer.text.eval.pass_at_k import pass_metrics
-from trainer.text.generation.hooks import LogitsHook
+from trainer.text.generation.simple import LogitsHook
 from trainer.text.loader import ModelLoader
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import Policy
 from trainer.text.rollout.metrics import rollout_metrics
-from trainer.text.rollout.single_turn import Rollout
+from trainer.text.rollout.rollout import Rollout
 from trainer.text.types import Group, Trajectory
 from trainer.usercode.rewards import mean
 from trainer.usercode.settings import by_unique_names
@@ -59,16 +59,15 @@ class Evaluator:
         examples, params, samples = self.dataset.examples[split], self._params, self._job.evaluation.samples
         generator = self._loader.generator(policy, params)
         size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.world_size
-        # These engines refill their slots, so they do best with all the prompts. Environments cost memory.
-        if generator in (self._loader.paged, self._loader.vllm) and not (
-            self._job.uses_tools and self._job.environment
-        ):
+        if generator.batches_continuously and not self._job.has_environment:  # environments cost memory
             size = len(examples)
         drawn: list[Trajectory] = []
         for start in range(0, len(examples), size):
-            drawn += self._rollout.run(
-                generator, params, examples[start : start + size], samples, ("evaluate",), start
-            )
+            with self._context.phase("sample"):
+                self._rollout.sync_weights(generator)
+                part = examples[start : start + size]
+                unscored = self._rollout.generate(generator, params, part, samples, ("evaluate",), start)
+            drawn += self._rollout.score(unscored)
         return drawn
 
     def measure(self, policy: Policy | LogitsHook, split: str, drawn: Sequence[Trajectory]) -> StepOutput:
@@ -120,7 +119,10 @@ class Evaluator:
         generator = self._loader.generator(policy, params)
         for start in range(0, len(checked), size):
             batch = self.dataset.encode(checked[start : start + size], params.max_new_tokens, "the inputs")
-            for each in self._rollout.generate(generator, params, batch, 1, ("predict",), start):
+            self._rollout.sync_weights(generator)
+            unscored = self._rollout.generate(generator, params, batch, 1, ("predict",), start)
+            unscored.close()
+            for each in (trajectories[-1] for trajectories in unscored.rollouts):
                 prompt, text = each.row["prompt"], each.text
                 is_reply = is_chat(each.row) or self.dataset.renderer.config.is_encoder_decoder
                 record = {"prompt": prompt, "completion": text, "text": text if is_reply else prompt + text}

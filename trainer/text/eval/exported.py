@@ -11,10 +11,10 @@ from trainer.runs.records import Record
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.eval.evaluator import Evaluator
-from trainer.text.generation.hooks import LogitsHook
+from trainer.text.generation.simple import LogitsHook
 from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import Policy
-from trainer.text.rollout.multi_turn import rollout_for
+from trainer.text.rollout.rollout import Rollout
 
 
 class ExportedModel:
@@ -26,7 +26,7 @@ class ExportedModel:
         self.loader = ModelLoader(job, context, self.dataset, start=start, trains=False)
         job = self.loader.job
         self.evaluator = Evaluator(
-            job, context, self.dataset, self.loader, rollout_for(job, context, self.dataset)
+            job, context, self.dataset, self.loader, Rollout(job, context, self.dataset)
         )
         self.model = self.loader.load_frozen()
         self.loader.start_engine(self.model)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainer.text.models.decoders.plain import Decoder
+from trainer.text.models.decoders import Decoder
 from trainer.text.models.distribution import Distribution
 from trainer.text.types import Completion
 

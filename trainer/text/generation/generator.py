@@ -1,16 +1,55 @@
-"""What every generation engine takes and returns."""
+"""`Generator`, the one way to ask for tokens, and what it takes."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
 
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
-from trainer.text.generation.stop_strings import StopStrings
 from trainer.text.kernels.types import LogitsProcessor
-from trainer.text.types import Completion
+from trainer.text.types import Completion, Prompt
+from trainer.usercode import runner
+
+# The largest mean difference in a token's log-probability that rounding explains, at temperature 1.
+MAX_GAP = {torch.float32: 5e-3, torch.bfloat16: 0.5}
+_CONTEXT_TOKENS = 4  # a token's text can depend on those before it
+
+
+class StopStrings:
+    """A completion's ids end with the token that completes a stop string, and its text before that string."""
+
+    def __init__(self, strings: Sequence[str], renderer: Renderer) -> None:
+        self.strings, self._decode = strings, partial(renderer.decode, continues=True)
+        # Decoding leaves some special tokens out, so they are looked for by id.
+        added = renderer.tokenizer.added_tokens_decoder.items()
+        self._special_ids = {number for number, token in added if token.special and token.content in strings}
+        self._reach = max(len(string.encode()) for string in strings) + _CONTEXT_TOKENS
+
+    def has_ended(self, ids: Sequence[int], new: int) -> bool:
+        """Say whether the last `new` tokens complete a stop string. Few others are usually decoded."""
+        return self._holds_one(ids[-new - self._reach :]) and self._holds_one(ids)
+
+    def cut(self, completion: Completion) -> Completion:
+        """Drop what was drawn after the first stop string, however late that string was noticed."""
+        ids = completion.ids
+        if not self._holds_one(ids):
+            return completion
+        end = bisect_left(range(len(ids)), True, key=lambda count: self._holds_one(ids[:count]))
+        return Completion(ids[:end], completion.log_probs[:end], True)
+
+    def before(self, text: str) -> str:
+        """Return the text up to its first stop string."""
+        return text[: min((text.index(string) for string in self.strings if string in text), default=None)]
+
+    def _holds_one(self, ids: Sequence[int]) -> bool:
+        text = self._decode(ids)
+        return any(string in text for string in self.strings) or not self._special_ids.isdisjoint(ids)
 
 
 @dataclass(frozen=True)
@@ -42,6 +81,10 @@ class SamplingParams:
         stop = StopStrings(strings, renderer) if strings else None
         return cls(processor, most, changes.temperature == 0, changes.beams, stop)
 
+    def batches_with(self, other: "SamplingParams") -> bool:
+        """Say whether two requests can decode together, which they can if they differ in length alone."""
+        return replace(other, max_new_tokens=self.max_new_tokens) == self
+
     def text_of(self, renderer: Renderer, ids: Sequence[int], *, continues: bool = False) -> str:
         """Return what a completion says, which ends before any stop string. See `Renderer.decode`."""
         text = renderer.decode(ids, continues=continues)
@@ -54,42 +97,39 @@ class SamplingParams:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A prompt to complete once for each seed. A completion's noise depends on its seed alone."""
+    """A prompt to complete once. The completion's noise depends on the seed alone."""
 
-    prompt: Sequence[int]
-    seeds: Sequence[int]
+    prompt: Prompt
+    seed: int
     params: SamplingParams
+    number: int = 0  # its rollout's place among those of all ranks, which orders a batch and fixes a row
+    # The turns of one rollout name the same conversation, so that an engine can keep its keys and values.
+    conversation: int | None = None
     # An engine that pads prompts pads this one so far, which gives it the same arithmetic in any batch.
     padded_length: int = 0
-    # The place of its first completion among all ranks' sequences. It fixes a batch-invariant engine's rows.
-    number: int = 0
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    """One finished completion: that of the request's seed number `index`."""
-
-    request: Request
-    index: int
-    completion: Completion
 
 
 class Generator(ABC):
-    """An engine that completes prompts with one model. It works alone: only `sync_weights` is collective."""
+    """An engine that completes prompts with one model. Only `sync_weights` and `release` are collective."""
 
-    # Whether a method may change the logits of each step, and whether requests may ask for beam search.
-    supports_hooks: ClassVar[bool] = False
-    supports_beams: ClassVar[bool] = False
     # Whether a request's result has the same bits whatever other requests there are.
-    is_batch_invariant: ClassVar[bool] = False
+    is_batch_invariant = False
+    # Whether it refills its batch as sequences finish, and so does best with all requests at once.
+    batches_continuously = True
+    # Whether another program computes the model, whose probabilities training should correct for.
+    is_remote = False
+    # Why it takes turns in rounds, if it does: a round begins once every conversation has asked or ended.
+    rounds_because: str | None = None
+    # How often a sequence has given up its pages since this was last set to 0, if the engine has pages.
+    preemptions: int | None = None
+    synced_version: int | None = None  # the version of the policy's weights that it has
 
     @abstractmethod
-    def add_request(self, request: Request) -> None:
-        """Queue a request. That is allowed at any time, also while others are being decoded."""
+    async def generate(self, request: Request) -> Completion:
+        """Return a request's completion. Requests that are awaited at the same time decode together."""
 
-    @abstractmethod
-    def step(self, should_stop: Callable[[], bool] = lambda: False) -> list[RequestOutput]:
-        """Decode for a while, and return the completions that have finished since the last call."""
+    def end(self, conversation: int) -> None:  # noqa: B027
+        """Forget a conversation that has no further turn."""
 
     @abstractmethod
     def sync_weights(self) -> None:
@@ -99,15 +139,75 @@ class Generator(ABC):
     def release(self) -> None:
         """Drop all requests, and free the memory until the next `sync_weights`. Every rank calls this."""
 
-    def generate(
-        self, requests: Sequence[Request], should_stop: Callable[[], bool] = lambda: False
-    ) -> list[list[Completion]]:
-        """Return each request's completions, in the order of its seeds; or nothing, if told to stop."""
-        for request in requests:
-            self.add_request(request)
-        finished: dict[tuple[Request, int], Completion] = {}
-        while len(finished) < sum(len(request.seeds) for request in requests):
-            if should_stop():
-                return []
-            finished |= {(each.request, each.index): each.completion for each in self.step(should_stop)}
-        return [[finished[request, n] for n in range(len(request.seeds))] for request in requests]
+    def close(self) -> None:  # noqa: B027
+        """End any work in the background, for good."""
+
+    def generate_all(self, requests: Sequence[Request]) -> list[Completion]:
+        """Return the completions of some requests, for a caller that is no coroutine."""
+
+        async def all_of_them() -> list[Completion]:
+            return await asyncio.gather(*map(self.generate, requests))
+
+        return runner.run(all_of_them()) or []
+
+
+class LocalGenerator(Generator):
+    """A `Generator` that computes in this thread. It takes a `step` each time round the caller's event loop.
+
+    Coroutines that are started together all make their first request before the first step.
+    """
+
+    def __init__(self) -> None:
+        self._futures: dict[Request, asyncio.Future[Completion]] = {}
+        self._held: list[Request] = []  # the requests that the engine has not been given yet
+        self._conversations: set[int] = set()
+        self._is_due = False
+
+    @abstractmethod
+    def add_request(self, request: Request) -> None:
+        """Queue a request. That is allowed at any time, also while others are being decoded."""
+
+    @abstractmethod
+    def step(self) -> list[tuple[Request, Completion]]:
+        """Decode for a while, and return the requests that have finished since the last call."""
+
+    async def generate(self, request: Request) -> Completion:
+        future = self._futures[request] = asyncio.get_running_loop().create_future()
+        self._held.append(request)
+        self._conversations |= {request.conversation} if request.conversation is not None else set()
+        self._step_soon()
+        try:
+            return await future
+        finally:
+            self._futures.pop(request, None)
+
+    def end(self, conversation: int) -> None:
+        self._conversations.discard(conversation)
+        if self._held:
+            self._step_soon()
+
+    def release(self) -> None:
+        self._futures, self._held, self._conversations, self._is_due = {}, [], set(), False
+
+    def _step_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    def _advance(self) -> None:
+        self._is_due = False
+        # Where a row's rounding depends on its batch, batches follow the rollouts' order and never timing.
+        if not self.rounds_because or len(self._held) == len(self._futures) >= len(self._conversations):
+            held, self._held = sorted(self._held, key=lambda each: each.number), []
+            for request in held:
+                self.add_request(request)
+        if len(self._futures) <= len(self._held) or any(each.cancelled() for each in self._futures.values()):
+            return
+        try:
+            for request, completion in self.step():
+                self._futures.pop(request).set_result(completion)
+        except Exception as error:  # the loop would only log it
+            next(iter(self._futures.values())).set_exception(error)
+            self._futures = {}
+            return
+        self._step_soon()

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.engine.hardware import to_device
-from trainer.text.generation.scheduler import NULL_PAGE, Prefix, pages_for
+from trainer.text.generation.block_manager import NULL_PAGE, Prefill, pages_for
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.attention import LayerAttentionConfig, dense_attention
 from trainer.text.kernels.tiles import Span
 from trainer.text.kernels.types import PAGE_SIZE, PagedBatch
 from trainer.text.kernels.varlen import packed_attention
 
-Chunk = list[tuple[Prefix, range]]  # the positions of each prefix that one forward pass prefills
+Chunk = list[tuple[Prefill, range]]  # the positions of each prefix that one forward pass prefills
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def write_pages(cache: Tensor, pages: Sequence[int], content: Tensor) -> None:
         cache.index_copy_(3, to_device(torch.tensor(pages), cache.device), content.to(cache.device))
 
 
-def prefill_chunks(prefixes: Sequence[Prefix], budget: int) -> Iterator[Chunk]:
+def prefill_chunks(prefixes: Sequence[Prefill], budget: int) -> Iterator[Chunk]:
     """Cut prefixes into passes of at most `budget` tokens, which bounds the activations of a long prompt."""
     chunk: Chunk = []
     room = budget
@@ -152,7 +152,7 @@ class RowByRowAttention:
         return torch.cat(attended).reshape(query.shape)
 
 
-def _slots(prefix: Prefix, positions: range) -> Tensor:
+def _slots(prefix: Prefill, positions: range) -> Tensor:
     pages, offsets = np.divmod(np.arange(positions.start, positions.stop), PAGE_SIZE)
     return torch.from_numpy(np.array(prefix.pages)[pages] * PAGE_SIZE + offsets)
 

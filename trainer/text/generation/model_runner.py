@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trainer.engine.hardware import to_device
 from trainer.text.generation import scheduler
+from trainer.text.generation.block_manager import NULL_PAGE, Copy, Operation, Prefill, Swap, pages_for
 from trainer.text.generation.cuda_graphs import Recorder, Step
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
@@ -23,13 +24,15 @@ from trainer.text.generation.kv_cache import (
     RowByRowAttention,
     copy_pages,
     prefill_chunks,
+    read_pages,
+    write_pages,
 )
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.attention import Attention
 from trainer.text.kernels.types import PagedBatch
 
 _STATE_ROWS = 6
-_NARROWEST_TABLE = scheduler.pages_for(1024)
+_NARROWEST_TABLE = pages_for(1024)
 
 
 class DecodeBatch:
@@ -46,11 +49,11 @@ class DecodeBatch:
     def load(self, sequences: Sequence[scheduler.Sequence | None]) -> None:
         """Write the sequences' state. None, and the other columns, are padding, which is never running."""
         state = np.zeros((_STATE_ROWS, len(self.page_table)), np.int64)
-        table = np.full(self.page_table.shape, scheduler.NULL_PAGE, np.int32)
+        table = np.full(self.page_table.shape, NULL_PAGE, np.int32)
         for column, each in enumerate(sequences):
             if each is None:
                 continue
-            seed, limit = each.request.seeds[each.index], each.request.params.max_new_tokens
+            seed, limit = each.request.seed, each.request.params.max_new_tokens
             state[:, column] = each.last_token, each.position, len(each.ids), limit, seed, 1
             table[column, : len(each.pages)] = each.pages
         self.integers[:_STATE_ROWS].copy_(torch.from_numpy(state))
@@ -88,17 +91,24 @@ class ModelRunner:
         self._model, self._kernels, self._recorder = model, kernels, recorder
         self.sequences, self.max_length, self.pages = sequences, max_length, pages
         self.cache = shape.allocate(pages, model.device)
-        self.batch = DecodeBatch(sequences, sync_interval, scheduler.pages_for(max_length), model.device)
+        self.batch = DecodeBatch(sequences, sync_interval, pages_for(max_length), model.device)
 
     @torch.no_grad()
-    def prefill(self, schedule: scheduler.Schedule, token_budget: int) -> None:
-        """Put the new prefixes' keys and values into the cache, and give their sequences their copies."""
-        for chunk in prefill_chunks(schedule.prefills, token_budget):
-            tokens = [(prefix.tokens[n], n) for prefix, positions in chunk for n in positions]
-            ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
-            self._model.hidden(ids, positions, PrefillAttention(self.cache, chunk, self._kernels))
-        if schedule.copies:
-            copy_pages(self.cache, schedule.copies)
+    def execute(self, operations: Sequence[Operation], token_budget: int, *, one_by_one: bool) -> None:
+        """Do a schedule's operations on the cache. Unless `one_by_one`, its prefills share their passes."""
+        for together in [[each] for each in operations] if one_by_one else [operations]:
+            for chunk in prefill_chunks(
+                [each for each in together if isinstance(each, Prefill)], token_budget
+            ):
+                tokens = [(prefill.tokens[n], n) for prefill, positions in chunk for n in positions]
+                ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
+                self._model.hidden(ids, positions, PrefillAttention(self.cache, chunk, self._kernels))
+            if copies := [each for each in together if isinstance(each, Copy)]:
+                copy_pages(self.cache, copies)
+            for table, pages, is_out in (each for each in together if isinstance(each, Swap)):
+                if not is_out:
+                    write_pages(self.cache, pages, table.swapped)
+                table.swapped = read_pages(self.cache, pages) if is_out else None
 
     def decode(
         self,

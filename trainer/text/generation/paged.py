@@ -2,18 +2,24 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 from trainer.errors import RlkError
+from trainer.text.generation.block_manager import BlockManager, Prefix, pages_needed
 from trainer.text.generation.cuda_graphs import Recorder
-from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
+from trainer.text.generation.generator import LocalGenerator, Request, SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.model_runner import ModelRunner
-from trainer.text.generation.scheduler import Scheduler, Sequence as Running, pages_needed
+from trainer.text.generation.scheduler import Scheduler, prefix_of
 from trainer.text.kernels import Kernels
+from trainer.text.kernels.types import PAGE_SIZE
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.types import Completion
+
+# Idle rows cost a CPU as much as busy ones. A GPU's step mostly reads the weights, so it takes a full batch.
+_FIXED_ROWS_ON_A_CPU = 16
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,11 @@ class EngineConfig:
     cache_bytes: float = math.inf  # beyond which sequences wait, or are preempted
     prefill_tokens: int = 2048  # in one forward pass
     sync_interval: int = 1  # decode steps between two reads of the batch by the host
+    # Whether neither a sequence's row nor its prefills may depend on which others this rank was given.
+    batch_invariant: bool = False
 
 
-class PagedGenerator(Generator):
+class PagedGenerator(LocalGenerator):
     """Each `step` schedules, prefills the newcomers, and decodes `sync_interval` tokens of every sequence.
 
     The engine holds memory only from `sync_weights` to `release`: first its copy of the weights, then the
@@ -41,43 +49,34 @@ class PagedGenerator(Generator):
         config: EngineConfig,
         recorder: Recorder | None = None,
     ) -> None:
+        super().__init__()
         self.model, self.config, self.recorder = InferenceModel(policy, kernels), config, recorder
         self.runner: ModelRunner | None = None
-        self.policy, self.kernels = policy, kernels
-        self.preemptions = 0  # how often a sequence has given up its pages since a rollout last logged it
-        self._synced_version: int | None = None
+        self.policy, self.kernels, self.preemptions = policy, kernels, 0
+        # An expert's batch is all the tokens that chose it, so no fixed row keeps a sequence apart.
+        self.rounds_because = "a mixture of experts" if _has_experts(policy) else None
+        self.is_batch_invariant = config.batch_invariant and not self.rounds_because
         self._pending: deque[Request] = deque()
         self._params: SamplingParams | None = None  # of all the sequences that the scheduler has
-        self._scheduler = Scheduler(0, 0)
+        self._scheduler = Scheduler(0, BlockManager(0))
 
     def add_request(self, request: Request) -> None:
         assert request.params.beams == 1, "beam search needs the simple engine"
         self._pending.append(request)
 
-    def step(self, should_stop: Callable[[], bool] = lambda: False) -> list[RequestOutput]:
-        assert self._synced_version == self.policy.version, "the weights are stale; call sync_weights"
+    def step(self) -> list[tuple[Request, Completion]]:
+        assert self.synced_version == self.policy.version, "the weights are stale; call sync_weights"
         self._hand_requests_to_the_scheduler()
         scheduler, runner, params, config = self._scheduler, self.runner, self._params, self.config
-        schedule = scheduler.schedule(config.sync_interval)
-        self.preemptions += schedule.preemptions
+        operations = scheduler.schedule(config.sync_interval)
+        self.preemptions, scheduler.preemptions = (self.preemptions or 0) + scheduler.preemptions, 0
         if not (runner and params and scheduler.running):
             return []
-        runner.prefill(schedule, config.prefill_tokens)
-        batch, outputs = list(scheduler.running), []
-        for row, completion in self.decode(batch, params):
-            scheduler.finish(batch[row])
-            outputs.append(RequestOutput(batch[row].request, batch[row].index, completion))
-        return outputs
-
-    def decode(
-        self, batch: Sequence[Running | None], params: SamplingParams, *, row_by_row: bool = False
-    ) -> list[tuple[int, Completion]]:
-        """Decode `sync_interval` tokens of sequences that have pages, and return the rows that ended."""
-        steps = min(self.config.sync_interval, max((each.tokens_left for each in batch if each), default=0))
-        if not (steps and self.runner):
-            return []
-        ended, still_running = [], self.runner.decode(batch, params, steps, row_by_row=row_by_row)
-        for row, (sequence, is_running) in enumerate(zip(batch, still_running, strict=True)):
+        runner.execute(operations, config.prefill_tokens, one_by_one=scheduler.fixed_rows)
+        batch, ended = scheduler.batch, []
+        steps = min(config.sync_interval, max(each.tokens_left for each in scheduler.running))
+        still_running = runner.decode(batch, params, steps, row_by_row=scheduler.fixed_rows)
+        for sequence, is_running in zip(batch, still_running, strict=True):
             if sequence is None:
                 continue
             if not math.isfinite(sum(sequence.logprobs[-steps:])):
@@ -89,25 +88,27 @@ class PagedGenerator(Generator):
                 drawn = Completion(
                     sequence.ids, sequence.logprobs, sequence.ids[-1] in params.processor.stop_ids
                 )
-                ended.append((row, params.stop.cut(drawn) if params.stop else drawn))
+                drawn = params.stop.cut(drawn) if params.stop else drawn
+                scheduler.finish(sequence, len(drawn.ids))
+                ended.append((sequence.request, drawn))
         return ended
 
-    @property
-    def keeps_rows_apart(self) -> bool:
-        """Whether a row's result is free of what other rows hold. An expert's batch is all who chose it."""
-        return not has_experts(self.policy)
+    def end(self, conversation: int) -> None:
+        super().end(conversation)
+        self._scheduler.end(conversation)
 
     def sync_weights(self) -> None:
-        if self._synced_version != self.policy.version:
+        if self.synced_version != self.policy.version:
             self.policy.drop_gathered()
             self.model.sync()
-            self._synced_version = self.policy.version
+            self.synced_version = self.policy.version
 
     def release(self) -> None:
+        super().release()
         self._pending.clear()
-        self._scheduler = Scheduler(0, 0)
+        self._scheduler = Scheduler(0, BlockManager(0))
         self._free_the_cache()
-        self._synced_version = None
+        self.synced_version = None
         self.model.release()
 
     def prepare(self, requests: Sequence[Request] = ()) -> ModelRunner:
@@ -117,7 +118,7 @@ class PagedGenerator(Generator):
         if self.recorder:  # the same sizes in every rollout, so that no step needs another warm-up
             length = self.config.max_length if length <= self.config.max_length else 1 << length.bit_length()
         elif not self.is_batch_invariant:
-            sequences = min(sequences, max(1, sum(len(request.seeds) for request in requests)))
+            sequences = min(sequences, max(1, len(requests)))
         if not (self.runner and self.runner.sequences >= sequences and self.runner.max_length >= length):
             self._free_the_cache()
             shape = self.model.cache_shape
@@ -141,21 +142,33 @@ class PagedGenerator(Generator):
 
     def _hand_requests_to_the_scheduler(self) -> None:
         """A request with other parameters, or too long for the cache, waits until the batch is empty."""
-        if self._pending and not (self._scheduler.running or self._scheduler.waiting):
-            self._params = self._pending[0].params
-            runner = self.prepare(self._pending)
-            self._scheduler = Scheduler(runner.sequences, runner.pages)
-        while self._pending and self.runner and self._pending[0].params == self._params:
-            if _length(self._pending[0]) > self.runner.max_length:
-                break
-            self._scheduler.add(self._pending.popleft())
+        scheduler, pending = self._scheduler, self._pending
+        is_idle = not (scheduler.running or scheduler.waiting)
+        if pending and is_idle and not (scheduler.histories and self._can_join(pending[0])):
+            self._params, self._scheduler = pending[0].params, self._scheduler_for(pending)
+        while pending and self._can_join(pending[0]):
+            self._scheduler.add(pending.popleft())
+
+    def _can_join(self, request: Request) -> bool:
+        assert self.runner and self._params
+        return self._params.batches_with(request.params) and _length(request) <= self.runner.max_length
+
+    def _scheduler_for(self, requests: Sequence[Request]) -> Scheduler:
+        """Return an empty scheduler that suits the first requests of a batch."""
+        runner = self.prepare(requests)
+        if self.is_batch_invariant or self.rounds_because or requests[0].conversation is None:
+            return Scheduler(runner.sequences, BlockManager(runner.pages), fixed_rows=self.is_batch_invariant)
+        rows = min(runner.sequences, len(requests), _FIXED_ROWS_ON_A_CPU if runner.cache.is_cpu else math.inf)
+        # Prompts with tools all begin with the schemas, and each is prefilled alone, so they share those.
+        first, shared = prefix_of(requests[0]), commonprefix([prefix_of(each).ids for each in requests])  # noqa: RUF071 (they are not paths)
+        common = Prefix(first.ids[: len(shared) // PAGE_SIZE * PAGE_SIZE], first.cache_key)
+        return Scheduler(int(rows), BlockManager(runner.pages, common), fixed_rows=True)
 
 
 def _length(request: Request) -> int:
-    return len(request.prompt) + request.params.max_new_tokens
+    return len(request.prompt.ids) + request.params.max_new_tokens
 
 
-def has_experts(policy: LanguageModel) -> bool:
-    """Return whether the model is a mixture of experts, which routes a batch's tokens together."""
+def _has_experts(policy: LanguageModel) -> bool:
     names = (name for name, _ in policy.pattern.named_parameters())
     return any(word in name for name in names for word in ("expert", "moe", "router"))

@@ -15,29 +15,37 @@ import torch
 from more_itertools import map_reduce
 
 from trainer.engine.method import Context
-from trainer.errors import RlkError, first_line
+from trainer.errors import InputError, RlkError, first_line
 from trainer.text.config.job import TextJob
+from trainer.text.data.dataset import PromptDataset
+from trainer.text.generation.block_manager import pages_for
 from trainer.text.generation.cuda_graphs import CudaGraphRecorder
-from trainer.text.generation.generator import Request, SamplingParams
-from trainer.text.generation.invariant import BatchInvariantGenerator
-from trainer.text.generation.paged import EngineConfig, PagedGenerator, has_experts
-from trainer.text.generation.scheduler import pages_for
+from trainer.text.generation.generator import MAX_GAP, Generator, Request, SamplingParams
+from trainer.text.generation.paged import EngineConfig, PagedGenerator
+from trainer.text.generation.vllm.generator import VllmGenerator
 from trainer.text.kernels import OPERATIONS, Kernels, load_kernels, plain
 from trainer.text.kernels.checks import TOLERANCE, KernelShapes, kernel_errors
 from trainer.text.kernels.types import PAGE_SIZE
 from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.sizing import GIB, TOKENS_PER_PASS, decoding_sequences, exact_decoding_rows
+from trainer.text.memory.sizing import (
+    GIB,
+    TOKENS_PER_PASS,
+    decoding_sequences,
+    exact_decoding_rows,
+    with_settings,
+)
 from trainer.text.models.language_model import LanguageModel
+from trainer.text.models.trainable import TrainableModel
+from trainer.text.types import Prompt
 
 T = TypeVar("T")
 Trial = Callable[[], str | None]  # returns why a choice will not do, if it will not
 
-# The largest mean difference in a token's log-probability that rounding explains, at temperature 1.
-MAX_GAP = {torch.float32: 5e-3, torch.bfloat16: 0.5}
 # The lock's environment names, under these keys, the operations that failed their checks.
 _PLAIN_KERNELS, _PLAIN_KERNELS_OF_OTHERS = "model.plain_kernels", "model.plain_kernels_of_other_models"
 _SYNC_INTERVAL = 16
 _TRIAL_TOKENS = 3
+_SPARE_TOKENS = 256
 
 
 def choose(
@@ -58,17 +66,17 @@ def choose(
     An `obstacle` rules `preferred` out by design. It is said too, but the run does not report it as a fault.
     """
     value: T = context.pinned.get(name, preferred) if asked == "auto" else asked
-    way_on, tell = f"{name}={str(fallback).lower()}", context.say if obstacle else context.fall_back
+    remedy, tell = f"{name}={str(fallback).lower()}", context.say if obstacle else context.fall_back
     if asked == "auto" and value == fallback != preferred:
-        tell(f"keeping {way_on}, which the lock pins")
+        tell(f"keeping {remedy}, which the lock pins")
     for trial in trials if value != fallback else ():
         before_each()
         if reason := obstacle or _failure_on_any_rank(trial, context):
             if asked != "auto" or not _device_works(context.device):
                 raise RlkError(
-                    f"{name}={str(value).lower()} cannot run: {reason}. Go on with --set {way_on}."
+                    f"{name}={str(value).lower()} cannot run: {reason}. Go on with --set {remedy}."
                 )
-            tell(f"falling back to {way_on}: {reason}")
+            tell(f"falling back to {remedy}: {reason}")
             value = fallback
             break
     context.settled[name] = value
@@ -132,7 +140,47 @@ def _passing(
     return load_kernels("triton", plain=set(OPERATIONS).difference(operations).union(reasons))
 
 
-def choose_engine(
+def start_engine(
+    job: TextJob,
+    context: Context,
+    policy: LanguageModel,
+    dataset: PromptDataset,
+    kernels: Kernels,
+    params: Sequence[SamplingParams],
+    longest: int,
+) -> Generator | None:
+    """Settle `sampling.engine` for the model that generates. Return that engine, or None for the simple one.
+
+    `params` are all that it will generate with, and `longest` is the most tokens of a sequence.
+    """
+    name, renderer, obstacle = dataset.source.name, dataset.renderer, None
+    if job.sampling.engine == "vllm" and isinstance(policy, TrainableModel):
+        if policy.is_seq2seq:
+            raise InputError(f"sampling.engine: vLLM does not serve {name}, an encoder-decoder")
+        prompt = next((each[0].ids for each in dataset.examples.values()), [])
+        most = None if dataset.has_unmeasured_rows else min(longest, renderer.positions or longest)
+        context.settled |= {"sampling.engine": "vllm", "sampling.cuda_graphs": False}
+        return VllmGenerator(job, context, policy, renderer, prompt, most)
+    if job.sampling.engine == "vllm":
+        context.say("an export generates with rlk's own engine, whose samples differ from vLLM's")
+        job = with_settings(job, {"sampling.engine": "auto"})
+    if job.needs_logits_hooks:
+        obstacle = f"the method {job.method} changes the logits while it decodes"
+    elif job.model.paged_engine_obstacle:
+        obstacle = job.model.paged_engine_obstacle
+    elif policy.is_seq2seq:
+        obstacle = f"{name} is an encoder-decoder"
+    elif not policy.execution.shares_prefix:
+        obstacle = f"{name} takes the plain path"
+    elif job.sampling.noise == "pcg64":
+        obstacle = "this run draws pcg64 noise, which only the host can make"
+    # Rows that were not measured may be longer still, and the engine then grows.
+    length = dataset.longest_prompt + _SPARE_TOKENS * (dataset.has_unmeasured_rows or not dataset.examples)
+    length += max(each.max_new_tokens for each in params)
+    return _try_the_paged_engine(job, context, policy, kernels, params, length, obstacle)
+
+
+def _try_the_paged_engine(
     job: TextJob,
     context: Context,
     policy: LanguageModel,
@@ -141,10 +189,7 @@ def choose_engine(
     max_length: int,
     obstacle: str | None,
 ) -> PagedGenerator | None:
-    """Return the paged engine, checked and holding no memory, or None for the simple one.
-
-    `params` are all that it will generate with. `obstacle` is what is known to rule the engine out.
-    """
+    """Return the paged engine, checked and holding no memory, unless it fails or there is an `obstacle`."""
     on_a_gpu, built = context.device.type == "cuda", list[PagedGenerator]()
     config = EngineConfig(
         decoding_sequences(job, context.ranks.world_size) or job.sampling.max_sequences,
@@ -153,10 +198,8 @@ def choose_engine(
         TOKENS_PER_PASS[context.device.type],
         _SYNC_INTERVAL if on_a_gpu or kernels.is_fused else 1,
     )
-    engine = PagedGenerator
     if context.exact:
-        config = replace(config, max_sequences=exact_decoding_rows(job))
-        engine = PagedGenerator if has_experts(policy) else BatchInvariantGenerator
+        config = replace(config, max_sequences=exact_decoding_rows(job), batch_invariant=True)
 
     def record() -> str | None:
         built[0].recorder = CudaGraphRecorder()
@@ -173,7 +216,7 @@ def choose_engine(
             generator.sync_weights()
 
     def build() -> None:
-        built.append(engine(policy, kernels, config))
+        built.append(PagedGenerator(policy, kernels, config))
 
     def check() -> str | None:
         return disagreement(built[0], params[0])
@@ -183,13 +226,15 @@ def choose_engine(
     if chosen == "simple":
         for generator in built:  # another rank may have failed to build one
             generator.release()
-        context.settled["sampling.cuda_graphs"] = asked is True
+        if asked is True:
+            context.say("sampling.cuda_graphs has no effect with the simple engine")
+        context.settled["sampling.cuda_graphs"] = False
         return None
     asked = asked if on_a_gpu or asked == "auto" else _without_a_gpu(asked, context)
     wanted, trials, obstacle = on_a_gpu and kernels.is_fused, [record, check], None
     if asked == "auto" and not wanted:  # that setting is the remedy for a GPU's errors, whatever their cause
         obstacle = "with model.kernels=torch, graphs must be asked for by name"
-    elif (context.exact or job.uses_tools) and not kernels.fuses("paged_attention"):
+    elif (config.batch_invariant or job.uses_tools) and not kernels.fuses("paged_attention"):
         obstacle = "in an exact run or with tools, the plain attention reads each row's length on the host"
     if not choose(context, "sampling.cuda_graphs", asked, wanted, False, trials, sync, obstacle=obstacle):
         built[0].release()
@@ -202,11 +247,11 @@ def disagreement(generator: PagedGenerator, params: SamplingParams) -> str | Non
     model, params = generator.model, replace(params, max_new_tokens=_TRIAL_TOKENS, greedy=False, stop=None)
     config = model.module.config.get_text_config()
     longest = min(PAGE_SIZE + 2, getattr(config, "max_position_embeddings", 2**20) - _TRIAL_TOKENS)
-    prompts = [[(7 * n + 3) % config.vocab_size for n in range(length)] for length in (longest, 2)]
+    prompts = [[(7 * n + 3) % config.vocab_size for n in range(length)] for length in (longest, longest, 2)]
     gaps = []
     try:
-        groups = generator.generate([Request(prompts[0], [1, 2], params), Request(prompts[1], [3], params)])
-        for prompt, completion in ((prompts[n], each) for n in range(2) for each in groups[n]):
+        requests = [Request(Prompt(each), n + 1, params, n) for n, each in enumerate(prompts)]
+        for prompt, completion in zip(prompts, generator.generate_all(requests), strict=True):
             logits = model.plain_logits([*prompt, *completion.ids[:-1]])[len(prompt) - 1 :].cpu()
             ids = torch.tensor(completion.ids)
             expected = plain.token_logprobs(logits, ids, torch.arange(len(ids)), params.processor)

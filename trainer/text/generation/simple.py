@@ -1,48 +1,83 @@
 """The simple engine: one closed batch after another, each through the policy's own `Decoder`."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.text.generation import beams
-from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
-from trainer.text.generation.hooks import HookedDecoder, LogitsHook
-from trainer.text.generation.sampling import Randomness, sample
-from trainer.text.kernels.plain import truncate_
+from trainer.text.generation.generator import LocalGenerator, Request, SamplingParams
+from trainer.text.kernels.noise import exponential_noise
+from trainer.text.kernels.plain import draw, truncate_
+from trainer.text.kernels.types import LogitsProcessor
+from trainer.text.models.decoders import Decoder, DecoderOutput
 from trainer.text.models.distribution import Distribution
-from trainer.text.models.language_model import LanguageModel, Policy
+from trainer.text.models.language_model import LanguageModel, Policy, SupportsPredict
 from trainer.text.types import Completion
 
+_SYNC_INTERVAL_ON_A_GPU = 32
+# For each completion, a seed of SplitMix64 or a generator of numpy's.
+Randomness = Sequence[int] | Sequence[np.random.Generator]
 
-class SimpleGenerator(Generator):
+
+@runtime_checkable
+class LogitsHook(SupportsPredict, Protocol):
+    """A policy that is one or more language models, and a function of what they predict."""
+
+    @property
+    def models(self) -> Sequence[LanguageModel]:
+        """The models that read each token side by side. The first is the one that is trained."""
+
+    def process_logits(
+        self, outputs: Sequence[DecoderOutput], previous: Tensor, offset: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the [N, V] logits from which token number `offset` of N completions is drawn.
+
+        `outputs` are the models' own, and `previous` [N] the tokens before. The second result may be an
+        [N, ...] record of this step, which each completion then keeps in its `masks`.
+        """
+
+
+class SimpleGenerator(LocalGenerator):
     """This engine decodes closed batches. It also serves encoder-decoders, beam search and logits hooks."""
 
-    supports_hooks = supports_beams = True
+    batches_continuously, rounds_because = False, "the simple engine"
 
-    def __init__(self, policy: Policy | LogitsHook, batch_size: int, noise: str = "splitmix64") -> None:
+    def __init__(
+        self,
+        policy: Policy | LogitsHook,
+        batch_size: int,
+        noise: str = "splitmix64",
+        positions: int | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`positions` is the most tokens that the model reads. Once it `should_stop`, a batch ends early."""
+        super().__init__()
         self._policy, self._batch_size, self._noise = policy, batch_size, noise
+        self._positions, self._should_stop = positions or math.inf, should_stop
         self._waiting: deque[Request] = deque()
 
     def add_request(self, request: Request) -> None:
         self._waiting.append(request)
 
-    def step(self, should_stop: Callable[[], bool] = lambda: False) -> list[RequestOutput]:
-        if not self._waiting:
-            return []
-        batch = self._next_batch()
-        seeds = [seed for request in batch for seed in request.seeds]
-        sources: Randomness = seeds
+    def step(self) -> list[tuple[Request, Completion]]:
+        groups = self._next_batch()
+        batch = [request for group in groups for request in group]
+        sources: Randomness = [each.seed for each in batch]
         if self._noise == "pcg64":
-            sources = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
-        width = max(max(len(request.prompt), request.padded_length) for request in batch)
-        prompts = [request.prompt for request in batch]
-        completions = iter(decode_batch(self._policy, prompts, width, sources, batch[0].params, should_stop))
-        return [RequestOutput(each, n, next(completions)) for each in batch for n in range(len(each.seeds))]
+            sources = [np.random.Generator(np.random.PCG64(each.seed)) for each in batch]
+        width = max(max(len(each.prompt.ids), each.padded_length) for each in batch)
+        params = max((each.params for each in batch), key=lambda each: each.max_new_tokens)
+        prompts = [group[0].prompt.ids for group in groups]
+        drawn = decode_batch(self._policy, prompts, width, sources, params, self._should_stop)
+        return [(each, _cut(own, each.params.max_new_tokens)) for each, own in zip(batch, drawn, strict=True)]
 
     def sync_weights(self) -> None:
         """Gather the weights of each sharded model. An unsharded model needs nothing."""
@@ -51,6 +86,7 @@ class SimpleGenerator(Generator):
             model.gather_for_decoding()
 
     def release(self) -> None:
+        super().release()
         self._waiting.clear()
         self._drop_gathered()
 
@@ -62,20 +98,28 @@ class SimpleGenerator(Generator):
         models = self._policy.models if isinstance(self._policy, LogitsHook) else [self._policy]
         return [model for model in models if isinstance(model, LanguageModel)]
 
-    def _next_batch(self) -> list[Request]:
-        """Take whole requests that are alike: as many as fit, or one."""
-        batch = [first := self._waiting.popleft()]
-        room, kind = (
-            self._batch_size // (len(first.seeds) * first.params.beams),
-            (first.params, len(first.seeds)),
-        )
-        while (
-            len(batch) < room
-            and self._waiting
-            and (self._waiting[0].params, len(self._waiting[0].seeds)) == kind
-        ):
-            batch.append(self._waiting.popleft())
-        return batch
+    def _next_batch(self) -> list[list[Request]]:
+        """Take whole groups of one size, as many as fit or else one. A group's requests have one `Prompt`."""
+        groups: list[list[Request]] = []
+        longest = new = 0
+        while self._waiting:
+            head = self._waiting[0]
+            group = list(takewhile(lambda each: each.prompt is head.prompt, self._waiting))  # noqa: B023
+            # All of a batch runs as long as its longest, which must take no row past the last position.
+            longest, new = max(longest, len(head.prompt.ids)), max(new, head.params.max_new_tokens)
+            if groups and not (
+                len(group) == len(groups[0])
+                and head.params.batches_with(groups[0][0].params)
+                and (len(groups) + 1) * len(group) * head.params.beams <= self._batch_size
+                and (head.conversation is None or longest + new <= self._positions)
+            ):
+                break
+            groups.append([self._waiting.popleft() for _ in group])
+        return groups
+
+
+def _cut(drawn: Completion, most: int) -> Completion:
+    return drawn if len(drawn.ids) <= most else Completion(drawn.ids[:most], drawn.log_probs[:most], False)
 
 
 def decode_batch(
@@ -95,7 +139,7 @@ def decode_batch(
         found = beams.search(decoder, untempered, params.beams, most, should_stop)
     else:
         adjust = _only_the_best if params.greedy else partial(truncate_, processor=processor)
-        found = sample(decoder, processor, sources, most, adjust=adjust, give_up=should_stop)
+        found = sample(decoder, processor, sources, most, adjust=adjust, should_stop=should_stop)
     if params.stop:
         found = list(map(params.stop.cut, found))
     if isinstance(decoder, HookedDecoder) and decoder.masks[0] and params.beams == 1:
@@ -109,3 +153,112 @@ def decode_batch(
 
 def _only_the_best(scores: Tensor) -> Tensor:
     return torch.full_like(scores, -torch.inf).scatter_(1, scores.argmax(1, keepdim=True), 0.0)
+
+
+@torch.no_grad()
+def sample(
+    decoder: Decoder,
+    distribution: LogitsProcessor,
+    generators: Randomness,
+    new_tokens: int,
+    *,
+    adjust: Callable[[Tensor], Tensor] | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+    sync_interval: int | None = None,
+) -> list[Completion]:
+    """Draw a completion for each of the decoder's sequences, each with its own generator.
+
+    Finished sequences leave after each `sync_interval` tokens. Only then does the host wait for a GPU.
+    """
+    output = decoder.start()
+    device, count = output.logits.device, len(generators)
+    noise = _Noise(generators, output.logits.shape[1], new_tokens, device)
+    stop_ids = torch.tensor(distribution.stop_ids, dtype=torch.long, device=device)
+    ids = torch.zeros(count, new_tokens, dtype=torch.long, device=device)
+    log_probs = torch.zeros(count, new_tokens, device=device)
+    lengths = torch.zeros(count, dtype=torch.long, device=device)
+    stopped = torch.zeros(count, dtype=torch.bool, device=device)
+    live = torch.arange(count, device=device)
+    sync_interval = sync_interval or (1 if device.type == "cpu" else _SYNC_INTERVAL_ON_A_GPU)
+    for offset in range(new_tokens):
+        scores = distribution.scores(output.logits, torch.full_like(live, offset))
+        if adjust:
+            scores = adjust(scores)
+        tokens, log_probs[live, offset] = draw(scores, noise.at(offset)[live])
+        ids[live, offset] = tokens
+        lengths[live] += ~stopped[live]
+        stopped[live] |= (tokens[:, None] == stop_ids).any(1)
+        if offset + 1 == new_tokens or should_stop():
+            break
+        if (offset + 1) % sync_interval == 0:
+            going = (~stopped[live]).nonzero()[:, 0]
+            if len(going) == 0:
+                break
+            if len(going) < len(live):
+                decoder.keep(going)
+                live, tokens = live[going], tokens[going]
+        output = decoder.advance(tokens)
+    rows = zip(ids.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
+    return [Completion(row[:length], scores[:length], done) for row, scores, length, done in rows]
+
+
+class _Noise:
+    """This gives the [S, 2, about sqrt(V)] exponential numbers of each token, in order."""
+
+    AHEAD = 32
+
+    def __init__(
+        self,
+        generators: Randomness,
+        vocabulary: int,
+        new_tokens: int,
+        device: torch.device,
+    ) -> None:
+        self._generators = [each for each in generators if isinstance(each, np.random.Generator)]
+        self._seeds = torch.tensor([each for each in generators if isinstance(each, int)], device=device)
+        self._vocabulary, self._device = vocabulary, device
+        self._shape = (min(self.AHEAD, new_tokens), 2, math.isqrt(vocabulary - 1) + 1)
+
+    def at(self, offset: int) -> Tensor:
+        if not self._generators:
+            return exponential_noise(self._seeds, torch.full_like(self._seeds, offset), self._vocabulary)
+        if offset % self.AHEAD == 0:
+            drawn = [
+                generator.standard_exponential(self._shape, np.float32) for generator in self._generators
+            ]
+            self._ready = torch.from_numpy(np.stack(drawn, axis=1)).clamp_(min=1e-30).to(self._device)
+        return self._ready[offset % self.AHEAD]
+
+
+class HookedDecoder:
+    """A `Decoder` that runs a hook's models in step. `masks` collects each sequence's records."""
+
+    def __init__(
+        self, hook: LogitsHook, prompts: Sequence[Sequence[int]], group_size: int, width: int, new_tokens: int
+    ) -> None:
+        self._hook, self._offset = hook, 0
+        self._decoders = [model.decoder(prompts, group_size, width, new_tokens) for model in hook.models]
+        self._prompt_ends = [prompt[-1] for prompt in prompts for _ in range(group_size)]
+        self.masks: list[list[Tensor]] = [[] for _ in self._prompt_ends]
+        self._live: list[list[Tensor]] = []  # those of the sequences that are still going, once there are any
+
+    def start(self) -> DecoderOutput:
+        return self._process([each.start() for each in self._decoders], torch.tensor(self._prompt_ends))
+
+    def advance(self, tokens: Tensor) -> DecoderOutput:
+        self._offset += 1
+        return self._process([each.advance(tokens) for each in self._decoders], tokens)
+
+    def keep(self, sequences: Tensor) -> None:
+        for decoder in self._decoders:
+            decoder.keep(sequences)
+        if self._live:
+            self._live = [self._live[number] for number in sequences.tolist()]
+
+    def _process(self, outputs: Sequence[DecoderOutput], previous: Tensor) -> DecoderOutput:
+        logits, masks = self._hook.process_logits(outputs, previous, self._offset)
+        if masks is not None:
+            self._live = self._live or self.masks
+            for own, mask in zip(self._live, masks, strict=True):
+                own.append(mask)
+        return DecoderOutput(logits, outputs[0].hidden)

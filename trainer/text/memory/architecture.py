@@ -30,6 +30,7 @@ class Architecture:
     positions: int | None
     model_type: str
     attention_chunk: int | None
+    long_rope_from: int | None  # the length beyond which LongRoPE takes its second set of factors
     is_recurrent: bool  # in some of its layers
     stored_itemsize: int  # of a weight in its files
 
@@ -54,6 +55,8 @@ class Architecture:
             "moe_intermediate_size", "intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim", "ffn_dim"
         )
         kind = " ".join(str(config.get(name)) for name in ("model_type", "hidden_act", "feed_forward_proj"))
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        short_reach = rope.get("original_max_position_embeddings") or size("original_max_position_embeddings")
         return cls(
             vocabulary=vocabulary,
             hidden=hidden,
@@ -70,6 +73,7 @@ class Architecture:
             is_tied=bool(config.get("tie_word_embeddings", True)),
             positions=size("max_position_embeddings", "n_positions") or None,
             model_type=str(config.get("model_type")),
+            long_rope_from=short_reach if "long_factor" in rope else None,
             attention_chunk=size("attention_chunk_size") or None,
             is_recurrent=bool(
                 _RECURRENT_LAYERS.intersection(map(str, config.get("layer_types") or ()))
@@ -86,6 +90,8 @@ class Architecture:
             return "it has recurrent layers"
         if self.attention_chunk and self.attention_chunk < longest:
             return f"it attends within chunks of {self.attention_chunk} tokens"
+        if self.long_rope_from and self.long_rope_from < longest:
+            return f"it turns its positions by other factors in sequences above {self.long_rope_from} tokens"
         return "its attention cannot be replaced" if self.model_type in OWN_ATTENTION else None
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainer.engine.distributed.sharding import Shards, full_tensors
 from trainer.text.models.blocks import all_blocks
+from trainer.text.models.layout import choose_rope_by_row
 from trainer.text.models.mixed_precision import copy_of
 from trainer.text.models.prepacked import prepack
 
@@ -48,12 +49,7 @@ class FsdpModel:
 
         The `unread` weights get shards of the given types, which the caller must then fill.
         """
-        self.master, self.device, self._dtype, self._packed_attention = (
-            master,
-            shards.ranks.device,
-            dtype,
-            planned,
-        )
+        self.master, self.device, self._dtype = master, shards.ranks.device, dtype
         self.module = copy_of(master, lambda weight: weight, planned=planned)
         self._root = _Root(self.module)
         for unit in (*all_blocks(self.module), self._root):
@@ -86,7 +82,8 @@ class FsdpModel:
                 id(self.master.get_parameter(name)): nn.Parameter(weight, requires_grad=False)
                 for name, weight in zip(self.weights, weights, strict=True)
             }
-            copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=self._packed_attention)
+            copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=False)
+            choose_rope_by_row(copy)
             prepack(copy)
             self._full_copies[self] = copy.to(self.device)
         return self._full_copies[self]

@@ -13,12 +13,10 @@ from trainer.engine.hardware import to_device
 from trainer.errors import InputError
 from trainer.text.kernels import load_kernels
 from trainer.text.kernels.varlen import packed_attention
-from trainer.text.models.decoders import seq2seq
-from trainer.text.models.decoders.plain import Decoder, DecoderOutput, PlainDecoder
-from trainer.text.models.decoders.shared_prefix import SharedPrefixDecoder
+from trainer.text.models.decoders import Decoder, DecoderOutput, PlainDecoder, Seq2SeqDecoder, lay_out_seq2seq
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import LmHead, ModelOutput, is_separable
-from trainer.text.models.layout import Layout, copies_in_pack, pack, pad, scored_flags
+from trainer.text.models.layout import Layout, choose_rope_by_row, copies_in_pack, pack, pad, scored_flags
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
 from trainer.text.models.quantization import Nf4Weights
@@ -49,7 +47,6 @@ class Execution:
 
     dtype: torch.dtype = torch.float32
     shares_prefix: bool = False  # the fast path
-    cuda_graphs: bool = False
     shards: Shards | None = None
     kernels: str = "torch"  # or "triton"
     plain_kernels: frozenset[str] = frozenset()  # the operations that stay plain with "triton"
@@ -77,6 +74,7 @@ class LanguageModel:
         self.execution, self.is_seq2seq = execution, bool(master.config.is_encoder_decoder)
         self.vocabulary, self.hidden_size = master.get_output_embeddings().weight.shape
         self._head_is_separable = is_separable(master)
+        self._stock_attention = master.config._attn_implementation
         dtype, shards, packed = execution.dtype, execution.shards, execution.shares_prefix
         self._stored, self._nf4 = stored, Nf4Weights(master, dtype, stored) if quantized else None
         rounded, in_4_bits = held_rounded(master, constants), self._nf4.weights if self._nf4 else set()
@@ -100,6 +98,7 @@ class LanguageModel:
         self.module, self.device = self._copy.module, self._copy.device
         self.pattern = master  # a module to copy the structure from, which has none of our changes
         self.version = 0  # counts the changes to the weights
+        self._has_long_rope = choose_rope_by_row(self.module)
         self._kernels = load_kernels(execution.kernels, execution.plain_kernels)
         if packed and self._kernels.is_fused and has_llama_blocks(master):
             fuse_llama_layers(self.module, self._kernels)
@@ -165,19 +164,25 @@ class LanguageModel:
         """Return a decoder of `siblings` sequences for each prompt, with the prompts padded to `width`."""
         module = self._copy.to_decode()
         if self.is_seq2seq:
-            return seq2seq.Seq2SeqDecoder(partial(_forward, module), module, prompts, siblings, width)
-        if not self.execution.shares_prefix:
-            return PlainDecoder(partial(_forward, module), prompts, siblings, width, self.device)
-        shape, graphs = (siblings, width, new_tokens), self.execution.cuda_graphs
-        return SharedPrefixDecoder(module.base_model, LmHead(module), prompts, *shape, cuda_graphs=graphs)
+            return Seq2SeqDecoder(partial(_forward, module), module, prompts, siblings, width)
+        return PlainDecoder(partial(self._forward_padded, module), prompts, siblings, width, self.device)
+
+    def _forward_padded(self, module: Any, predicting: Tensor, **inputs: Any) -> tuple[DecoderOutput, Any]:
+        """Run `_forward` with transformers' own attention, also where the model trains on packed rows."""
+        config = module.config
+        trains_with, config._attn_implementation = config._attn_implementation, self._stock_attention
+        try:
+            return _forward(module, predicting, **inputs)
+        finally:
+            config._attn_implementation = trains_with
 
     def _layout(self, groups: Sequence[Group]) -> Layout:
         if self.is_seq2seq:
-            return seq2seq.lay_out(self.module, groups)
+            return lay_out_seq2seq(self.module, groups)
         if self.execution.shares_prefix:
             fused = self._kernels.fuses("varlen_attention")
             return pack(groups, self.device, partial(packed_attention, fused=fused))
-        return pad(groups, self.device)
+        return pad(groups, self.device, with_positions=self._has_long_rope)
 
     def _routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
         # A layout leaves each last token out, and the router is to see that too.

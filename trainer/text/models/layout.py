@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def copies_in_pack(groups: Sequence[Group]) -> list[int]:
     return copies
 
 
-def pad(groups: Sequence[Group], device: torch.device) -> Layout:
+def pad(groups: Sequence[Group], device: torch.device, *, with_positions: bool = False) -> Layout:
     """Lay the groups out with a padded row for each completion, which has its own copy of the prompt."""
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
     rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
@@ -73,7 +74,29 @@ def pad(groups: Sequence[Group], device: torch.device) -> Layout:
         for number, (prompt, _) in enumerate(pairs)
         for position in range(len(prompt) - 1, len(rows[number]))
     ]
-    return Layout({"input_ids": ids, "attention_mask": real.long()}, torch.tensor(predicting, device=device))
+    inputs = {"input_ids": ids, "attention_mask": real.long()}
+    inputs |= {"position_ids": real.cumsum(1) - 1} if with_positions else {}  # padding repeats a row's last
+    return Layout(inputs, torch.tensor(predicting, device=device))
+
+
+def choose_rope_by_row(model: Any) -> bool:
+    """Have LongRoPE choose its factors by each row's length, and return whether the model has it.
+
+    transformers takes the long factors for a whole pass if any of its rows is long.
+    """
+    rotaries = [each for each in model.modules() if getattr(each, "rope_type", None) == "longrope"]
+    for each in rotaries:
+        each.forward = partial(_rope_by_row, each)
+    return bool(rotaries)
+
+
+def _rope_by_row(rotary: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+    is_long = (
+        position_ids.amax(1, keepdim=True)
+        >= rotary.config.rope_parameters["original_max_position_embeddings"]
+    )
+    long, short = (type(rotary).forward(rotary, x, each) for each in (position_ids, position_ids * ~is_long))
+    return tuple(torch.where(is_long[..., None], *pair) for pair in zip(long, short, strict=True))
 
 
 def right_padded(rows: Sequence[Sequence[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -81,9 +81,11 @@ def _attention_forward(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     *,
-    plan: Attention,
-    **_: Any,
+    plan: Attention | None = None,
+    **rest: Any,
 ) -> tuple[Tensor, None]:
+    if plan is None:  # the simple engine decodes padded rows
+        return type(layer).forward(layer, hidden_states, position_embeddings, **rest)
     x, (cos, sin) = hidden_states.squeeze(0), position_embeddings
     projections = (layer.q_proj, layer.k_proj, layer.v_proj)
     query, key, value = (each(x).view(len(x), -1, layer.head_dim) for each in projections)
@@ -94,8 +96,8 @@ def _attention_forward(
 
 
 def _mlp_forward(mlp: Any, kernels: Kernels, x: Tensor) -> Tensor:
-    x = x.squeeze(0)
-    return mlp.down_proj(kernels.silu_mul(mlp.gate_proj(x), mlp.up_proj(x)))[None]
+    rows = x.flatten(0, 1)
+    return mlp.down_proj(kernels.silu_mul(mlp.gate_proj(rows), mlp.up_proj(rows))).view_as(x)
 
 
 def _attention_config(layer: Any) -> LayerAttentionConfig:

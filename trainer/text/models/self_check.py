@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trainer.text.kernels.attention import Attention, LayerAttentionConfig
 from trainer.text.memory.architecture import Architecture
+from trainer.text.models.head import is_separable
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.layout import pack
 from trainer.text.types import Group
@@ -22,6 +23,8 @@ def packed_attention_unsupported(master: Any, longest: int) -> str | None:
         return reason
     if not master.is_backend_compatible():
         return "its attention cannot be replaced"
+    if not is_separable(master):
+        return "its head alone gives other logits than the model does"
     try:
         shared = LanguageModel(master, Execution(shares_prefix=True))
         agrees, windows = _agrees(shared, LanguageModel(master, Execution())), _windows_of(shared)
@@ -36,15 +39,9 @@ def packed_attention_unsupported(master: Any, longest: int) -> str | None:
 
 @torch.no_grad()
 def _agrees(shared: LanguageModel, plain: LanguageModel) -> bool:
-    decoder = shared.decoder([group.prompt for group in _GROUPS], siblings=2, width=3, new_tokens=2)
-    firsts = torch.tensor([3, 2, 1, 3], device=plain.device)
-    decoded = torch.stack([decoder.start().logits, decoder.advance(firsts).logits], dim=1).flatten(0, 1)
-    expected = plain.predict(_GROUPS).logits.log_softmax(-1)
-    candidates = (shared.predict(_GROUPS).logits, decoded)
-    rounding = 1e-3 * (
-        expected.max() - expected.min()
-    )  # a trained model's logits are far apart, and round more
-    return all((logits.log_softmax(-1) - expected).abs().max() <= rounding for logits in candidates)
+    found, expected = (model.predict(_GROUPS).logits.log_softmax(-1) for model in (shared, plain))
+    # A trained model's logits are far apart, and round more.
+    return bool((found - expected).abs().max() <= 1e-3 * (expected.max() - expected.min()))
 
 
 @torch.no_grad()

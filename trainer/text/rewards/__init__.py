@@ -1,8 +1,9 @@
 """The rewards of completions."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.text.config.scores import AnyReward
 from trainer.text.rewards import overlap, rules
@@ -10,7 +11,7 @@ from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rewards.classifier import Classifier
 from trainer.text.rewards.math_answer import MathAnswer
 from trainer.text.rewards.python import PythonFunction
-from trainer.usercode import keyed_random
+from trainer.usercode import isolation
 from trainer.usercode.rewards import Scored, WeightedSum, mean, mean_of_each_source
 
 RewardFunction = Callable[[RewardBatch], Sequence[float | None]]
@@ -58,8 +59,20 @@ class Rewards(WeightedSum[RewardBatch]):
             return _complement(scorer) if entry.type == "ter" else scorer  # TER is an error rate
 
         if context.exact:
-            keyed_random.install()
+            isolation.key_random_functions()
         super().__init__(settings, maximised)
+        self._scores_groups_apart = context.exact
+
+    def score_groups(
+        self, batch: RewardBatch, groups: Mapping[int, Sequence[int]], key: Sequence[int | str]
+    ) -> list[Scored]:
+        """Score a rank's completions, whose numbers `groups` has by the number of their prompt.
+
+        A reward may round, normalise or draw by its batch, so an exact run calls it for each group.
+        """
+        if not self._scores_groups_apart:
+            return self.score(batch)
+        return self.score_each({randomness.seed_for(*key, n): batch.part(own) for n, own in groups.items()})
 
 
 def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:

@@ -39,7 +39,9 @@ class RewardBatch:
         return [split_reasoning(text, cue).rest for text, cue in zip(self.texts, cues, strict=True)]
 
     def part(self, numbers: Sequence[int]) -> "RewardBatch":
-        """Return the completions with these numbers as a new batch, not yet scored."""
+        """Return the completions with these numbers as a batch, which shares their `scored`."""
         columns = {name: getattr(self, name) for name in _FOR_EACH_COMPLETION}
         parts: Any = {name: [own[n] for n in numbers] for name, own in columns.items() if own is not None}
-        return replace(self, **parts)
+        part = replace(self, **parts)
+        part.scored = [self.scored[n] for n in numbers]
+        return part

@@ -4,15 +4,14 @@ import hashlib
 from bisect import bisect_left
 from dataclasses import replace
 
+from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message, text_of
 from trainer.text.data.dataset import PromptDataset
-from trainer.text.generation.generator import SamplingParams
-from trainer.text.generation.turns import Turn
-from trainer.text.rollout.env import Answered
+from trainer.text.generation.generator import Request
 from trainer.text.tools.parsing import Call
-from trainer.text.types import Completion, Example, ToolCall, Trajectory
+from trainer.text.types import Completion, ToolCall, Trajectory
 
 # No token has more characters on average in text that means anything, so no more are ever tokenised.
 _MOST_CHARACTERS_IN_A_TOKEN = 32
@@ -26,28 +25,33 @@ class Conversation:
         self,
         job: TextJob,
         dataset: PromptDataset,
-        params: SamplingParams,
-        example: Example,
+        row: Row,
         group: int,
-        seed: int,
+        first: Request,
     ) -> None:
+        """`first` is the request for the first turn, whose length is that of the whole rollout."""
         assert dataset.toolbox is not None and dataset.tool_template is not None
         self._renderer, self._template = dataset.renderer, dataset.tool_template
-        self._job, self._params, self._schemas = job, params, dataset.toolbox.schemas(example.row)
-        self.seed, self.turns = seed, 0
+        self._job, self._params, self._schemas = job, first.params, dataset.toolbox.schemas(row)
+        self._first, self.turns = replace(first, conversation=first.number), 0
         self._mask, self._messages = list[bool](), list[Message]()
-        self.trajectory = Trajectory(example.ids, [], group, self._mask, example.row, messages=self._messages)
+        self.trajectory = Trajectory(first.prompt, [], group, self._mask, row, messages=self._messages)
 
-    def next_turn(self, number: int) -> Turn:
+    def next_request(self) -> Request:
         """Return the request for the next turn. The first has the noise of a rollout without tools."""
-        own = self.trajectory
-        context = [*own.prompt_ids, *own.completion_ids] if self.turns else own.prompt_ids
-        seed = randomness.seed_for(self.seed, "turn", self.turns) if self.turns else self.seed
-        return Turn(number, context, seed, self._room)
+        first = self._first
+        if not self.turns:
+            return first
+        return replace(
+            first,
+            prompt=first.prompt.then(self.trajectory.completion_ids),
+            seed=randomness.seed_for(first.seed, "turn", self.turns),
+            params=replace(first.params, max_new_tokens=self._room),
+        )
 
     def add_turn(self, completion: Completion) -> list[Call]:
         """Add what the model wrote, and return the calls to run: none in the last turn that is allowed."""
-        own, ids, before = self.trajectory, completion.ids, self.next_turn(0).context
+        own, ids, before = self.trajectory, completion.ids, self.next_request().prompt.ids
         continues = not self.turns and self._renderer.is_continued(own.row)
         # A stop string may be the very marker that closes a call, so calls are read from all of the text.
         message = self._template.parse(
@@ -61,13 +65,12 @@ class Conversation:
         own.text, own.finish_reason = message["content"], "stop" if completion.stopped else "length"
         return message.get("tool_calls", []) if self.turns < self._job.sampling.max_turns else []
 
-    def add_results(self, answered: Answered) -> bool:
+    def add_results(self, calls: list[Call], whole: list[ToolCall]) -> bool:
         """Add a turn's results, and say whether the rollout goes on.
 
         Results that do not fit are cut so that half of the room is left to the model. Where not even that is
         possible they are dropped, as in TRL, and the rollout ends.
         """
-        calls, whole = [call for call, _ in answered], [record for _, record in answered]
         capped = list(map(self._capped, whole))
 
         def cut(characters: int) -> list[ToolCall]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.data.rows import Row
 from trainer.engine.distributed.ranks import Ranks
-from trainer.text.types import Example, ToolCall, Trajectory
+from trainer.text.types import Example, Prompt, ToolCall, Trajectory
 
 
 def gather_trajectories(
@@ -49,7 +49,7 @@ def gather_trajectories(
             no_masks,
         ), ids, logprobs, text, masks, actions, turns, prompt in rows:
             each = Trajectory(
-                prompt.tolist() or examples[group].ids,
+                Prompt(prompt.tolist()) if len(prompt) else examples[group].prompt,
                 ids.tolist(),
                 group,
                 actions.bool().tolist() or None,

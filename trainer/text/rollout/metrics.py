@@ -1,13 +1,23 @@
-"""The figures that a step logs about its rollouts."""
+"""The figures that a step logs about its rollouts, and the warnings that they give of a wrong setting."""
 
 import statistics
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
 
+import torch
+
+from trainer.engine.method import Context
+from trainer.errors import RlkError
+from trainer.runs.reporting.tool_calls import checksums
 from trainer.text import rewards
-from trainer.text.rollout.tool_metrics import tool_metrics
+from trainer.text.config.job import TextJob
+from trainer.text.generation.generator import MAX_GAP
 from trainer.text.types import Trajectory
 from trainer.usercode.rewards import mean
+
+_STEPS = 5
+_RUNAWAY_NATS = 1.5  # for a token; the templates end below 0.5
 
 
 def rollout_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
@@ -33,3 +43,105 @@ def step_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
         metrics[f"rewards/{name}/std"] = statistics.pstdev(scores) if scores else None
     drawn = (sum(compress(each.sampler_logprobs, each.action_mask or repeat(True))) for each in trajectories)
     return metrics | {"entropy": -sum(drawn) / sum(each.action_count for each in trajectories)}
+
+
+def tool_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    """Return the calls for each rollout, the shares of them that went wrong, and the turns; or nothing."""
+    if not any(each.messages for each in trajectories):
+        return {}
+    calls = [call for each in trajectories for call in each.tool_calls if call.turn]
+    turns = [sum(message["role"] == "assistant" for message in each.messages or ()) for each in trajectories]
+    return {
+        "tools/call_frequency": len(calls) / len(trajectories),
+        "tools/failure_frequency": mean(call.status != "ok" for call in calls) or 0.0,
+        "tools/timeout_frequency": mean(call.status == "timeout" for call in calls) or 0.0,
+        "tools/truncation_frequency": mean(call.shown != "all" for call in calls) or 0.0,
+        "tools/loop_exhausted_frac": mean(map(_is_exhausted, trajectories, turns)),
+        "rollout/turns_mean": mean(turns),
+        "rollout/turns_max": max(turns),
+    } | tool_checksums(trajectories)
+
+
+def tool_checksums(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    """Return the metrics by which a rerun finds a tool that answers differently."""
+    return {**checksums([list(map(vars, each.tool_calls)) for each in trajectories])}
+
+
+def _is_exhausted(trajectory: Trajectory, turns: int) -> bool:
+    """Say whether the last turn has calls that `sampling.max_turns` kept from running."""
+    has_calls = trajectory.messages and "tool_calls" in trajectory.messages[-1]
+    return bool(has_calls) and all(call.turn < turns for call in trajectory.tool_calls)
+
+
+class HealthChecks:
+    """This watches the metrics of the last few steps, and gives each of its warnings at most once."""
+
+    def __init__(self, job: TextJob, context: Context) -> None:
+        self._sampling, self._say, self._settled = job.sampling, context.say, context.settled
+        self._recent: deque[Mapping[str, float | None]] = deque(maxlen=_STEPS)
+        self._given: set[str] = set()
+
+    def check_sampler_gap(self, gap: float) -> None:
+        """Raise if the engine's samples are further from the policy than rounding explains."""
+        limit = MAX_GAP[torch.bfloat16] / min(1.0, self._sampling.temperature)
+        if self._settled.get("sampling.engine") == "paged" and gap > limit:
+            raise RlkError(
+                f"the paged engine's log-probabilities are {gap:.2g} a token away from the trainer's, so "
+                "nothing was learned from its samples. Go on with --set sampling.engine=simple."
+            )
+        if self._settled.get("sampling.engine") == "vllm" and not self._sampling.lag and gap > limit:
+            raise RlkError(
+                f"vLLM's log-probabilities are {gap:.2g} a token away from the trainer's, so nothing was "
+                "learned from its samples. Something else may have changed the server's weights."
+            )
+
+    def check(self, metrics: Mapping[str, float | None]) -> None:
+        """Take a step's metrics, and warn of what they show to be going wrong."""
+        self._recent.append(metrics)
+        most, cut = self._sampling.max_new_tokens, metrics["truncated"] or 0
+        if cut >= 0.9 and self._sampling.min_new_tokens < most:
+            self._once(
+                "cut",
+                f"{cut:.0%} of the completions were cut off at {most} tokens. "
+                "If they should end by themselves, raise sampling.max_new_tokens.",
+            )
+        if metrics.get("tools/timeout_frequency"):
+            self._once(
+                "timeouts",
+                "a tool has timed out, which a rerun may not repeat. If the calls only slow each other down, "
+                "lower tool_use.max_concurrent or raise tool_use.timeout_seconds.",
+            )
+        if (shortened := metrics.get("tools/truncation_frequency") or 0) > 0.5:
+            self._once(
+                "results",
+                f"{shortened:.0%} of the tools' results were cut or dropped. If the model needs them whole, "
+                f"raise sampling.max_new_tokens, whose {most} tokens hold all turns and results.",
+            )
+        if len(self._recent) < _STEPS:
+            return
+        if "tools/call_frequency" in metrics and not self._mean("tools/call_frequency"):
+            self._once(
+                "calls",
+                f"no rollout of the last {_STEPS} steps has called a tool, and RL can only reward what the "
+                "model tries. Ask for calls in data.chat.system, or show it some with SFT under `first`.",
+            )
+        if (equal := self._mean("equal_groups")) > 0.5:
+            self._once(
+                "equal",
+                f"in {equal:.0%} of recent groups all rewards were equal, and such a group teaches nothing. "
+                "Raise algorithm.k or sampling.temperature, set algorithm.refills, or give partial rewards.",
+            )
+        if (nats := self._mean("kl") / max(1.0, self._mean("completion_length"))) > _RUNAWAY_NATS:
+            self._once(
+                "kl",
+                f"the model is {nats:.2g} nats a token away from where it started, so its text may be "
+                "falling apart. Raise algorithm.kl_coef, or lower optimizer.lr.",
+            )
+
+    def _mean(self, name: str) -> float:
+        return statistics.fmean(metrics.get(name) or 0 for metrics in self._recent)
+
+    def _once(self, kind: str, text: str) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            self._say(f"warning: {text}")

@@ -1,10 +1,11 @@
 """Load a job's tools and environments by the conventions of TRL's `tools` and `environment_factory`."""
 
+import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -15,8 +16,7 @@ from trainer.errors import InputError, first_line
 from trainer.spec.fields import CodeRef
 from trainer.text.config.job import TextJob
 from trainer.text.config.tools import by_name, environment_name
-from trainer.usercode import keyed_random, loading
-from trainer.usercode.runner import MainThread, OwnThread, Worker
+from trainer.usercode import isolation, loading, runner
 from trainer.usercode.source import NOT_A_TOOL, RESERVED, lacks_a_schema, lacks_reset
 
 Tool = Callable[..., Any]
@@ -28,14 +28,14 @@ class Instance:
     """An environment, or None for a rollout that has only tools, and the worker that runs its code."""
 
     environment: Any
-    worker: Worker
+    worker: runner.Worker | None  # None for the main thread
+    name: str | None  # by which a row chooses it
 
 
 @dataclass(frozen=True)
 class _Kind:
     """What a job's environment makes: instances of one class, whose tools follow the standalone ones."""
 
-    factory: Callable[[], Any] | None
     schemas: list[Schema]
     reward: str | None = None  # the class's name, if it has `get_reward`
 
@@ -43,27 +43,30 @@ class _Kind:
 class Toolbox:
     """A job's standalone tools, and a source of instances of each of its environments."""
 
-    def __init__(self, job: TextJob) -> None:
+    def __init__(self, job: TextJob, say: Callable[[str], None] = print) -> None:
         """Import the user's code, and make one instance of each environment to find its tools."""
-        keyed_random.install()
+        isolation.key_random_functions()
         self._settings, self._choices = job.tool_use, job.environment
         self._tools = [tool for ref in job.tools for tool in _load_tools(ref)]
         refs = by_name(self._choices)
         factories = {name: _load_callable(ref) if ref else None for name, ref in refs.items()}
-        # With a lag, the main thread trains while the tools run. They then take turns in other threads.
+        # With a lag, the main thread trains while the tools run. They then take turns in one other thread.
         self.threads = self._settings.threads is True or bool(job.sampling.lag)
-        self._turns = nullcontext() if self._settings.threads is True else threading.Lock()
+        self._shared_worker = runner.Worker() if self.threads and self._settings.threads is not True else None
         self._idle: dict[str | None, list[Instance]] = {name: [] for name in factories}
+        self._factories, self._say_once = factories, cache(say)
         self._kinds: dict[str | None, _Kind] = {}
         for name, factory in factories.items():
             try:
-                instance = self._make(factory, randomness.seed_for(job.seed, "environment"))
-            except Exception as error:
+                instance = runner.run(self.take(name, randomness.seed_for(job.seed, "environment")))
+            except runner.CallError as failure:
+                cause = first_line(failure.error)
                 raise InputError(
-                    f"{refs[name]}: cannot be made without arguments: {first_line(error)}"
-                ) from error
+                    f"{refs[name]}: cannot be made without arguments: {cause}"
+                ) from failure.error
+            assert instance is not None
             self._kinds[name] = self._inspect(factory, instance.environment)
-            self.give_back(name, instance)
+            self.give_back([instance], are_reset=False)
 
     @property
     def reward_names(self) -> list[str]:
@@ -84,24 +87,52 @@ class Toolbox:
         """Return the tools of a rollout in an environment, or in None, by name."""
         return {tool.__name__: tool for tool in (*self._tools, *_methods(environment))}
 
-    def take(self, name: str | None, seed: int) -> Instance:
+    async def take(self, name: str | None, seed: int) -> Instance:
         """Return an instance for one rollout. A new one's constructor draws its random numbers by `seed`."""
-        return self._idle[name].pop() if self._idle[name] else self._make(self._kinds[name].factory, seed)
-
-    def give_back(self, name: str | None, instance: Instance) -> None:
-        """Keep an instance for a later rollout if the job asks for that, and otherwise let go of it."""
-        if self._settings.reuse_environments and instance.environment is not None:
-            self._idle[name].append(instance)
-        else:
-            instance.worker.close()
-
-    def _make(self, factory: Callable[[], Any] | None, seed: int) -> Instance:
-        worker = OwnThread(self._turns) if self.threads else MainThread()
+        if self._idle[name]:
+            return self._idle[name].pop()
+        worker = self._shared_worker or (runner.Worker() if self.threads else None)
+        factory = self._factories[name]
         try:
-            return Instance(worker.call(factory, seed, None) if factory else None, worker)
+            return Instance(
+                await runner.start(factory, seed, None, worker) if factory else None, worker, name
+            )
         except BaseException:
-            worker.close()
+            self._end(worker)
             raise
+
+    def give_back(self, instances: Iterable[Instance], *, are_reset: bool = True) -> None:
+        """Keep instances for later rollouts if the job asks for that, and otherwise close them."""
+        dropped: list[Instance] = []
+        for each in instances:
+            is_kept = self._settings.reuse_environments and each.environment is not None
+            (self._idle[each.name] if is_kept else dropped).append(each)
+        runner.run(self._close(dropped, are_reset))
+
+    def close(self) -> None:
+        """Close the instances that were kept for later rollouts."""
+        for idle in self._idle.values():
+            runner.run(self._close(idle, True))
+            idle.clear()
+
+    async def _close(self, instances: Iterable[Instance], are_reset: bool) -> None:
+        async def close(instance: Instance) -> None:
+            environment, seconds = instance.environment, self._settings.timeout_seconds
+            try:
+                if _has_a_closer(type(environment)):
+                    await runner.call(environment.close, None, seconds, instance.worker)
+            except runner.CallError as failure:
+                if are_reset:  # or else it may well have nothing to close
+                    name = type(environment).__name__
+                    self._say_once(f"warning: {name}.close has failed: {first_line(failure.error)}")
+            finally:
+                self._end(instance.worker)
+
+        await asyncio.gather(*map(close, instances))
+
+    def _end(self, worker: runner.Worker | None) -> None:
+        if worker and worker is not self._shared_worker:
+            worker.close()
 
     def _inspect(self, factory: Callable[[], Any] | None, environment: Any) -> _Kind:
         if factory and not callable(getattr(environment, "reset", None)):
@@ -113,7 +144,7 @@ class Toolbox:
                 raise InputError(f"{_place(tool)}: a second tool is called '{tool.__name__}'; rename one")
             names.add(tool.__name__)
         has_reward = callable(getattr(type(environment), "get_reward", None))
-        return _Kind(factory, schemas, type(environment).__name__ if has_reward else None)
+        return _Kind(schemas, type(environment).__name__ if has_reward else None)
 
 
 def _load_callable(ref: CodeRef) -> Any:
@@ -139,8 +170,22 @@ def _load_tools(ref: CodeRef) -> list[Tool]:
 def _methods(environment: Any) -> Iterable[Tool]:
     """Yield the public functions of an environment's class. Looking at the instance would run properties."""
     for name, _ in inspect.getmembers(type(environment), inspect.isfunction):
-        if not name.startswith("_") and name not in RESERVED:
+        is_reserved = name in RESERVED or (name == "close" and _has_a_closer(type(environment)))
+        if not (name.startswith("_") or is_reserved):
             yield getattr(environment, name)
+
+
+def _has_a_closer(kind: type) -> bool:
+    """Say whether a class has a `close` without arguments. One with any, as for a door, is a tool."""
+    close = getattr(kind, "close", None)
+    if not inspect.isfunction(close):
+        return False
+    _, *parameters = inspect.signature(close).parameters.values() or [None]
+    return all(
+        each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        for each in parameters
+        if each
+    )
 
 
 def _schema_of(tool: Tool) -> Schema:

@@ -1,13 +1,13 @@
 """The vLLM engine: this rank's requests to the servers, and the weights that all ranks give them."""
 
 import asyncio
+import json
 import os
 import shutil
 import threading
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import replace
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,24 +21,22 @@ from trainer.runs.directory import RunDirectory
 from trainer.spec.servers import SOCKETS
 from trainer.text.config.job import TextJob
 from trainer.text.data.rendering import Renderer
-from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
-from trainer.text.generation.selection import MAX_GAP
-from trainer.text.generation.turns import Turn
+from trainer.text.generation.generator import MAX_GAP, Generator, Request
 from trainer.text.generation.vllm import weights
-from trainer.text.generation.vllm.command import command_file, is_batch_invariant, serve_command
 from trainer.text.generation.vllm.server import Probe, Server, Weights
+from trainer.text.memory.architecture import Architecture
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.types import Completion, Group
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.05
 _PROBE_TOKENS = 48
 _PROBE_TEXTS = (
     " The film is long, and the plot is thin, but 12 + 30 = 42 is the answer to the question." * 2,
     " If a train leaves at 9 and needs 75 minutes, it is late for a meeting that starts at 10." * 2,
 )
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has room for
 
 
 class VllmGenerator(Generator):
@@ -46,6 +44,8 @@ class VllmGenerator(Generator):
 
     Servers that rlk starts belong to a node, and serve its ranks. Those at a `url` serve all ranks.
     """
+
+    is_remote = True
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class VllmGenerator(Generator):
             Server(address, job.sampling.vllm, None if urls else self._logs[n], context.say)
             for n, address in enumerate(urls or sockets)
         ]
-        self._own, self._place = range(place, len(self._servers), sharing), place
+        self._own = range(place, len(self._servers), sharing)
         self._adapts = job.sampling.vllm.weights == "auto" and weights.fits_an_adapter(policy)
         self._root, self._base = run.control / "vllm", list[Path]()
         config = policy.master.config
@@ -87,12 +87,8 @@ class VllmGenerator(Generator):
         ]
         self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(job.sampling.max_sequences)
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
-        self._pending: dict[Future[Completion], tuple[Request, int]] = {}
         self._running: set[Future[Any]] = set()
-        self._sent = 0
-        self.synced_version: int | None = None
-        # Called before the weights change, so that what is sampled in the background can finish first.
-        self.before_sync: Callable[[], None] = lambda: None
+        self._group_size = job.load().siblings
         self._may_stop = False  # a stop before training ends the ranks at once
         self.sync_weights()
         (version,) = self._wait_for([self._servers[0].version()])
@@ -106,31 +102,18 @@ class VllmGenerator(Generator):
         context.software["vllm"] = f"{ranks.gather(version)[0]}, {promise or 'not batch-invariant'}"
         self._may_stop = True
 
-    def add_request(self, request: Request) -> None:
-        self._sent += 1  # a group goes to one server, which computes its prompt once
-        for index, seed in enumerate(request.seeds):
-            self._pending[self.start(request.prompt, seed, request.params, self._sent)] = request, index
-
-    def start(
-        self, prompt: Sequence[int], seed: int, params: SamplingParams, turn: int
-    ) -> Future[Completion]:
-        """Begin one completion. Requests with the same `turn` go to the same server."""
+    async def generate(self, request: Request) -> Completion:
+        # A group goes to one server, which computes its prompt once and has its earlier turns in its cache.
+        server = self._servers[request.number // self._group_size % len(self._servers)]
 
         async def complete() -> Completion:
             async with self._slots:
-                return await self._servers[(self._place + turn) % len(self._servers)].complete(
-                    prompt, seed, params
-                )
+                return await server.complete(request.prompt.ids, request.seed, request.params)
 
-        return self._submit(complete())
-
-    def step(self, should_stop: Callable[[], bool] = lambda: False) -> list[RequestOutput]:
-        done = wait(self._pending, _POLL_SECONDS, FIRST_COMPLETED).done
-        return [RequestOutput(*self._pending.pop(each), each.result()) for each in done]
+        return await asyncio.wrap_future(self._submit(complete()))
 
     def sync_weights(self) -> None:
         """Write the policy to the volume, have every server load it, and prove that each one has."""
-        self.before_sync()
         if self.synced_version == self.policy.version:
             return
         with self._context.phase("sample/sync"):
@@ -151,7 +134,6 @@ class VllmGenerator(Generator):
                 shutil.rmtree(old, ignore_errors=True)
 
     def release(self) -> None:
-        self._pending.clear()
         for each in list(self._running):
             each.cancel()
 
@@ -206,26 +188,56 @@ class VllmGenerator(Generator):
         return [each.result() for each in futures]
 
 
-class ServerTurns:
-    """This decodes the turns of rollouts that come and go at any time, as `TurnDecoder` does, by a server."""
+def is_batch_invariant(job: TextJob, config: Any, device: torch.device) -> bool:
+    """Say whether the servers are asked for kernels whose bits do not depend on what else they decode."""
+    asked, model = job.sampling.vllm.batch_invariant, Architecture.of(config.to_dict())
+    if asked == "auto":  # vLLM has no such kernels for recurrent layers, and would refuse to start
+        asked = job.train.deterministic and not (model and model.is_recurrent)
+    return asked and device.type == "cuda"
 
-    def __init__(self, generator: VllmGenerator, params: SamplingParams) -> None:
-        self._generator, self._params, self._pending = generator, params, dict[Future[Completion], int]()
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether there is no turn to decode."""
-        return not self._pending
+def serve_command(
+    job: TextJob, config: Any, device: torch.device, dtype: torch.dtype, length: int | None, *, adapts: bool
+) -> dict[str, Any]:
+    """Return the `arguments` of `vllm serve` but for the model, and its further `environment`.
 
-    def add(self, turn: Turn) -> None:
-        """Send a turn to the server that has its rollout's earlier turns in its cache."""
-        params = replace(self._params, max_new_tokens=turn.max_new_tokens)
-        self._pending[self._generator.start(turn.context, turn.seed, params, turn.number)] = turn.number
+    `config` is the model's, and `length` is the longest sequence, or None for as long as fits.
+    """
+    arguments = [
+        "--served-model-name=policy",
+        f"--dtype={str(dtype).removeprefix('torch.')}",
+        f"--max-model-len={length or 'auto'}",
+        f"--tensor-parallel-size={job.sampling.vllm.gpus}",
+        "--logprobs-mode=processed_logprobs",
+        "--generation-config=vllm",
+        "--disable-uvicorn-access-log",
+        *["--trust-remote-code"] * job.model.trust_remote_code,
+        # The served folder has the job's tokenizer, but no processor of images or sound.
+        *["--language-model-only"] * (config.get_text_config() is not config),
+    ]
+    environment = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_MAX_STOP_STRINGS": "65536",  # or else 4
+        "VLLM_DISABLE_COMPILE_CACHE": "1",  # its key has the served folder's name, which never recurs
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # its processes meet on loopback
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    if adapts and job.model.lora:
+        rank = next((each for each in _LORA_RANKS if each >= job.model.lora.r), job.model.lora.r)
+        arguments += ["--enable-lora", f"--max-lora-rank={rank}"]
+    if job.model.config:
+        arguments += [f"--hf-overrides={json.dumps(job.model.config)}"]
+    if is_batch_invariant(job, config, device):
+        environment["VLLM_BATCH_INVARIANT"] = "1"
+    if device.type == "cpu":  # where it shares the cores and the memory with the ranks
+        arguments += ["--enforce-eager"]
+        environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return {"arguments": [*arguments, *job.sampling.vllm.args], "environment": environment}
 
-    def step(self) -> list[tuple[int, Completion]]:
-        """Wait for a moment, and return the turns that have ended, each with its rollout's number."""
-        done = wait(self._pending, _POLL_SECONDS, FIRST_COMPLETED).done
-        return [(self._pending.pop(each), each.result()) for each in done]
 
-    def finish(self, number: int) -> None:
-        """Do nothing, since the server's cache forgets a rollout by itself."""
+def command_file(socket: str) -> Path:
+    """Return the file that the keeper of the server at a socket watches."""
+    return Path(f"{socket}.json")

@@ -1,0 +1,234 @@
+"""The other side of one rollout: its environment, if it has one, and its tools."""
+
+import asyncio
+import copy
+import inspect
+import math
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from trainer.data.rows import Row
+from trainer.engine import randomness
+from trainer.engine.method import Context, ToolError
+from trainer.errors import first_line
+from trainer.spec.masking import known_secrets, mask_text
+from trainer.text.config.prompts import text_of
+from trainer.text.tools.parsing import Call
+from trainer.text.tools.toolbox import Instance, Toolbox
+from trainer.text.types import ToolCall
+from trainer.usercode import runner
+from trainer.usercode.function import named_by
+
+_NEEDS_THE_MAIN_THREAD = (
+    "only works in main thread",
+    "can only be used in that same thread",
+    "no current event loop",
+)
+_PATIENCE_STEPS, _PATIENCE_CALLS = 10, 8
+
+
+class Env:
+    """One rollout's tools, and its own instance of an environment. `reset` comes first, then each `step`."""
+
+    def __init__(self, toolbox: Toolbox, seconds: float) -> None:
+        """Each call of the user's code may take `seconds`."""
+        self._toolbox, self._seconds = toolbox, seconds
+        self.instance: Instance | None = None
+        # For each call that reached its tool, the tool's name, and its error unless it answered.
+        self.outcomes: list[tuple[str, BaseException | None]] = []
+
+    @property
+    def environment(self) -> Any:
+        """The user's object, or None for a rollout that has only tools."""
+        return self.instance.environment if self.instance else None
+
+    async def reset(self, row: Row, seed: int) -> tuple[Row, str | None]:
+        """Return the row with what the environment adds to its prompt, and that text alone."""
+        self._row, name = row, self._toolbox.name_in(row)
+        with self._required("the constructor"):
+            self.instance = await self._toolbox.take(name, seed)
+        self._worker, self._tools = self.instance.worker, self._toolbox.tools_of(self.environment)
+        if self.environment is None:
+            return row, None
+        offered = {key: value for key, value in row.items() if name is None or key != "environment"}
+        columns = copy.deepcopy(named_by(inspect.signature(self.environment.reset).parameters, offered))
+        with self._required("reset"):
+            reset = partial(self.environment.reset, **columns)
+            observation = await self._call(reset, randomness.seed_for(seed, "reset"))
+        if observation is None:
+            return row, None
+        if not (isinstance(observation, str) or _are_text_blocks(observation)):
+            raise ToolError(
+                f"{row.where}: {type(self.environment).__name__}.reset returned {observation!r:.60}; it must "
+                "return None, text, or a list of blocks of the type 'text'"
+            )
+        *earlier, last = row["prompt"]
+        text = _readable(text_of({"content": observation}))
+        added = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
+        prompt = [*earlier, last | {"content": last["content"] + added if last["content"] else added}]
+        return Row(row | {"prompt": prompt}, row.where), text
+
+    async def step(self, calls: Sequence[Call], turn: int, seed: int) -> list[ToolCall]:
+        """Run a turn's calls. As in TRL, sync tools run in order, and then the async ones together.
+
+        The results come in the order of the calls, since many templates tell them apart by that alone.
+        """
+        rest = [await self._start(call, turn, randomness.seed_for(seed, n)) for n, call in enumerate(calls)]
+        return await asyncio.gather(*(finish() for finish in rest))
+
+    async def reward(self, seed: int) -> float | None:
+        """Return what the environment's `get_reward` says, or None if it has none."""
+        if not hasattr(type(self.environment), "get_reward"):
+            return None
+        with self._required("get_reward"):
+            value = await self._call(self.environment.get_reward, seed)
+        with suppress(TypeError, ValueError):
+            if value is None or not (isinstance(value, str | bytes) or math.isinf(value)):
+                return None if value is None else float(value)
+        raise ToolError(
+            f"{self._row.where}: {type(self.environment).__name__}.get_reward returned {value!r:.60}; it "
+            "must return a finite number or None"
+        )
+
+    async def _call(self, function: Callable[[], Any], seed: int) -> Any:
+        return await runner.call(function, seed, self._seconds, self._worker)
+
+    @contextmanager
+    def _required(self, called: str) -> Iterator[None]:
+        """End the run, which is saved first, if a call fails that a rollout cannot go on without."""
+        try:
+            yield
+        except runner.CallError as failure:
+            owner = "the environment" if self.environment is None else type(self.environment).__name__
+            if isinstance(failure, runner.OverdueError):
+                failure.error.args = (f"{failure.error}; raise tool_use.timeout_seconds",)
+            cause = first_line(failure.error)
+            raise ToolError(f"{self._row.where}: {called} of {owner} failed: {cause}") from failure.error
+
+    async def _start(self, call: Call, turn: int, seed: int) -> Callable[[], Awaitable[ToolCall]]:
+        """Do a call's sync part, and return the rest of it."""
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        record, value, failure = partial(ToolCall, turn, name, arguments), None, None
+        if name in self._tools and isinstance(arguments, dict):
+            tool = partial(self._tools[name], **copy.deepcopy(arguments))
+            try:
+                value = await runner.start(partial(_content_of_call, tool), seed, self._seconds, self._worker)
+            except runner.CallError as error:
+                failure = error
+
+        async def finish() -> ToolCall:
+            if name not in self._tools:
+                return record(_error(f"Tool {name} not found."), "unknown")
+            if not isinstance(arguments, dict):
+                return record(_error("The arguments must be an object of names and values."), "error")
+            try:
+                if failure:
+                    raise failure
+                content = await runner.finish(value, seed, self._seconds)
+            except runner.CallError as error:
+                return record(*self._failure(name, arguments, error))
+            self.outcomes.append((name, None))
+            if isinstance(content, str):
+                return record(_readable(content))
+            return record([{"type": "text", "text": _readable(text)} for text in content])
+
+        return finish
+
+    def _failure(self, name: str, arguments: dict[str, Any], failure: runner.CallError) -> tuple[str, Any]:
+        """Return what the model reads of a tool's error, and the call's status."""
+        error = failure.error
+        if self._worker and any(sign in str(error) for sign in _NEEDS_THE_MAIN_THREAD):
+            raise ToolError(
+                f"the tool '{name}' needs the main thread ({first_line(error):.200}); leave "
+                "tool_use.threads at auto, and use no sampling.lag"
+            )
+        with suppress(TypeError, ValueError):  # wrong arguments are the model's fault, and not the tool's
+            inspect.signature(self._tools[name]).bind(**arguments)
+            self.outcomes.append((name, error))
+        if isinstance(failure, runner.OverdueError):
+            return _error(f"No answer within {self._seconds:g} seconds."), "timeout"
+        return _error(
+            str(error) if isinstance(error, Exception) else f"The tool ended with {error!r}."
+        ), "error"
+
+
+class BrokenToolCheck:
+    """This notices a tool that only ever fails, or a run would train on its errors and succeed."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._has_answered = context, set[str]()
+        self._failing_steps, self._failed_calls = dict[str, set[int]](), Counter[str]()
+        self._tracebacks: dict[str, str] = {}
+
+    def check(self, envs: Sequence[Env], *, is_training: bool) -> None:
+        """Take this rank's rollouts, and raise once a tool has had its chances. Every rank calls this."""
+        outcomes = [each for env in envs for each in env.outcomes]
+        for name, error in outcomes:
+            if error and name not in self._tracebacks:
+                self._tracebacks[name] = "".join(traceback.format_exception(error)[-12:])[-4000:]
+                print(f"the first failure of the tool '{name}':\n{self._tracebacks[name]}", file=sys.stderr)
+        own = Counter((name, error is None) for name, error in outcomes)
+        gathered = self._context.ranks.gather((own, self._tracebacks))
+        counts = sum((theirs for theirs, _ in gathered), Counter[tuple[str, bool]]())
+        for name in [name for name, has_answered in counts if has_answered]:
+            self._has_answered.add(name)
+            self._failing_steps.pop(name, None)
+        for name in sorted({name for name, _ in counts if not counts[name, True]}) if is_training else ():
+            steps = self._failing_steps.setdefault(name, set())
+            is_new = self._context.steps_done not in steps
+            steps.add(self._context.steps_done)
+            self._failed_calls[name] += counts[name, False]
+            if name in self._has_answered:
+                if is_new and len(steps) == _PATIENCE_STEPS:
+                    self._context.say(f"warning: the tool '{name}' has only failed for {len(steps)} steps")
+            elif (
+                len(steps) >= min(_PATIENCE_STEPS, self._context.steps)
+                and self._failed_calls[name] >= _PATIENCE_CALLS
+            ):
+                shown = next(theirs[name] for _, theirs in gathered if name in theirs)
+                raise ToolError(
+                    f"the tool '{name}' has failed on all of its {self._failed_calls[name]} calls, in "
+                    f"{len(steps)} steps. If its errors are meant as answers, return them as text.\n{shown}"
+                )
+
+
+def _content_of_call(tool: Callable[[], Any]) -> Any:
+    """Call a tool, and turn its result into text within the call, since `__str__` is the user's code too."""
+
+    async def awaited(value: Awaitable[Any]) -> str | list[str]:
+        return _content(await value)
+
+    value = tool()
+    return awaited(value) if inspect.isawaitable(value) else _content(value)
+
+
+def _content(value: Any) -> str | list[str]:
+    """Return the texts of a result that is blocks of text, and any other result as `str` writes it."""
+    if _are_text_blocks(value):
+        return [block["text"] for block in value]
+    if isinstance(value, list) and any(
+        isinstance(each, dict) and each.get("type") == "image" for each in value
+    ):
+        raise TypeError("The tool returned an image, and this model reads only text.")
+    return str(value)
+
+
+def _are_text_blocks(value: Any) -> bool:
+    def is_text(block: Any) -> bool:
+        return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
+
+    return isinstance(value, list) and bool(value) and all(map(is_text, value))
+
+
+def _readable(text: str) -> str:
+    """Return text for the model to read: without secrets, or lone surrogates, which a tokenizer refuses."""
+    return mask_text(text, known_secrets()).encode(errors="replace").decode()
+
+
+def _error(message: str) -> str:
+    return str({"error": _readable(message)})
