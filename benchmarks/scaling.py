@@ -19,10 +19,8 @@ from transformers import AutoModelForCausalLM
 from workloads import GPT2, SMOL, Workload
 
 from trainer.engine import randomness
-from trainer.text.generation.simple import sample
-from trainer.text.models.distribution import Distribution
+from trainer.sdk import RAW, Group, MicroBatch, trajectories_of
 from trainer.text.models.language_model import Execution, LanguageModel
-from trainer.text.types import Group
 
 BASE = Workload(GPT2, 2, prompt_tokens=64, k=4, new_tokens=24)
 STEPS, WARM_UP = 5, 2
@@ -64,18 +62,16 @@ def sharing(folder):
         saved = stand_ins.of(Workload(name, 1), folder)[0].model
         master = AutoModelForCausalLM.from_pretrained(saved).to(floor.DEVICE)
         models = [LanguageModel(master, Execution(floor.DTYPE, shares)) for shares in (False, True)]
-        rounds = [[decode_and_learn(model, k, new_tokens) for model in models] for _ in range(3)]
+        rounds = [[learn(model, k, new_tokens) for model in models] for _ in range(3)]
         least, middle, most = sorted(plain / shared for plain, shared in rounds)
         case, plain = f"{name.partition('/')[2]}, {k}, {new_tokens}", median(each[0] for each in rounds)
         yield f"{case} | {plain:.1f} | {middle:.2f} ({least:.2f}-{most:.2f})"
 
 
-def decode_and_learn(model, k, new_tokens):
-    prompt, start = [5, 6], time.perf_counter()
-    generators = [randomness.generator(0, n) for n in range(k)]
-    distribution = Distribution(stop_ids=[0], min_new_tokens=new_tokens)
-    drawn = sample(model.decoder([prompt], k, len(prompt), new_tokens), distribution, generators, new_tokens)
-    loss = distribution.score(model, [Group(prompt, [each.ids for each in drawn])]).sum()
+def learn(model, k, new_tokens):
+    groups = [Group([5, 6], randomness.generator(0).integers(1, 1000, (k, new_tokens)).tolist())]
+    start, batch = time.perf_counter(), MicroBatch(trajectories_of(groups), RAW, floor.DEVICE)
+    loss = batch.logprobs(model).full.sum()
     loss.backward()
     loss.item()  # waits for a GPU
     return time.perf_counter() - start

@@ -20,12 +20,12 @@ def run_out(patch, from_pass, most):
     """From a pass on, memory holds only `most` sequences. Returns the sizes of the passes that fitted."""
     real, sizes = MicroBatch.logprobs, []
 
-    def logprobs(batch, *arguments):
+    def logprobs(batch, *arguments, **options):
         if torch.is_grad_enabled():
             if len(sizes) >= from_pass and len(batch.trajectories) > most:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             sizes.append(len(batch.trajectories))
-        return real(batch, *arguments)
+        return real(batch, *arguments, **options)
 
     patch.setattr(MicroBatch, "logprobs", logprobs)
     return sizes
@@ -79,10 +79,10 @@ from trainer.text.learner import MicroBatch
 
 real = MicroBatch.logprobs
 
-def logprobs(batch, *arguments):
+def logprobs(batch, *arguments, **options):
     if os.environ["RANK"] == "1" and torch.is_grad_enabled() and len(batch.trajectories) > 1:
         raise torch.OutOfMemoryError("CUDA out of memory.")
-    return real(batch, *arguments)
+    return real(batch, *arguments, **options)
 
 MicroBatch.logprobs = logprobs
 """

@@ -6,6 +6,7 @@ import torch
 from tests.conformance.sameness import assert_same_bits
 from tests.support import tiny, tiny_images
 from tests.support.running import curve, rlk, train
+from tests.support.scoring import score
 from tests.text.models.test_decoders import drawn
 from tests.text.models.test_paths import FAMILIES, GROUPS, WARM, gradient, one_by_one
 from trainer.engine import hardware
@@ -31,7 +32,7 @@ def test_the_fast_path_gives_the_gradient_of_each_sequence_alone_on_a_cpu(kind, 
     on_cpu, master = (tiny.model(kind, **FAMILIES[kind]).to(device) for device in ("cpu", DEVICE))
     assert packed_attention_unsupported(master, 64) is None
     expected = gradient(on_cpu, one_by_one(on_cpu))
-    log_probs = WARM.score(LanguageModel(master, Execution(dtype, shares_prefix=True)), GROUPS).sum(1)
+    log_probs = score(WARM, LanguageModel(master, Execution(dtype, shares_prefix=True)), GROUPS).sum(1)
     assert (gradient(master, log_probs.cpu()).cpu() - expected).norm() < tolerance * expected.norm()
 
 

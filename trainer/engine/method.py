@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import torch
-from more_itertools import sliced
+from more_itertools import divide, sliced
 
 from trainer.engine import randomness
 from trainer.engine.distributed.ranks import Ranks
@@ -135,7 +135,7 @@ class Context:
     def reseed(self, *key: int | str) -> None:
         """Key the global generators for a step or an evaluation. In an exact run, all ranks' are alike."""
         self._key, self._calls_of_shares = key, 0
-        randomness.reseed(*key, 0 if self.exact else self.ranks.rank)
+        randomness.reseed(*key, 0 if self.exact else self.ranks.dp_rank)
 
     def shares(self, items: Sequence[T], size: int | None = None) -> Iterator[Sequence[T]]:
         """Yield this rank's share of `items`, in pieces that must each be computed apart from the others.
@@ -148,6 +148,15 @@ class Context:
             return iter([self.ranks.share(items)])
         pieces = list(enumerate(sliced(items, size or self.micro_batch_size)))
         return self._keyed(self.ranks.share(pieces))
+
+    def plan_passes(self, plan_for: Callable[[int], list[list[T]]]) -> list[list[T]]:
+        """Return every rank's passes, given a function that plans them for some number of ranks.
+
+        An exact run takes the passes of one rank, and deals them out in their order.
+        """
+        if not self.exact:
+            return plan_for(self.ranks.dp_size)
+        return list(map(list, divide(self.ranks.dp_size, plan_for(1)[0])))
 
     def _keyed(self, pieces: Iterable[tuple[int, T]]) -> Iterator[T]:
         self._calls_of_shares += 1
@@ -175,20 +184,20 @@ class Context:
     def in_lockstep(
         self, plans: Sequence[Sequence[T]], *, may_stop: bool = True, then: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[T, bool]]:
-        """Yield this rank's passes, out of those planned for each rank, and for each whether it counts.
+        """Yield this rank's passes, out of those planned for each rank, and for each whether it is padding.
 
         A sharded model needs every rank in every pass. So a rank that has run out repeats another's pass,
         whose results it must drop. With `may_stop`, a stop ends the passes and raises `StopRequestedError`.
         `then` is called after the passes, before the ranks next meet.
         """
-        own, longest = plans[self.ranks.rank], max(plans, key=len)
+        own, longest = plans[self.ranks.dp_rank], max(plans, key=len)
         numbers: Iterable[int] = range(len(longest if self.shards else own))
         if self.exact:
-            numbers = self._keyed(enumerate(numbers, sum(map(len, plans[: self.ranks.rank]))))
+            numbers = self._keyed(enumerate(numbers, sum(map(len, plans[: self.ranks.dp_rank]))))
         for number in numbers:
             if may_stop and (self.ranks.any(self.stop_requested()) if self.shards else self.stop_requested()):
                 break
-            yield (own[number], True) if number < len(own) else (longest[number], False)
+            yield (own[number], False) if number < len(own) else (longest[number], True)
             self.ranks.on_progress()
         then()
         if may_stop:

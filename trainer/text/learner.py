@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from more_itertools import divide
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -34,35 +33,16 @@ class MicroBatch:
         self.tokens = Tokens.of(self.groups, device)
         self.mask = self.tokens.mask
 
-    def logprobs(self, model: SupportsPredict, distribution: Distribution | None = None) -> LogProbs:
+    def logprobs(
+        self, model: SupportsPredict, distribution: Distribution | None = None, *, entropy: bool = False
+    ) -> LogProbs:
         """Return the completions' [S, T] log-probabilities under a model, by default as they are sampled."""
-        distribution, output, tokens = (
-            distribution or self._distribution,
-            model.predict(self.groups),
-            self.tokens,
+        found = (distribution or self._distribution).logprobs(
+            model.predict(self.groups), self.tokens, entropy=entropy
         )
-        if not distribution.truncates:
-            return LogProbs(*[tokens.padded(distribution.chosen(output, tokens))] * 2)
-        forms = (distribution, distribution.untruncated())
-
-        def both(logits: Tensor, rows: slice) -> Tensor:
-            return torch.stack([each.log_probs(logits, tokens.at(rows), output.kernels) for each in forms])
-
-        return LogProbs(*map(tokens.padded, output.reduce(both)))
-
-    def logprobs_and_entropies(self, model: SupportsPredict) -> tuple[LogProbs, Tensor]:
-        """Return what `logprobs` does, and the [S, T] entropies, from one pass over the logits."""
-        distribution, output, tokens = self._distribution, model.predict(self.groups), self.tokens
-
-        def all_three(logits: Tensor, rows: slice) -> Tensor:
-            own = tokens.at(rows)
-            sampled = full = distribution.log_probs(logits, own, output.kernels)
-            if distribution.truncates:
-                full = distribution.untruncated().log_probs(logits, own, output.kernels)
-            return torch.stack([sampled, full, distribution.entropies(logits, own)])
-
-        sampled, full, entropies = map(tokens.padded, output.reduce(all_three, copies=8))
-        return LogProbs(sampled, full), entropies
+        sampled = self.tokens.padded(found.sampled)
+        full = sampled if found.full is found.sampled else self.tokens.padded(found.full)
+        return LogProbs(sampled, full, None if found.entropy is None else self.tokens.padded(found.entropy))
 
     def column(self, values: Iterable[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         """Return a number for each trajectory as [S], on the device."""
@@ -134,15 +114,10 @@ class Learner:
         self, trajectories: Sequence[Trajectory], *, whole_groups: bool = False
     ) -> list[list[packing.Members]]:
         """Return every rank's micro-batches. With `whole_groups`, no group that `fits` is split."""
-        world_size = self._context.ranks.world_size
-        if not self._context.exact:
-            return self._pack_for(world_size, trajectories, whole_groups)
-        # The passes are those of one rank, and stay in their order, in which their figures are summed.
-        (passes,) = self._pack_for(1, trajectories, whole_groups)
-        return list(map(list, divide(world_size, passes)))
+        return self._context.plan_passes(lambda dp_size: self._pack_for(dp_size, trajectories, whole_groups))
 
     def _pack_for(
-        self, world_size: int, trajectories: Sequence[Trajectory], whole_groups: bool
+        self, dp_size: int, trajectories: Sequence[Trajectory], whole_groups: bool
     ) -> list[list[packing.Members]]:
         size = self._sequences_at_once
         groups = packing.groups_of(trajectories) if self._keeps_groups else []
@@ -150,10 +125,10 @@ class Learner:
         if budget := self.token_budget:
             is_unbalanced = self._context.device.type == "cuda" and self._job.train.deterministic
             if is_unbalanced and not whole_groups and packing.gains_from_like_lengths(trajectories):
-                return packing.pack_by_length(trajectories, budget, world_size)
+                return packing.pack_by_length(trajectories, budget, dp_size)
             budget = max([budget, *map(packing.packed_tokens, groups)])
-            return packing.pack_by_tokens(trajectories, budget, world_size, whole_groups=whole_groups)
-        shares = packing.deal_out(trajectories, world_size, self._order, self._job.train.batch_size)
+            return packing.pack_by_tokens(trajectories, budget, dp_size, whole_groups=whole_groups)
+        shares = packing.deal_out(trajectories, dp_size, self._order, self._job.train.batch_size)
         return [packing.pack_by_count(share, size, self._order, pads=self._pads) for share in shares]
 
     @torch.no_grad()
@@ -162,9 +137,12 @@ class Learner:
     ) -> list[LogProbs]:
         """Return each trajectory's log-probabilities under a model. `truncated=False` finds only `full`."""
         distribution = self._distribution if truncated else self._distribution.untruncated()
-        found = self.run(
-            trajectories, lambda batch: batch.logprobs(model, distribution)._asdict(), "score"
-        ).per_token
+
+        def score(batch: MicroBatch) -> Figures:
+            sampled, full, _ = batch.logprobs(model, distribution)
+            return {"sampled": sampled, "full": full}
+
+        found = self.run(trajectories, score, "score").per_token
         return list(map(LogProbs, found.get("sampled", ()), found.get("full", ())))
 
     def forward_backward(
@@ -191,12 +169,12 @@ class Learner:
                 "micro-batch would use more of them"
             )
         last = last and bool(by_rank) and not self._balancing
-        final = by_rank[self._context.ranks.rank][-1:] if last else []
+        final = by_rank[self._context.ranks.dp_rank][-1:] if last else []
 
-        def learn(batch: MicroBatch, counts: bool) -> Figures:
+        def learn(batch: MicroBatch, is_padding: bool) -> Figures:
             value, figures = loss(batch)
             is_final = any(batch.trajectories is members for members in final)
-            self._optimizer.backward(value if counts else 0 * value, last=is_final)
+            self._optimizer.backward(0 * value if is_padding else value, last=is_final)
             return figures
 
         if self._balancing:
@@ -208,7 +186,7 @@ class Learner:
         self, trajectories: Sequence[Trajectory], work: Callable[[MicroBatch], Figures], phase: str = "train"
     ) -> PassOutputs:
         """Call `work` on each micro-batch, and collect its figures. Its time is `<phase>_seconds`."""
-        return self._run(trajectories, lambda batch, counts: work(batch), phase)
+        return self._run(trajectories, lambda batch, is_padding: work(batch), phase)
 
     def optimizer_step(self, step: int) -> dict[str, float]:
         """Update the weights, and the copies that compute with them. Return `loss`, `grad_norm` and `lr`."""
@@ -240,14 +218,14 @@ class Learner:
         top_k = policy.module.config.get_text_config().num_experts_per_tok
 
         @torch.no_grad()
-        def count(batch: MicroBatch, counts: bool) -> Figures:
-            found.extend([policy.routing(batch.groups)[0]] * counts)
+        def count(batch: MicroBatch, is_padding: bool) -> Figures:
+            found.extend([policy.routing(batch.groups)[0]] * (not is_padding))
             return {}
 
-        def learn(batch: MicroBatch, counts: bool) -> Figures:
+        def learn(batch: MicroBatch, is_padding: bool) -> Figures:
             loss = balancing_loss(policy.routing(batch.groups)[1], all_counts, top_k)
             if loss.requires_grad:  # ILQL may train its heads alone
-                self._optimizer.backward(self._balancing * counts * loss)
+                self._optimizer.backward(self._balancing * (not is_padding) * loss)
             return {}
 
         self._run(trajectories, count, "train")
@@ -275,9 +253,9 @@ class Learner:
         context, by_rank, found = self._context, by_rank or self.pack(trajectories), []
         then = self._optimizer.start_sum if last else lambda: None
         with context.phase(phase):
-            for members, counts in context.in_lockstep(by_rank, may_stop=self._may_stop(), then=then):
-                figures = work(MicroBatch(members, self._distribution, context.device), counts)
-                found += [{name: each.detach() for name, each in figures.items()}] * counts
+            for members, is_padding in context.in_lockstep(by_rank, may_stop=self._may_stop(), then=then):
+                figures = work(MicroBatch(members, self._distribution, context.device), is_padding)
+                found += [{name: each.detach() for name, each in figures.items()}] * (not is_padding)
             found = _to_host(found)
         return _merge(trajectories, [each for own in by_rank for each in own], _gathered(context, found))
 

@@ -88,6 +88,7 @@ class LogProbs(NamedTuple):
 
     sampled: Tensor  # in the distribution that tokens are drawn from
     full: Tensor  # in the softmax over the whole vocabulary
+    entropy: Tensor | None = None  # of that softmax at each token's place, if it was asked for
 
 
 @dataclass(frozen=True)

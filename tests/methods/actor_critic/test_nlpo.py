@@ -13,7 +13,8 @@ from trainer.text.types import Group
 def test_masked_distribution_is_renormalised_and_the_penalty_is_not(bandit):
     mask = {"top_p": 0.7, "min_tokens": 1}
     method = build(bandit("nlpo", {"mask": mask}, (0.5, 0.3, 0.15, 0.05)))
-    episodes, (log_probs, _, kl, entropy) = method.observe(method.roll_out(1))
+    episodes = method.roll_out(1)
+    (log_probs, _, kl, entropy) = method.compute_old_logprobs(episodes)
     chances = {
         episode.completion.ids[0]: chance for episode, chance in zip(episodes, log_probs.exp(), strict=True)
     }

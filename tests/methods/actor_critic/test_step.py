@@ -40,8 +40,8 @@ def test_real_model_starts_on_policy_and_padding_changes_nothing(project, monkey
     method = build("ppo.yaml", *settings, "sampling.max_new_tokens=4")
     torch.nn.init.normal_(method.critic.head, std=0.005)
     experience, report = experience_of(method, 1, monkeypatch)
-    _, together = method.observe(experience.episodes)
-    alone = torch.cat([method.observe([episode])[1] for episode in experience.episodes], dim=1)
+    together = method.compute_old_logprobs(experience.trajectories)
+    alone = torch.cat([method.compute_old_logprobs([episode]) for episode in experience.trajectories], dim=1)
     _, values, kl, _ = together
     assert values.std() > 1e-4
     assert kl.abs().max() < 1e-4
@@ -64,7 +64,7 @@ def test_a2c_gradient_equals_a_token_by_token_derivation(project, monkeypatch, c
     )
     method.step(1)  # so that the policy has left the reference, and the values are not 0
     experience, _ = experience_of(method, 2, monkeypatch)
-    assert len({len(episode.completion.ids) for episode in experience.episodes}) > 1
+    assert len({len(episode.completion.ids) for episode in experience.trajectories}) > 1
     method.accumulate(experience)
     found = method.optimizer.gradient.clone()
     method.optimizer.discard()
@@ -75,10 +75,10 @@ def test_a2c_gradient_equals_a_token_by_token_derivation(project, monkeypatch, c
         return torch.distributions.Categorical(logits=logits.index_fill(0, banned, -1e9))
 
     trunk, losses = (method.critic.trunk or method.policy).master.transformer, []
-    for episode in experience.episodes:
+    for episode in experience.trajectories:
         ids, later = episode.completion.ids, episode.scored.reward / 0.9
         for offset in reversed(range(len(ids))):
-            state, action = episode.example.ids + ids[:offset], torch.tensor(ids[offset])
+            state, action = episode.prompt_ids + ids[:offset], torch.tensor(ids[offset])
             policy, reference = (
                 next_token(each, state, offset) for each in (method.policy, method.reference)
             )
@@ -108,8 +108,8 @@ def test_normalised_over_the_whole_rollout(project, monkeypatch, settings, colum
 
 def test_each_epoch_covers_every_completion_once_in_a_new_order(project, monkeypatch):
     experience, _ = experience_of(build("ppo.yaml", "train.batch_size=7"), 1, monkeypatch)
-    number = {id(episode): n for n, episode in enumerate(experience.episodes)}
-    batches = [[number[id(e)] for e in batch.episodes] for batch in experience.minibatches(2, 3, "key")]
+    number = {id(episode): n for n, episode in enumerate(experience.trajectories)}
+    batches = [[number[id(e)] for e in batch.trajectories] for batch in experience.minibatches(2, 3, "key")]
     assert [len(batch) for batch in batches] == [3, 2, 2] * 2
     assert batches[:3] != batches[3:]
     for epoch in (batches[:3], batches[3:]):
@@ -149,7 +149,7 @@ def test_completions_without_a_reward_are_left_out(project, monkeypatch):
         "def none(prompts, **_):\n    return [None] * len(prompts)\n"
     )
     experience, report = experience_of(build("ppo.yaml", "rewards.0.function=some.py:odd"), 1, monkeypatch)
-    assert [episode.scored.reward for episode in experience.episodes] == [1, 1]
+    assert [episode.scored.reward for episode in experience.trajectories] == [1, 1]
     assert [sample["advantage"] for sample in report.samples[::2]] == [0, 0]
     method = build("ppo.yaml", "rewards.0.function=some.py:none")
     assert method.step(1).metrics["unscored"] == 1

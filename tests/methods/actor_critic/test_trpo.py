@@ -11,7 +11,8 @@ from trainer.methods.actor_critic.experience import Experience
 
 
 def batch_of(method):
-    episodes, (log_probs, values, _, _) = method.observe(method.roll_out(1))
+    episodes = method.roll_out(1)
+    (log_probs, values, _, _) = method.compute_old_logprobs(episodes)
     return Experience(episodes, log_probs, values, torch.randn_like(values), values)
 
 

@@ -87,11 +87,11 @@ def test_refills_replace_equal_groups_and_the_logged_reward_is_the_first_draws(p
         "train.batch_size=4",
     )
     plain, refilled = (build("rloo.yaml", *settings, f"algorithm.refills={n}").step(1) for n in (0, 5))
-    assert [{sample["prompt"] for sample in each.samples} for each in (plain, refilled)] == [
-        set("abcd"),
-        set("ab"),
-    ]
-    assert len(refilled.samples) == 12
+    trained, dropped = refilled.samples[:12], refilled.samples[12:]
+    assert [{each["prompt"] for each in own} for own in (plain.samples, trained)] == [set("abcd"), set("ab")]
+    assert {(each["prompt"], each["reward"]) for each in dropped[:6]} == {("c", 5), ("d", 5)}
+    assert [each.get("dropped") for each in refilled.samples] == [None] * 12 + [True] * 12
+    assert [each["group"] for each in refilled.samples] == [n // 3 for n in range(24)]
     assert (refilled.metrics["reward"], refilled.metrics["equal_groups"]) == (3, 0.5)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.scoring import score
 from tests.text.models.test_paths import GROUPS, WARM, gradient, one_by_one
 from trainer.text.kernels import checks, load_kernels
 from trainer.text.kernels.checks import TOLERANCE, KernelShapes, kernel_errors
@@ -65,6 +66,6 @@ def test_fused_blocks_train_as_transformers_own_do(kind, changes):
     master = tiny.model(kind, num_hidden_layers=1, **changes)
     model = LanguageModel(master, Execution(shares_prefix=True, kernels="triton"))
     assert "forward" in vars(model.module.model.layers[0].mlp)
-    ours, expected = WARM.score(model, GROUPS).sum(1), one_by_one(master)
+    ours, expected = score(WARM, model, GROUPS).sum(1), one_by_one(master)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)

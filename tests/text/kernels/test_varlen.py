@@ -40,7 +40,7 @@ def without_enable_gqa(*given, scale, window_size):
 def test_each_completion_sees_its_prompt_and_itself(kernel, window, monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     parts = torch.randn(15, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16().split([4, 2, 2], 1)
-    attention, rule = varlen.VarlenAttention(SPANS, CPU), LayerAttentionConfig(0, 0.3, window, None)
-    expected = TiledAttention(SPANS, CPU).attend(*(each.float() for each in parts), rule)
-    torch.testing.assert_close(attention.attend(*parts, rule).float(), expected, atol=0.02, rtol=0)
+    attention, layer_config = varlen.VarlenAttention(SPANS, CPU), LayerAttentionConfig(0, 0.3, window, None)
+    expected = TiledAttention(SPANS, CPU).attend(*(each.float() for each in parts), layer_config)
+    torch.testing.assert_close(attention.attend(*parts, layer_config).float(), expected, atol=0.02, rtol=0)
     assert "_tiles" not in vars(attention)

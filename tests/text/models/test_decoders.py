@@ -16,9 +16,9 @@ PROMPTS = [[1, 6, 7, 8], [1], [1, 9, 9]]
 SELDOM = Distribution([tiny.EOS], temperature=1.5)
 
 
-def drawn(model, siblings, new_tokens=50, distribution=SELDOM, **options):
-    generators = [randomness.generator(0, n) for n in range(len(PROMPTS) * siblings)]
-    decoder = model.decoder(PROMPTS, siblings, 4, new_tokens)
+def drawn(model, group_size, new_tokens=50, distribution=SELDOM, **options):
+    generators = [randomness.generator(0, n) for n in range(len(PROMPTS) * group_size)]
+    decoder = model.decoder(PROMPTS, group_size, 4, new_tokens)
     return [each.ids for each in sample(decoder, distribution, generators, new_tokens, **options)]
 
 
@@ -26,11 +26,11 @@ def plain():
     return LanguageModel(tiny.model("llama"), Execution())
 
 
-@pytest.mark.parametrize("siblings", [1, 5, 17])
-def test_the_same_is_drawn_however_often_the_finished_leave(siblings):
-    expected = drawn(plain(), siblings)
+@pytest.mark.parametrize("group_size", [1, 5, 17])
+def test_the_same_is_drawn_however_often_the_finished_leave(group_size):
+    expected = drawn(plain(), group_size)
     assert len(set(map(len, expected))) > 2
-    assert drawn(plain(), siblings, sync_interval=7) == expected
+    assert drawn(plain(), group_size, sync_interval=7) == expected
 
 
 class Reads(TorchDispatchMode):
@@ -67,10 +67,10 @@ class Even:
         self._output = DecoderOutput(torch.zeros(len(prompts) * group_size, 16), None)
         return self
 
-    def start(self, *_):
+    def prefill(self, *_):
         return self._output
 
-    advance = start
+    decode = prefill
 
 
 def test_the_host_reads_nothing_back_between_two_looks():

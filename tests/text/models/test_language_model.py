@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.running import build, load
+from tests.support.scoring import score
 from trainer.errors import InputError
 from trainer.text.types import Group
 
@@ -15,8 +16,8 @@ def test_only_the_scored_tokens_are_predicted(project, name):
     method = build("rloo.yaml", f"model.name=models/{name}")
     whole = [Group([1, 6], [[7, 8, 9], [9, 0]]), Group([1], [[6, 7]])]
     holed = [Group([1, 6], whole[0].completions, [[True, False, True], [False, True]]), whole[1]]
-    expected = method.distribution.score(method.policy, whole)
-    found = method.distribution.score(method.policy, holed)
+    expected = score(method.distribution, method.policy, whole)
+    found = score(method.distribution, method.policy, holed)
     torch.testing.assert_close(found, expected * torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0]]))
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import BloomConfig, BloomForCausalLM
 
 from tests.support import tiny
+from tests.support.scoring import score
 from trainer.engine import randomness
 from trainer.text.generation.simple import sample
 from trainer.text.memory.sizing import LOGITS_AT_ONCE
@@ -51,7 +52,7 @@ def gradient(model, log_probs):
 def test_scores_and_gradients_equal_those_of_each_sequence_alone(kind, shares_prefix):
     master = tiny.model(kind, **FAMILIES[kind])
     assert packed_attention_unsupported(master, 64) is None
-    ours = WARM.score(LanguageModel(master, Execution(shares_prefix=shares_prefix)), GROUPS).sum(1)
+    ours = score(WARM, LanguageModel(master, Execution(shares_prefix=shares_prefix)), GROUPS).sum(1)
     expected = one_by_one(master)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)
@@ -64,11 +65,11 @@ def test_spans_of_unlike_lengths_take_several_tiles_and_each_token_is_computed_o
         Group([1, *[7] * 40], [[8, 9]]),
     ]
     layout = pack(groups, torch.device("cpu"))
-    assert len(layout.inputs["plan"]._positions) > 1
+    assert len(layout.inputs["attention"]._positions) > 1
     assert layout.inputs["input_ids"].numel() == sum(
         len(g.prompt) + g.predicted - len(g.completions) for g in groups
     )
-    ours = WARM.score(LanguageModel(master, Execution(shares_prefix=True)), groups).sum(1)
+    ours = score(WARM, LanguageModel(master, Execution(shares_prefix=True)), groups).sum(1)
     expected = one_by_one(master, groups)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-3, rtol=1e-4)
@@ -86,7 +87,7 @@ def test_a_chunked_head_gives_the_same_gradient_and_keeps_one_chunk_of_logits(ki
 
     model = LanguageModel(master, Execution(shares_prefix=True))
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        ours = WARM.score(model, GROUPS).sum(1)
+        ours = score(WARM, model, GROUPS).sum(1)
     assert list(kept.values()) == [4] * (2 if kind == "gemma2" else 1)  # of 15 rows; a cap keeps its own
     expected = one_by_one(master)
     torch.testing.assert_close(ours, expected)
@@ -101,7 +102,7 @@ def test_long_rope_scores_each_sequence_as_it_does_alone():
     assert packed_attention_unsupported(master, 8) is None
     groups = [Group([1, 6, 7], [[8, 9], [6, 7, 8, 9] * 3])]
     torch.testing.assert_close(
-        WARM.score(LanguageModel(master, Execution()), groups).sum(1), one_by_one(master, groups)
+        score(WARM, LanguageModel(master, Execution()), groups).sum(1), one_by_one(master, groups)
     )
 
 
@@ -110,7 +111,7 @@ def test_a_head_that_does_something_unknown_is_left_inside_its_model():
     master.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.abs()))
     assert "other logits" in packed_attention_unsupported(master, 20)
     torch.testing.assert_close(
-        WARM.score(LanguageModel(master, Execution()), GROUPS).sum(1), one_by_one(master)
+        score(WARM, LanguageModel(master, Execution()), GROUPS).sum(1), one_by_one(master)
     )
 
 
@@ -119,19 +120,21 @@ def test_bf16_gives_fp32_gradients_close_to_the_exact_ones_and_follows_the_maste
     master = tiny.model(kind, **FAMILIES[kind])
     expected = gradient(master, one_by_one(master))
     model = LanguageModel(master, Execution(torch.bfloat16, shares_prefix=True))
-    log_probs = WARM.score(model, GROUPS).sum(1)
+    log_probs = score(WARM, model, GROUPS).sum(1)
     found = gradient(master, log_probs)
     assert log_probs.dtype == found.dtype == torch.float32
     assert (found - expected).norm() < 0.05 * expected.norm()
 
     with torch.no_grad():
-        WARM.score(model, GROUPS)  # this packs the weights, which must not then go stale
+        score(WARM, model, GROUPS)  # this packs the weights, which must not then go stale
         for weight in master.parameters():
             weight.mul_(0.5).add_(0.02 * (weight.ndim == 1))
     model.refresh()
     for with_gradients in (False, True):
         with torch.set_grad_enabled(with_gradients):
-            torch.testing.assert_close(WARM.score(model, GROUPS).sum(1), one_by_one(master), atol=0.1, rtol=0)
+            torch.testing.assert_close(
+                score(WARM, model, GROUPS).sum(1), one_by_one(master), atol=0.1, rtol=0
+            )
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

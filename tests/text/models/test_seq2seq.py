@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.scoring import score
 from trainer.text.generation.simple import sample
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
@@ -30,7 +31,7 @@ def test_scores_and_gradients_equal_those_of_each_pair_alone(model):
     alone = torch.stack(
         [-model.master(torch.tensor([x]), labels=torch.tensor([y])).loss * len(y) for x, y in pairs]
     )
-    together = PLAIN.score(model, GROUPS).sum(1)
+    together = score(PLAIN, model, GROUPS).sum(1)
     torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         gradient(model, together.sum()), gradient(model, alone.sum()), atol=1e-4, rtol=0
@@ -54,13 +55,13 @@ def test_the_sampler_agrees_with_scoring_while_finished_groups_leave(model):
         Group(prompt, [each.ids for each in drawn[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)
     ]
     assert len({max(map(len, group.completions)) for group in groups}) > 2
-    for completion, scored in zip(drawn, often.score(model, groups).tolist(), strict=True):
+    for completion, scored in zip(drawn, score(often, model, groups).tolist(), strict=True):
         assert completion.log_probs == pytest.approx(scored[: len(completion.ids)], abs=1e-4)
 
 
 def test_the_bf16_copy_follows_the_master(model):
-    exact = PLAIN.score(model, GROUPS)
+    exact = score(PLAIN, model, GROUPS)
     wanted = gradient(model, exact.sum())
-    rounded = PLAIN.score(LanguageModel(model.master, Execution(torch.bfloat16)), GROUPS)
+    rounded = score(PLAIN, LanguageModel(model.master, Execution(torch.bfloat16)), GROUPS)
     torch.testing.assert_close(rounded, exact, atol=0.15, rtol=0)
     assert torch.cosine_similarity(gradient(model, rounded.sum()), wanted, dim=0) > 0.99

@@ -130,7 +130,7 @@ def test_ppo_counts_time_in_sampled_tokens_and_pays_the_last_of_them():
     method, seen = build("random.yaml", "algorithm.normalize_advantages=false", "train.batch_size=12"), []
     update = method.update
     method.update = lambda experience, step: seen.append(experience) or update(experience, step)
-    metrics, episodes = method.step(1).metrics, seen[0].episodes
+    metrics, episodes = method.step(1).metrics, seen[0].trajectories
     assert any(not all(each.action_mask) for each in episodes)
     # The critic and the KL start at 0, so a return is the discounted reward.
     returns = [

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.running import build
+from tests.support.scoring import score
 from trainer.engine.method import ServerError
 from trainer.spec.servers import Servers
 from trainer.supervisor.servers import local_servers
@@ -57,7 +58,7 @@ def test_its_log_probabilities_are_the_trainers_and_a_stop_token_is_kept(method)
         drawn, params = draw(method, processor=processor)
         group = Group(PROMPT, [each.ids for each in drawn])
         for each, row in zip(
-            drawn, Distribution.of(params.processor).score(method.policy, [group]), strict=True
+            drawn, score(Distribution.of(params.processor), method.policy, [group]), strict=True
         ):
             assert each.log_probs == pytest.approx(row[: len(each.ids)].tolist(), abs=1e-4), processor
             stops = [n for n, token in enumerate(each.ids) if token in params.processor.stop_ids]

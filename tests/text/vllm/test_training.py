@@ -11,6 +11,7 @@ import torch
 
 from tests.support import agents, trl_peer, vllm_stand_in
 from tests.support.running import build, curve, load, prepared, rlk_here, said, train
+from tests.support.scoring import score
 from trainer.engine.method import ServerError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import Launch
@@ -45,7 +46,7 @@ def test_with_a_lag_a_step_is_sampled_by_the_weights_that_the_step_before_began_
         copies[-1].load_state_dict(method.policy.state_dict())
         metrics = method.step(step).metrics
         each, sampler = drawn[-1][0], copies[max(0, step - 2)]
-        expected = Distribution.of(method.loader.sampling.processor).score(sampler, [Group.of([each])])[0]
+        expected = score(Distribution.of(method.loader.sampling.processor), sampler, [Group.of([each])])[0]
         assert each.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
         assert (metrics["sampler_gap"] > 0.01) == (step > 1)
     method.close()

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from torch.distributed.device_mesh import DeviceMesh
 
 from trainer.engine.distributed.errors import (
     PeerFailedError as PeerFailedError,
@@ -114,11 +115,30 @@ class Ranks:
         """Whether this is rank 0, which writes the run's files."""
         return self.rank == 0
 
+    @property
+    def dp_size(self) -> int:
+        """The number of shares into which data is split. Every dimension of the mesh is data-parallel."""
+        return self.world_size
+
+    @property
+    def dp_rank(self) -> int:
+        """The number of this rank's share of the data."""
+        return self.rank
+
+    def device_mesh(self, shard_size: int) -> DeviceMesh:
+        """Return the ranks as a mesh: `dp_shard` ranks share each of `dp_replicate` model copies."""
+        grid = torch.arange(self.world_size).view(-1, shard_size)
+        # A mesh never lets go of its groups, and `leave` must be able to end the default one.
+        groups = [self.new_group(each.tolist()) for each in (grid.T, grid)]
+        return DeviceMesh.from_group(
+            groups, self.device.type, grid, mesh_dim_names=("dp_replicate", "dp_shard")
+        )
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of `items`. The slices are consecutive, so `concatenate` restores them."""
-        size, extra = divmod(len(items), self.world_size)
-        start = self.rank * size + min(self.rank, extra)
-        return items[start : start + size + (self.rank < extra)]
+        size, extra = divmod(len(items), self.dp_size)
+        start = self.dp_rank * size + min(self.dp_rank, extra)
+        return items[start : start + size + (self.dp_rank < extra)]
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's small, picklable `value`, in the order of the ranks."""

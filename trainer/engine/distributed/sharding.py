@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import pad
 
 from trainer.engine.distributed.ranks import Ranks
@@ -29,14 +28,9 @@ class Shards:
 
     def __init__(self, ranks: Ranks, size: int | None = None, *, exact: bool = False) -> None:
         self.ranks, self.size, self._exact = ranks, size or ranks.world_size, exact
-        everyone, self.replicas = range(ranks.world_size), None
-        # A mesh never lets go of its group, and `Ranks.leave` must be able to end the default one.
-        self.group = ranks.new_group(
-            [everyone[start : start + self.size] for start in everyone[:: self.size]]
-        )
-        self._mesh = DeviceMesh.from_group(self.group, ranks.device.type)
-        if self.size < ranks.world_size:
-            self.replicas = ranks.new_group([everyone[start :: self.size] for start in range(self.size)])
+        self.mesh = ranks.device_mesh(self.size)
+        self.group, self._mesh = self.mesh.get_group("dp_shard"), self.mesh["dp_shard"]
+        self.replicas = self.mesh.get_group("dp_replicate") if self.size < ranks.world_size else None
         if ranks.device.type == "cpu":
             _return_large_blocks()
         self.whole_copies: dict[object, nn.Module] = {}  # of the models that have decoded since the last pass
@@ -142,7 +136,12 @@ def shard_count(tensor: Tensor) -> int:
 
 def first_row(tensor: Tensor) -> int:
     """Return the number of the first row that this rank holds of a tensor."""
-    return _rows_of(tensor) * tensor.device_mesh.get_local_rank() if isinstance(tensor, DTensor) else 0
+    if not isinstance(tensor, DTensor):
+        return 0
+    if tensor.placements != (Shard(0),):
+        raise NotImplementedError(f"a checkpoint holds shards of rows, and not {tensor.placements}")
+    (chunk,) = tensor.__create_chunk_list__()  # as torch's own checkpoints ask for a shard's place
+    return int(chunk.offsets[0])
 
 
 def from_local(like: Tensor, part: Tensor) -> Tensor:
@@ -159,4 +158,4 @@ def local_shard(like: Tensor, tensor: Tensor) -> Tensor:
     """
     if isinstance(tensor, DTensor) or not isinstance(like, DTensor):
         return local(tensor)
-    return tensor[first_row(like) : first_row(like) + _rows_of(like)]
+    return tensor[first_row(like) :][: len(local(like))]

@@ -17,4 +17,4 @@ class A2c(ActorCritic):
         }
 
     def update(self, experience: Experience, step: int) -> dict[str, float]:
-        return self.accumulate(experience) | self.descend(step)
+        return self.accumulate(experience) | self.learner.optimizer_step(step)

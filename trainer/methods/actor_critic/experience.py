@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from more_itertools import sliced
 from torch import Tensor
 
 from trainer.engine import randomness
-from trainer.engine.method import Context
 from trainer.text.learner import MicroBatch
 from trainer.text.models.distribution import Tokens
 from trainer.text.types import Group, Trajectory
@@ -23,7 +21,7 @@ def groups_of(episodes: Iterable[Trajectory]) -> list[Group]:
 class Experience:
     """Trajectories, and [N] numbers for their tokens as those stood before the update."""
 
-    episodes: Sequence[Trajectory]
+    trajectories: Sequence[Trajectory]
     log_probs: Tensor
     values: Tensor
     advantages: Tensor
@@ -32,7 +30,7 @@ class Experience:
     @property
     def groups(self) -> list[Group]:
         """The trajectories as a model reads them, each as a group of its own."""
-        return groups_of(self.episodes)
+        return groups_of(self.trajectories)
 
     @property
     def tokens(self) -> Tokens:
@@ -45,25 +43,20 @@ class Experience:
 
     def of(self, batch: MicroBatch) -> "Experience":
         """Return the part that a micro-batch holds."""
-        return self.select([self.episodes.index(each) for each in batch.trajectories])
+        return self.select([self.trajectories.index(each) for each in batch.trajectories])
 
     def select(self, numbers: Sequence[int]) -> "Experience":
         """Return the trajectories with these numbers, with their tokens' columns."""
-        lengths = [episode.action_count for episode in self.episodes]
+        lengths = [episode.action_count for episode in self.trajectories]
 
         def of(column: Tensor) -> Tensor:
             by_episode = column.split(lengths)
             return torch.cat([by_episode[number] for number in numbers])
 
         columns = (self.log_probs, self.values, self.advantages, self.returns)
-        return Experience([self.episodes[number] for number in numbers], *map(of, columns))
+        return Experience([self.trajectories[number] for number in numbers], *map(of, columns))
 
     def minibatches(self, epochs: int, count: int, *key: int | str) -> Iterator["Experience"]:
         """Yield minibatches of whole completions, shuffled anew for each epoch and alike on every rank."""
-        for numbers in randomness.minibatches(len(self.episodes), epochs, count, *key):
+        for numbers in randomness.minibatches(len(self.trajectories), epochs, count, *key):
             yield self.select(sorted(numbers))
-
-    def micro_batches(self, context: Context) -> list["Experience"]:
-        """Return this rank's share in slices, for a method that runs its passes without the learner."""
-        share, size = context.ranks.share(range(len(self.episodes))), context.micro_batch_size
-        return [self.select(part) for part in sliced(share, size)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trainer.engine.method import Context, StepOutput
 from trainer.methods.actor_critic import maths
 from trainer.methods.actor_critic.critic import Critic
-from trainer.methods.actor_critic.experience import Experience, groups_of
+from trainer.methods.actor_critic.experience import Experience
 from trainer.methods.actor_critic.settings import ActorCriticJob
 from trainer.rl.advantages import gae, standardised
 from trainer.rl.kl import KlCoefficient
@@ -66,7 +66,8 @@ class ActorCritic(TextMethod):
         raise NotImplementedError
 
     def step(self, step: int) -> StepOutput:
-        episodes, (log_probs, values, kl, entropy) = self.observe(self.roll_out(step))
+        episodes = self.roll_out(step)
+        log_probs, values, kl, entropy = self.compute_old_logprobs(episodes)
         # Time passes with the model's own tokens alone: a tool's result is part of the next state.
         actions = [Group((), [range(each.action_count)]) for each in episodes]
         tokens = Tokens.of(actions, log_probs.device)
@@ -101,58 +102,45 @@ class ActorCritic(TextMethod):
         """Return one scored completion of each of the step's prompts."""
         return self.sample(step, group_size=1)
 
-    def restricted(self, prediction: ModelOutput, episodes: Sequence[Trajectory]) -> ModelOutput:
+    def mask_logits(self, prediction: ModelOutput, episodes: Sequence[Trajectory]) -> ModelOutput:
         """Return the output with the logits that these trajectories were drawn from."""
         return prediction
 
-    def as_drawn(self, prediction: ModelOutput, episodes: Sequence[Trajectory], *, entropy: bool) -> Tensor:
-        """Return [2, N]: each token's log-probability as it was drawn, and the entropy there or else 0."""
-        distribution, tokens = self.distribution, Tokens.of(groups_of(episodes), self.context.device)
-
-        def both(logits: Tensor, rows: slice) -> Tensor:
-            chosen = distribution.log_probs(logits, tokens.at(rows), prediction.kernels)
-            spread = distribution.entropies(logits, tokens.at(rows)) if entropy else torch.zeros_like(chosen)
-            return torch.stack([chosen, spread])
-
-        return self.restricted(prediction, episodes).reduce(both)
-
     @torch.no_grad()
-    def observe(self, trajectories: list[Trajectory]) -> tuple[list[Trajectory], Tensor]:
-        """Return the trajectories, and [4, N] their tokens' log-probability, value, k_t and entropy."""
-        found = self.learner.run(trajectories, self._observe, "score").per_token
+    def compute_old_logprobs(self, trajectories: list[Trajectory]) -> Tensor:
+        """Return [4, N]: each token's log-probability, value, k_t and entropy."""
+        found = self.learner.run(trajectories, self._score, "score").per_token
         columns = [torch.cat([*map(Trajectory.at_actions, trajectories, rows)]) for rows in found.values()]
-        return trajectories, torch.stack(columns).to(self.context.device)
+        return torch.stack(columns).to(self.context.device)
 
     def accumulate(self, minibatch: Experience, *, last: bool = False) -> dict[str, float]:
         """Add the gradient of the joint loss to the optimiser's, and return the means of its terms."""
         sums = self.learner.forward_backward(
-            minibatch.episodes, partial(self._loss, minibatch), last=last
+            minibatch.trajectories, partial(self._loss, minibatch), last=last
         ).totals
         return {name: total / minibatch.token_count for name, total in sums.items()}
 
-    def descend(self, step: int) -> dict[str, float]:
-        """Take an optimiser step."""
-        return self.learner.optimizer_step(step)
-
-    def _observe(self, batch: MicroBatch) -> Figures:
+    def _score(self, batch: MicroBatch) -> Figures:
         full, output = self.distribution.untruncated(), self.policy.predict(batch.groups)
-        log_probs, entropy = self.as_drawn(output, batch.trajectories, entropy=True)
+        drawn_from = self.mask_logits(output, batch.trajectories)
+        log_probs, own, entropy = self.distribution.logprobs(drawn_from, batch.tokens, entropy=True)
+        assert entropy is not None
         kl = torch.zeros_like(log_probs)
         if self.reference:  # the penalty compares the models' own distributions
-            is_restricted = self.job.needs_logits_hooks or self.distribution.truncates
-            own = full.chosen(output, batch.tokens) if is_restricted else log_probs
-            kl = own - full.chosen(self.reference.predict(batch.groups), batch.tokens)
+            own = own if drawn_from is output else full.logprobs(output, batch.tokens).full
+            kl = own - full.logprobs(self.reference.predict(batch.groups), batch.tokens).full
         values = self.critic.values(batch.groups, output.hidden)
         columns = {"log_probs": log_probs, "values": values, "kl": kl, "entropy": entropy}
         return {name: batch.tokens.padded(column) for name, column in columns.items()}
 
     def _loss(self, minibatch: Experience, batch: MicroBatch) -> tuple[Tensor, Figures]:
         settings, output = self.job.algorithm, self.policy.predict(batch.groups)
-        log_probs, entropy = self.as_drawn(output, batch.trajectories, entropy=bool(settings.entropy_coef))
+        drawn_from, has_bonus = self.mask_logits(output, batch.trajectories), bool(settings.entropy_coef)
+        log_probs, _, entropy = self.distribution.logprobs(drawn_from, batch.tokens, entropy=has_bonus)
         terms = self.terms(minibatch.of(batch), log_probs, self.critic.values(batch.groups, output.hidden))
-        loss = (
-            terms["policy_loss"] + settings.value_coef * terms["value_loss"] - settings.entropy_coef * entropy
-        )
+        loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
+        if entropy is not None:
+            loss = loss - settings.entropy_coef * entropy
         return loss.sum() / minibatch.token_count, {name: term.sum() for name, term in terms.items()}
 
     def _advantages(
@@ -178,7 +166,7 @@ class ActorCritic(TextMethod):
         if not self.source.needs_correction:
             return rollout
         weights = self.importance_weights(
-            rollout.log_probs - _as_sampled(rollout.episodes).to(rollout.log_probs)
+            rollout.log_probs - _as_sampled(rollout.trajectories).to(rollout.log_probs)
         )
         return rollout if weights is None else replace(rollout, advantages=weights * rollout.advantages)
 

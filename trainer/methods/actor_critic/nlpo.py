@@ -35,7 +35,7 @@ class Nlpo(ActorCritic):
     def roll_out(self, step: int) -> list[Trajectory]:
         return self.sample(step, group_size=1, hook=self._masked(record=True))
 
-    def restricted(self, prediction: ModelOutput, episodes: Sequence[Trajectory]) -> ModelOutput:
+    def mask_logits(self, prediction: ModelOutput, episodes: Sequence[Trajectory]) -> ModelOutput:
         # A mask that was computed again could round differently, and rule out a token that was drawn.
         masks = _masks_of(episodes).to(self.context.device)
 
@@ -51,7 +51,7 @@ class Nlpo(ActorCritic):
     def update(self, experience: Experience, step: int) -> Metrics:
         if step % self.job.algorithm.mask.refresh_every == 0:
             self.mask_model.load_state_dict(self.policy.state_dict())
-        mask_size = masking.count(_masks_of(experience.episodes)) / experience.token_count
+        mask_size = masking.count(_masks_of(experience.trajectories)) / experience.token_count
         return ppo_epochs(self, experience, step) | {"mask_size": mask_size}
 
     def evaluate(self, split: str) -> StepOutput:

@@ -45,6 +45,6 @@ def ppo_epochs(method: ActorCritic, experience: Experience, step: int) -> Metric
         if settings.early_stop_kl is not None and found[-1]["approx_kl"] > 1.5 * settings.early_stop_kl:
             method.optimizer.discard()
             break
-        found[-1] |= method.descend(step)
+        found[-1] |= method.learner.optimizer_step(step)
         updates += 1
     return averaged(found) | {"updates": updates}

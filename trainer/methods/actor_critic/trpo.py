@@ -24,6 +24,7 @@ from trainer.methods.actor_critic.natural_gradient import FlatPolicy, conjugate_
 from trainer.methods.actor_critic.settings import TrpoJob
 from trainer.rl.chunking import by_rows, dot
 from trainer.rl.losses import bounded_exp
+from trainer.text.kernels import plain
 from trainer.text.learner import Figures, MicroBatch
 
 
@@ -81,7 +82,9 @@ class Trpo(ActorCritic):
             old_logits.append(logits.detach().cpu())
             return {"objective": objective}
 
-        objective = self.learner.run(batch.episodes, differentiate).totals["objective"] / batch.token_count
+        objective = (
+            self.learner.run(batch.trajectories, differentiate).totals["objective"] / batch.token_count
+        )
         return self.flat.summed().clone(), objective, old_logits
 
     def fisher_product(self, batch: Experience, vector: Tensor) -> Tensor:
@@ -97,7 +100,7 @@ class Trpo(ActorCritic):
             return {}
 
         self.flat.clear()
-        self.learner.run(batch.episodes, add_product)
+        self.learner.run(batch.trajectories, add_product)
         return self.flat.summed().div_(scale).add_(vector, alpha=self.job.algorithm.damping)
 
     @torch.no_grad()
@@ -113,18 +116,20 @@ class Trpo(ActorCritic):
             kl = by_rows(divergence, logits, next(olds).to(logits.device), part.tokens.offsets)
             return {"kl": kl.sum(), "objective": self._objective(batch.of(part), logits)}
 
-        sums = self.learner.run(batch.episodes, measure).totals
+        sums = self.learner.run(batch.trajectories, measure).totals
         return sums["kl"] / batch.token_count, sums["objective"] / batch.token_count
 
     def _objective(self, part: Experience, logits: Tensor) -> Tensor:
-        ratios = bounded_exp(self.distribution.log_probs(logits, part.tokens) - part.log_probs)
+        tokens = part.tokens
+        log_probs = plain.token_logprobs(logits, tokens.ids, tokens.offsets, self.distribution)
+        ratios = bounded_exp(log_probs - part.log_probs)
         return (ratios * part.advantages).sum()
 
     def _fit_critic(self, experience: Experience, step: int) -> Metrics:
         settings, key = self.job.algorithm, (self.job.seed, "minibatches", step)
         found = []
         for minibatch in experience.minibatches(settings.epochs, settings.minibatches, *key):
-            self.learner.forward_backward(minibatch.episodes, partial(self._value_loss, minibatch))
+            self.learner.forward_backward(minibatch.trajectories, partial(self._value_loss, minibatch))
             found.append(self.learner.optimizer_step(step))
         metrics = averaged(found)
         return metrics | {"value_loss": metrics["loss"]}

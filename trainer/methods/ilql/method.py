@@ -92,14 +92,14 @@ class Ilql(TextMethod):
         states = guide.states(output.hidden)
 
         def over_all_tokens(head: Any) -> Tensor:
-            return RAW.chosen(replace(output, logits_at=lambda rows: head(states[rows], dtype)), taken)
+            return RAW.logprobs(replace(output, logits_at=lambda rows: head(states[rows], dtype)), taken).full
 
         return maths.Estimates(
             q=values_at(self.heads.q, states, taken.ids),
             target_q=values_at(guide.targets, states.detach(), taken.ids),
             v=guide.v(states)[:, 0],
             q_log_probs=torch.stack([over_all_tokens(head) for head in self.heads.q]),
-            log_probs=RAW.chosen(output, taken),
+            log_probs=RAW.logprobs(output, taken).full,
         )
 
     def evaluate(self, split: str) -> StepOutput:

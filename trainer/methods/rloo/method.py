@@ -35,32 +35,32 @@ class Rloo(TextMethod):
         self.build_learner(order="whole_step")
 
     def step(self, step: int) -> StepOutput:
-        drawn, batch = self.roll_out(step)
+        draws, batch = self.roll_out(step)
         self.sample_ahead(step, self.job.algorithm.k)
         self.score(batch)
         updates, clipped = [], []
         for minibatch in self.minibatches(batch, step):
             clipped += self.forward_backward(minibatch, last=True)
             updates.append(self.learner.optimizer_step(step))
-        return self.report(drawn, batch, updates, clipped)
+        return self.report(draws, batch, updates, clipped)
 
-    def roll_out(self, step: int) -> tuple[Batch, Batch]:
-        """Return the trajectories as first drawn, and those to train on.
+    def roll_out(self, step: int) -> tuple[list[Batch], Batch]:
+        """Return the trajectories of the first draw and of each refill, and those to train on.
 
         Refills replace groups whose rewards are all equal, since nothing can be learned from them.
         """
         settings = self.job.algorithm
-        drawn = self.sample(step, settings.k)
-        groups = groups_of(drawn)
+        draws = [self.sample(step, settings.k)]
+        groups = groups_of(draws[0])
         for refill in range(1, settings.refills + 1):
             if any(map(_is_equal, groups)):
-                fresh = groups_of(self.sample(step, settings.k, refill=refill))
-                spare = (group for group in fresh if not _is_equal(group))
+                draws.append(self.sample(step, settings.k, refill=refill))
+                spare = (group for group in groups_of(draws[-1]) if not _is_equal(group))
                 groups = [next(spare, group) if _is_equal(group) else group for group in groups]
-        for number, group in enumerate(groups):
-            for each in group:
-                each.group = number
-        return drawn, list(flatten(groups))
+        batch = list(flatten(groups))
+        for place, each in enumerate([*batch, *_dropped(draws, batch)]):
+            each.group = place // settings.k
+        return draws, batch
 
     def score(self, batch: Batch) -> None:
         """Give the trajectories the log-probabilities and advantages that must be known before the loss."""
@@ -69,12 +69,8 @@ class Rloo(TextMethod):
             scores = learner.logprobs(self.reference, batch, truncated=False)
             for each, found in zip(batch, scores, strict=True):
                 each.reference_logprobs = found.full
-        # With the KL in the reward, an advantage needs its whole group's log-probabilities. Where the group
-        # fits in one micro-batch, `loss` has those anyway.
         needs_kl = bool(self.reference) and settings.kl_in == "reward"
-        may_wait = needs_kl and self._is_on_policy and settings.divide_by_std != "batch"
-        ahead = [group for group in groups_of(batch) if not (may_wait and learner.fits(group))]
-        early = list(flatten(ahead))
+        early = list(flatten(group for group in groups_of(batch) if not self._is_left_to_the_loss(group)))
         if needs_kl or not self._is_on_policy:
             for each, found in zip(early, learner.logprobs(self.policy, early), strict=True):
                 each.old_logprobs = found
@@ -101,14 +97,14 @@ class Rloo(TextMethod):
         # Without these two terms, a completion with no advantage has a gradient of exactly 0.
         if not (self.reference or settings.entropy_coef) and self.learner.token_budget:
             minibatch = [each for each in minibatch if each.advantage and each.loss_weight] or minibatch[:1]
-        # Those whose advantages are left to `loss` go in passes of their own, as whole groups.
+        # What `_is_left_to_the_loss` has no advantage yet, and goes in passes of its own, as whole groups.
         parts = list(filter(None, map(list, partition(lambda each: each.advantage is None, minibatch))))
         for part in parts:
             whole_groups = any(each.advantage is None for each in part)
             is_last = last and part is parts[-1]
             found = self.learner.forward_backward(part, self.loss, whole_groups=whole_groups, last=is_last)
             for number, each in enumerate(part):
-                logprobs = LogProbs(*(found.per_token[name][number] for name in LogProbs._fields))
+                logprobs = LogProbs(found.per_token["sampled"][number], found.per_token["full"][number])
                 each.old_logprobs = each.old_logprobs or logprobs
                 each.advantage = found.per_trajectory["advantage"][number]
                 clipped[each] = found.per_trajectory["clipped"][number]
@@ -117,10 +113,7 @@ class Rloo(TextMethod):
 
     def loss(self, batch: MicroBatch) -> tuple[Tensor, Figures]:
         """Return a micro-batch's part of the loss, and each trajectory's advantage and clipped share."""
-        if self._entropy_weight:
-            logprobs, entropies = batch.logprobs_and_entropies(self.policy)
-        else:
-            logprobs = batch.logprobs(self.policy)
+        logprobs = batch.logprobs(self.policy, entropy=bool(self._entropy_weight))
         members, old, reference = batch.trajectories, logprobs.sampled.detach(), logprobs.full.detach()
         if not self._is_on_policy:
             old = batch.padded(each.old_logprobs and each.old_logprobs.sampled for each in members)
@@ -146,15 +139,21 @@ class Rloo(TextMethod):
             weights,
         )
         total = losses @ batch.column(each.loss_weight for each in members)
-        if self._entropy_weight:
+        if logprobs.entropy is not None:
             counted = batch.column(not self._is_masked(each) for each in members)
-            total = total - self._entropy_weight * entropies.sum(1) @ counted
-        return total, {"advantage": advantages, "clipped": clipped} | logprobs._asdict()
+            total = total - self._entropy_weight * logprobs.entropy.sum(1) @ counted
+        return total, {
+            "advantage": advantages,
+            "clipped": clipped,
+            "sampled": logprobs.sampled,
+            "full": logprobs.full,
+        }
 
     def report(
-        self, drawn: Batch, batch: Batch, updates: Sequence[dict[str, float]], clipped: list[float]
+        self, draws: list[Batch], batch: Batch, updates: Sequence[dict[str, float]], clipped: list[float]
     ) -> StepOutput:
         """Return the step's metrics and samples. Rewards are the first draw's, as refills would bias them."""
+        drawn = draws[0]
         metrics = step_metrics(drawn) | {name: mean(each[name] for each in updates) for name in updates[0]}
         metrics |= {} if self._is_on_policy else {"clip_fraction": mean(clipped)}
         metrics |= {
@@ -167,7 +166,21 @@ class Rloo(TextMethod):
         metrics |= tool_checksums(list(dict.fromkeys([*drawn, *batch])))  # with those of refills
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]
+        for each in _dropped(draws, batch):
+            samples.append(each.record() | {"group": each.group, "advantage": None, "dropped": True})
         return StepOutput(metrics, samples)
+
+    def _is_left_to_the_loss(self, group: Batch) -> bool:
+        """Say whether `loss` works out a group's advantages, which saves a forward pass.
+
+        With the KL in the reward, an advantage needs its whole group's log-probabilities. On-policy, and
+        where the group fits in one micro-batch, the loss has those anyway.
+        """
+        settings = self.job.algorithm
+        needs_kl = bool(self.reference) and settings.kl_in == "reward"
+        return (
+            needs_kl and self._is_on_policy and settings.divide_by_std != "batch" and self.learner.fits(group)
+        )
 
     @property
     def _is_on_policy(self) -> bool:
@@ -195,12 +208,18 @@ class Rloo(TextMethod):
         return maths.advantages(returns.view(-1, settings.k), settings).flatten()
 
 
+def _dropped(draws: Sequence[Batch], batch: Batch) -> Batch:
+    """Return the trajectories that were drawn and scored, and that the step does not train on."""
+    trained = set(batch)
+    return [each for each in flatten(draws) if each not in trained]
+
+
 def _column(values: Iterable[float | None]) -> Tensor:
     return torch.tensor([math.nan if each is None else each for each in values], dtype=torch.float64)
 
 
 def _sums(trajectory: Trajectory) -> tuple[float, float]:
-    """Return l_i and lref_i."""
+    """Return the completion's summed log-probability under the policy and under the reference."""
     assert trajectory.old_logprobs is not None and trajectory.reference_logprobs is not None
     return trajectory.old_logprobs.full.sum().item(), trajectory.reference_logprobs.sum().item()
 

@@ -41,7 +41,7 @@ def packed_tokens(members: Sequence[Trajectory]) -> int:
 
 
 def pack_by_tokens(
-    trajectories: Sequence[Trajectory], budget: int, world_size: int, *, whole_groups: bool
+    trajectories: Sequence[Trajectory], budget: int, dp_size: int, *, whole_groups: bool
 ) -> list[list[Members]]:
     """Return each rank's micro-batches, of at most `budget` tokens unless one trajectory alone has more.
 
@@ -49,13 +49,13 @@ def pack_by_tokens(
     to the least loaded rank from the largest down, and there into the first micro-batch that has room.
     """
     groups = groups_of(trajectories)
-    fair_share = -(-sum(map(packed_tokens, groups)) // world_size)
+    fair_share = -(-sum(map(packed_tokens, groups)) // dp_size)
     limit = budget if whole_groups else min(budget, fair_share)
     pieces = [piece for group in groups for piece in _split(group, limit)]
-    micro_batches: list[list[Members]] = [[] for _ in range(world_size)]
-    sizes: list[list[int]] = [[] for _ in range(world_size)]
+    micro_batches: list[list[Members]] = [[] for _ in range(dp_size)]
+    sizes: list[list[int]] = [[] for _ in range(dp_size)]
     for piece in sorted(pieces, key=packed_tokens, reverse=True):
-        rank, size = min(range(world_size), key=lambda rank: sum(sizes[rank])), packed_tokens(piece)
+        rank, size = min(range(dp_size), key=lambda rank: sum(sizes[rank])), packed_tokens(piece)
         place = next((n for n, taken in enumerate(sizes[rank]) if taken + size <= budget), None)
         if place is None:
             micro_batches[rank].append(piece)
@@ -76,15 +76,15 @@ def gains_from_like_lengths(trajectories: Sequence[Trajectory]) -> bool:
     return sum(length**2 for length in lengths) > repeated * _SCORES_WORTH_A_TOKEN
 
 
-def pack_by_length(trajectories: Sequence[Trajectory], budget: int, world_size: int) -> list[list[Members]]:
+def pack_by_length(trajectories: Sequence[Trajectory], budget: int, dp_size: int) -> list[list[Members]]:
     """Return micro-batches as `pack_by_tokens` does, but each of trajectories that are about equally long.
 
     In deterministic mode, FlashAttention's backward pass gives every sequence the same share of the GPU, so
     the longest sets the time. Here groups are split, and the trajectories go to the least loaded rank from
     the longest down. Short ones do not fill an earlier micro-batch, whose long ones would lose their share.
     """
-    micro_batches: list[list[Members]] = [[] for _ in range(world_size)]
-    loads, room = [0] * world_size, [0] * world_size
+    micro_batches: list[list[Members]] = [[] for _ in range(dp_size)]
+    loads, room = [0] * dp_size, [0] * dp_size
     for each in sorted(trajectories, key=lambda each: each.length, reverse=True):
         rank, size = loads.index(min(loads)), packed_tokens([each])
         if size > room[rank]:
@@ -97,13 +97,13 @@ def pack_by_length(trajectories: Sequence[Trajectory], budget: int, world_size: 
 
 
 def deal_out(
-    trajectories: Sequence[Trajectory], world_size: int, order: Order, groups_in_step: int
+    trajectories: Sequence[Trajectory], dp_size: int, order: Order, groups_in_step: int
 ) -> list[Members]:
     """Return each rank's share when it takes as many groups as the others, and consecutive ones."""
     numbers = (
         range(groups_in_step) if order == "whole_step" else dict.fromkeys(each.group for each in trajectories)
     )
-    shares = map(set, divide(world_size, numbers))
+    shares = map(set, divide(dp_size, numbers))
     return [[each for each in trajectories if each.group in share] for share in shares]
 
 

@@ -58,7 +58,7 @@ class Evaluator:
         """Return `evaluation.samples` scored completions of each row in turn, always with the same noise."""
         examples, params, samples = self.dataset.examples[split], self._params, self._job.evaluation.samples
         generator = self._loader.generator(policy, params)
-        size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.world_size
+        size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.dp_size
         if generator.batches_continuously and not self._job.has_environment:  # environments cost memory
             size = len(examples)
         drawn: list[Trajectory] = []

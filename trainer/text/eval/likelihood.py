@@ -9,11 +9,12 @@ import torch
 from more_itertools import chunked, divide, repeat_each
 
 from trainer.engine.method import Context
+from trainer.text.learner import MicroBatch
 from trainer.text.memory.sizing import TOKENS_PER_PASS
 from trainer.text.models.distribution import Distribution
 from trainer.text.models.language_model import SupportsPredict
 from trainer.text.rewards.batch import RewardBatch
-from trainer.text.types import Group
+from trainer.text.types import Group, trajectories_of
 
 RAW = Distribution(stop_ids=())
 
@@ -62,7 +63,11 @@ def log_likelihoods(
     model: SupportsPredict, groups: Sequence[Group], distribution: Distribution, context: Context
 ) -> list[float]:
     """Return each group's log-probability, summed over its completions. The ranks share the work."""
-    return score_groups(lambda part: distribution.score(model, part).sum(1), groups, context)
+
+    def sums(part: Sequence[Group]) -> torch.Tensor:
+        return MicroBatch(trajectories_of(part), distribution, context.device).logprobs(model).sampled.sum(1)
+
+    return score_groups(sums, groups, context)
 
 
 @torch.no_grad()
@@ -74,13 +79,13 @@ def score_groups(
     Every rank calls this with all the groups, and they share the passes.
     """
     at_once = max(1, TOKENS_PER_PASS[context.device.type] // max(group.size for group in groups))
-    by_rank = [list(chunked(share, at_once)) for share in divide(context.ranks.world_size, groups)]
-    if context.exact:
-        by_rank = list(map(list, divide(context.ranks.world_size, chunked(groups, at_once))))
+    by_rank = context.plan_passes(
+        lambda size: [list(chunked(each, at_once)) for each in divide(size, groups)]
+    )
     sums: list[float] = []
-    for part, counts in context.in_lockstep(by_rank):
+    for part, is_padding in context.in_lockstep(by_rank):
         scores = score(part).cpu().split([len(group.completions) for group in part])
-        sums += [each.sum().item() for each in scores] * counts
+        sums += [each.sum().item() for each in scores] * (not is_padding)
     return context.ranks.concatenate(sums)
 
 

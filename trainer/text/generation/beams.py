@@ -47,7 +47,7 @@ def search(
     decoder: Decoder, distribution: Distribution, width: int, new_tokens: int, give_up: Callable[[], bool]
 ) -> list[Completion]:
     """Return the best completion of each prompt. The decoder must have a group size of 1."""
-    logits, stop_ids = decoder.start().logits, set(distribution.stop_ids)
+    logits, stop_ids = decoder.prefill().logits, set(distribution.stop_ids)
     searches = [_Search([_Beam([], [], 0.0, row)]) for row in range(len(logits))]
     # So many of each beam's tokens that `width` go on, even if every stop token is among them.
     most = min(width + len(stop_ids), logits.shape[1])
@@ -67,7 +67,7 @@ def search(
         going = [beam for each in searches for beam in each.going]
         if not going:
             break
-        decoder.keep(torch.tensor([beam.row for beam in going], device=logits.device))
-        logits = decoder.advance(torch.tensor([beam.ids[-1] for beam in going], device=logits.device)).logits
+        decoder.select(torch.tensor([beam.row for beam in going], device=logits.device))
+        logits = decoder.decode(torch.tensor([beam.ids[-1] for beam in going], device=logits.device)).logits
     winners = (each.finished[0] for each in searches)
     return [Completion(beam.ids, beam.log_probs, beam.ids[-1] in stop_ids) for beam in winners]

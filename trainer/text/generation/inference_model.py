@@ -54,7 +54,7 @@ class InferenceModel:
         self.device, self.dtype = policy.device, policy.execution.dtype
         self._buffers: list[tuple[Tensor, int]] = []
         self._copies: list[_Copy] = []
-        self.module = module = without_weights(policy.pattern).to(self.device)
+        self.module = module = without_weights(policy.skeleton).to(self.device)
         self._stock_attention = module.config._attn_implementation
         module.set_attn_implementation(PACKED_ATTENTION)
         fuse_gelu(module)
@@ -107,7 +107,7 @@ class InferenceModel:
             self.module.set_attn_implementation(PACKED_ATTENTION)
 
     def _transformers_trunk(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        inputs = {"input_ids": ids[None], "position_ids": positions[None], "plan": attention}
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention": attention}
         return self.module.base_model(**inputs, use_cache=False).last_hidden_state[0]
 
     def _adopt(self, weights: dict[str, Tensor]) -> None:
@@ -168,7 +168,7 @@ class _ShapeProbe:
     def __init__(self) -> None:
         self.layers, self.shapes = 0, set[tuple[int, ...]]()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        self.layers = max(self.layers, rule.layer + 1)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        self.layers = max(self.layers, layer_config.layer + 1)
         self.shapes |= {tuple(key.shape[1:]), tuple(value.shape[1:])}
         return query.new_zeros(*query.shape[:2], value.shape[-1])

@@ -91,13 +91,13 @@ class PrefillAttention:
             spans.append(Span(range(start, start := start + len(positions)), earlier))
         self._attention = packed_attention(spans, device, fused=kernels.fuses("varlen_attention"))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        layer, new = self._cache[rule.layer], torch.stack([key, value])
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        layer, new = self._cache[layer_config.layer], torch.stack([key, value])
         with _distinct_targets():
             layer.index_copy_(2, self._slots, new.transpose(1, 2))
         if self._earlier is not None:
             new = torch.cat([new, layer.index_select(2, self._earlier).transpose(1, 2)], 1)
-        return self._attention.attend(query, new[0], new[1], rule)
+        return self._attention.attend(query, new[0], new[1], layer_config)
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,10 @@ class DecodeAttention:
     batch: PagedBatch
     kernels: Kernels
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        return self.kernels.paged_attention(query, key, value, self.cache[rule.layer], self.batch, rule)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        return self.kernels.paged_attention(
+            query, key, value, self.cache[layer_config.layer], self.batch, layer_config
+        )
 
 
 class RowByRowAttention:
@@ -126,8 +128,8 @@ class RowByRowAttention:
         own = [(firsts + table[row, : pages_for(length)]).flatten() for row, length in self._lengths.items()]
         self._pages = [to_device(each, device) for each in own]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        layer, (_, heads, size) = self._cache[rule.layer], key.shape
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        layer, (_, heads, size) = self._cache[layer_config.layer], key.shape
         new = torch.stack([key, value]).index_select(1, self._rows).transpose(1, 2)
         with _distinct_targets():
             layer.flatten(2, 3).index_copy_(2, self._slots, new)
@@ -138,17 +140,19 @@ class RowByRowAttention:
         )
         attended = [torch.zeros_like(queries[0])] * len(queries)
         for (row, length), pages in zip(self._lengths.items(), self._pages, strict=True):
-            seen = min(length, rule.window or length)
+            seen = min(length, layer_config.window or length)
             keys, values = (
                 paged.index_select(0, pages)
                 .view(2, 1, heads, -1, size)
                 .narrow(3, length - seen, seen)
                 .unbind()
             )
-            if rule.cap:
-                attended[row] = dense_attention(queries[row], keys, values, query.new_zeros(()), rule)
+            if layer_config.cap:
+                attended[row] = dense_attention(queries[row], keys, values, query.new_zeros(()), layer_config)
             else:
-                attended[row] = scaled_dot_product_attention(queries[row], keys, values, scale=rule.scale)
+                attended[row] = scaled_dot_product_attention(
+                    queries[row], keys, values, scale=layer_config.scale
+                )
         return torch.cat(attended).reshape(query.shape)
 
 

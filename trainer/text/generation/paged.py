@@ -170,5 +170,5 @@ def _length(request: Request) -> int:
 
 
 def _has_experts(policy: LanguageModel) -> bool:
-    names = (name for name, _ in policy.pattern.named_parameters())
+    names = (name for name, _ in policy.skeleton.named_parameters())
     return any(word in name for name in names for word in ("expert", "moe", "router"))

@@ -192,7 +192,7 @@ def _try_the_paged_engine(
     """Return the paged engine, checked and holding no memory, unless it fails or there is an `obstacle`."""
     on_a_gpu, built = context.device.type == "cuda", list[PagedGenerator]()
     config = EngineConfig(
-        decoding_sequences(job, context.ranks.world_size) or job.sampling.max_sequences,
+        decoding_sequences(job, context.ranks.dp_size) or job.sampling.max_sequences,
         max_length,
         math.inf if job.sampling.kv_cache_gib == "auto" else job.sampling.kv_cache_gib * GIB,
         TOKENS_PER_PASS[context.device.type],

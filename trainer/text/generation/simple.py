@@ -170,7 +170,7 @@ def sample(
 
     Finished sequences leave after each `sync_interval` tokens. Only then does the host wait for a GPU.
     """
-    output = decoder.start()
+    output = decoder.prefill()
     device, count = output.logits.device, len(generators)
     noise = _Noise(generators, output.logits.shape[1], new_tokens, device)
     stop_ids = torch.tensor(distribution.stop_ids, dtype=torch.long, device=device)
@@ -195,9 +195,9 @@ def sample(
             if len(going) == 0:
                 break
             if len(going) < len(live):
-                decoder.keep(going)
+                decoder.select(going)
                 live, tokens = live[going], tokens[going]
-        output = decoder.advance(tokens)
+        output = decoder.decode(tokens)
     rows = zip(ids.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
     return [Completion(row[:length], scores[:length], done) for row, scores, length, done in rows]
 
@@ -242,16 +242,16 @@ class HookedDecoder:
         self.masks: list[list[Tensor]] = [[] for _ in self._prompt_ends]
         self._live: list[list[Tensor]] = []  # those of the sequences that are still going, once there are any
 
-    def start(self) -> DecoderOutput:
-        return self._process([each.start() for each in self._decoders], torch.tensor(self._prompt_ends))
+    def prefill(self) -> DecoderOutput:
+        return self._process([each.prefill() for each in self._decoders], torch.tensor(self._prompt_ends))
 
-    def advance(self, tokens: Tensor) -> DecoderOutput:
+    def decode(self, tokens: Tensor) -> DecoderOutput:
         self._offset += 1
-        return self._process([each.advance(tokens) for each in self._decoders], tokens)
+        return self._process([each.decode(tokens) for each in self._decoders], tokens)
 
-    def keep(self, sequences: Tensor) -> None:
+    def select(self, sequences: Tensor) -> None:
         for decoder in self._decoders:
-            decoder.keep(sequences)
+            decoder.select(sequences)
         if self._live:
             self._live = [self._live[number] for number in sequences.tolist()]
 

@@ -28,7 +28,7 @@ class LayerAttentionConfig:
 class Attention(Protocol):
     """The attention of one forward pass. It holds the metadata that says which tokens see which."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
         """Attend from [N, heads, D] queries to [N, key heads, D] keys and values. Return [N, heads, D]."""
 
 
@@ -44,7 +44,7 @@ def mask_of(distances: Tensor, window: int | None, dtype: torch.dtype) -> Tensor
 
 
 def dense_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rule: LayerAttentionConfig
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer_config: LayerAttentionConfig
 ) -> Tensor:
     """Attend from [B, heads, Q, D] queries to [B, key heads, K, D] keys and values, under a mask."""
     rows, heads, queries, size = query.shape
@@ -53,19 +53,19 @@ def dense_attention(
     # torch's fused CPU kernel gains nothing from bf16 instructions, and two products are two to four times
     # as fast. They hold every score at once, so long rows go to the fused kernel, which cannot cap scores.
     products_pay = query.is_cpu and query.dtype == torch.bfloat16 and queries * keys <= _MOST_SCORES_PER_HEAD
-    if products_pay or rule.cap:
+    if products_pay or layer_config.cap:
         # Query heads that share a key head are stacked, so that its keys and values are read once.
-        stacked = (query * rule.scale).reshape(rows, key_heads, -1, size)
+        stacked = (query * layer_config.scale).reshape(rows, key_heads, -1, size)
         scores = (stacked @ key.transpose(2, 3)).view(rows, heads, queries, keys)
-        if rule.cap:
-            scores = (scores / rule.cap).tanh() * rule.cap
+        if layer_config.cap:
+            scores = (scores / layer_config.cap).tanh() * layer_config.cap
         attended = (scores + mask).softmax(-1).view(rows, key_heads, -1, keys) @ value
     elif queries <= _FEW_QUERIES:
         stacked, mask = query.reshape(rows, key_heads, -1, size), mask.repeat(1, 1, heads_per_key, 1)
-        attended = scaled_dot_product_attention(stacked, key, value, mask, scale=rule.scale)
+        attended = scaled_dot_product_attention(stacked, key, value, mask, scale=layer_config.scale)
     else:
         key, value = (
             part.repeat_interleave(heads_per_key, 1) if heads_per_key > 1 else part for part in (key, value)
         )
-        attended = scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
+        attended = scaled_dot_product_attention(query, key, value, mask, scale=layer_config.scale)
     return attended.reshape(rows, heads, queries, -1)

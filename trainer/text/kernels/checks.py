@@ -149,7 +149,7 @@ def _varlen_attention(shapes: KernelShapes, kernels: Kernels, inputs: _Inputs) -
     spans = [Span(prompt), Span(range(70, 71), prompt), Span(range(71, 300), prompt), Span(range(300, 309))]
     attention = packed_attention(spans, inputs.device, fused=kernels.fuses("varlen_attention"))
     return inputs.with_gradients(
-        partial(attention.attend, rule=_attention_config(shapes)), *_joined(shapes, inputs, 309)
+        partial(attention.attend, layer_config=_attention_config(shapes)), *_joined(shapes, inputs, 309)
     )
 
 

@@ -35,7 +35,12 @@ def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: PagedBatch, rule: LayerAttentionConfig
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    layer_config: LayerAttentionConfig,
 ) -> Tensor:
     """Store each sequence's new key and value, and attend from its new query to all that it has stored.
 
@@ -49,13 +54,13 @@ def paged_attention(
         firsts = torch.arange(2 * heads, device=cache.device).view(2, 1, heads, 1) * pages
         memo["pages"] = (firsts + table[:, None]).flatten()
         memo["distances"] = positions - torch.arange(table.shape[1] * PAGE_SIZE, device=cache.device)
-    if rule.window not in memo:
-        memo[rule.window] = mask_of(memo["distances"][:, None], rule.window, query.dtype)
+    if layer_config.window not in memo:
+        memo[layer_config.window] = mask_of(memo["distances"][:, None], layer_config.window, query.dtype)
     cache.flatten(2, 3).index_copy_(2, memo["slots"], torch.stack([key, value]).transpose(1, 2))
     keys, values = (
         cache.view(-1, PAGE_SIZE * size).index_select(0, memo["pages"]).view(2, rows, heads, -1, size)
     )
-    return dense_attention(query[:, :, None], keys, values, memo[rule.window], rule)[:, :, 0]
+    return dense_attention(query[:, :, None], keys, values, memo[layer_config.window], layer_config)[:, :, 0]
 
 
 def sample(

@@ -56,16 +56,18 @@ class TiledAttention:
         self._back = to_device(kept[gathered[kept].argsort()], device)
         self._masks: dict[int | None, list[Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        if rule.window not in self._masks:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        if layer_config.window not in self._masks:
             distances = (queries[:, :, None] - keys for queries, keys in self._positions)
-            self._masks[rule.window] = [mask_of(each, rule.window, query.dtype) for each in distances]
+            self._masks[layer_config.window] = [
+                mask_of(each, layer_config.window, query.dtype) for each in distances
+            ]
         queries = query.index_select(0, self._queries).split(self._query_counts)
         keys, values = (part.index_select(0, self._keys).split(self._key_counts) for part in (key, value))
         attended = []
-        for mask, *parts in zip(self._masks[rule.window], queries, keys, values, strict=True):
+        for mask, *parts in zip(self._masks[layer_config.window], queries, keys, values, strict=True):
             q, k, v = (part.unflatten(0, (len(mask), -1)).transpose(1, 2) for part in parts)
-            attended.append(dense_attention(q, k, v, mask, rule).transpose(1, 2).flatten(0, 1))
+            attended.append(dense_attention(q, k, v, mask, layer_config).transpose(1, 2).flatten(0, 1))
         return torch.cat(attended).index_select(0, self._back)
 
 

@@ -40,11 +40,17 @@ class VarlenAttention:
             parts = (np.arange(part.start, part.stop) for span in spans for part in (span.prefix, span.own))
             self._keys = to_device(torch.from_numpy(np.concatenate(list(parts))), device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
         """Attend with queries [N, heads, D] to keys and values [N', key heads, D]."""
         size = query.shape[-1]
-        if rule.cap or query.dtype != torch.bfloat16 or size % 8 or size > 256 or value.shape[-1] != size:
-            return self._tiles.attend(query, key, value, rule)
+        if (
+            layer_config.cap
+            or query.dtype != torch.bfloat16
+            or size % 8
+            or size > 256
+            or value.shape[-1] != size
+        ):
+            return self._tiles.attend(query, key, value, layer_config)
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         attended = varlen_attn(
@@ -54,8 +60,8 @@ class VarlenAttention:
             self._bounds[0],
             self._bounds[1],
             *self._longest,
-            scale=rule.scale,
-            window_size=(rule.window - 1 if rule.window else -1, 0),
+            scale=layer_config.scale,
+            window_size=(layer_config.window - 1 if layer_config.window else -1, 0),
             **_grouped_heads_option(varlen_attn),
         )
         assert isinstance(attended, Tensor)

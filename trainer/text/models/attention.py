@@ -17,13 +17,13 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    plan: Attention,
+    attention: Attention,
     **given: Any,
 ) -> tuple[Tensor, None]:
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     config = LayerAttentionConfig(module.layer_idx, scale, given.get("sliding_window"), given.get("softcap"))
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return plan.attend(query, key, value, config)[None], None
+    return attention.attend(query, key, value, config)[None], None
 
 
 # No mask function is registered under this name, so transformers builds no mask.

@@ -29,13 +29,13 @@ class Forward(Protocol):
 class Decoder(Protocol):
     """This decodes a closed batch of sequences, and holds their KV cache."""
 
-    def start(self) -> DecoderOutput:
+    def prefill(self) -> DecoderOutput:
         """Prefill the prompts, and predict the first token of each of the G * K sequences."""
 
-    def advance(self, tokens: Tensor) -> DecoderOutput:
+    def decode(self, tokens: Tensor) -> DecoderOutput:
         """Append a token to each sequence, and predict the next."""
 
-    def keep(self, sequences: Tensor) -> None:
+    def select(self, sequences: Tensor) -> None:
         """Go on with these sequences only, in this order. Beam search, with K = 1, may name one twice."""
 
 
@@ -61,27 +61,27 @@ class PlainDecoder:
         self,
         forward: Forward,
         prompts: Sequence[Sequence[int]],
-        siblings: int,
+        group_size: int,
         width: int,
         device: torch.device,
     ) -> None:
         self._forward = forward
-        repeated = [prompt for prompt in prompts for _ in range(siblings)]
+        repeated = [prompt for prompt in prompts for _ in range(group_size)]
         self._ids, real, self._positions = _left_padded(repeated, width, device)
         self._mask = real.long()
         self._cache: Any = None
         self._live = torch.arange(len(repeated), device=device)
 
-    def start(self) -> DecoderOutput:
+    def prefill(self) -> DecoderOutput:
         return self._run()
 
-    def advance(self, tokens: Tensor) -> DecoderOutput:
+    def decode(self, tokens: Tensor) -> DecoderOutput:
         self._ids = self._ids.new_zeros(len(self._ids), 1).index_put_((self._live,), tokens[:, None])
         self._positions = self._positions[:, -1:] + 1
         self._mask = torch.cat([self._mask, torch.ones_like(self._ids)], dim=1)
         return self._run()
 
-    def keep(self, sequences: Tensor) -> None:
+    def select(self, sequences: Tensor) -> None:
         # Not every kind of cache can drop rows, so finished ones stay and only skip the head.
         self._live = self._live[sequences]
         if len(self._live.unique()) < len(self._live):  # beams that fork need a row each
@@ -110,25 +110,25 @@ class Seq2SeqDecoder:
     """A `Decoder` for an encoder-decoder model, with a decoder row for each sequence."""
 
     def __init__(
-        self, forward: Forward, module: Any, prompts: Sequence[Sequence[int]], siblings: int, width: int
+        self, forward: Forward, module: Any, prompts: Sequence[Sequence[int]], group_size: int, width: int
     ) -> None:
-        self._forward, self._module, self._group_size = forward, module, siblings
+        self._forward, self._module, self._group_size = forward, module, group_size
         self._prompts, self._width = prompts, width
         self._cache: Any = None
 
-    def start(self) -> DecoderOutput:
+    def prefill(self) -> DecoderOutput:
         owners = torch.arange(len(self._prompts), device=self._module.device)
         owners = owners.repeat_interleave(self._group_size)
         self._states, self._mask = _encode(self._module, self._prompts, self._width, owners)
-        return self.advance(torch.full_like(owners, start_id(self._module)))
+        return self.decode(torch.full_like(owners, start_id(self._module)))
 
-    def advance(self, tokens: Tensor) -> DecoderOutput:
+    def decode(self, tokens: Tensor) -> DecoderOutput:
         inputs = _as_inputs(self._states, self._mask) | {"decoder_input_ids": tokens[:, None]}
         everywhere = torch.arange(len(tokens), device=tokens.device)
         output, self._cache = self._forward(everywhere, **inputs, cache=self._cache, use_cache=True)
         return output
 
-    def keep(self, sequences: Tensor) -> None:
+    def select(self, sequences: Tensor) -> None:
         self._states, self._mask = self._states[sequences], self._mask[sequences]
         self._cache.batch_select_indices(sequences)
 

@@ -1,20 +1,18 @@
 """The distribution over the next token. Sampling and scoring both use it, so they cannot disagree."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from trainer.engine.hardware import to_device
+from trainer.rl import losses
 from trainer.rl.chunking import by_rows
-from trainer.rl.losses import entropy
-from trainer.text.kernels import Kernels, load_kernels
 from trainer.text.kernels.types import LogitsProcessor
 from trainer.text.models.head import ModelOutput
-from trainer.text.models.language_model import SupportsPredict
 from trainer.text.models.layout import scored_flags
-from trainer.text.types import Group
+from trainer.text.types import Group, LogProbs
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,6 @@ class Tokens:
             ids, mask = ids[scored], mask.index_put((mask,), scored)
         return cls(*(to_device(each, device) for each in (ids, mask.nonzero()[:, 1].contiguous(), mask)))
 
-    def at(self, rows: slice) -> "Tokens":
-        """Return a slice of the tokens, to score. `padded` does not work on a slice."""
-        return replace(self, ids=self.ids[rows], offsets=self.offsets[rows])
-
     def padded(self, values: Tensor) -> Tensor:
         """Spread [N] values out to [S, T], with zeros after each completion's end."""
         # Indexing by the mask itself would make the host wait for its count.
@@ -56,22 +50,19 @@ class Distribution(LogitsProcessor):
         """Return the distribution with a processor's settings."""
         return cls(**vars(processor))
 
-    def log_probs(self, logits: Tensor, tokens: Tokens, kernels: Kernels | None = None) -> Tensor:
-        """Return the [N] log-probabilities of the tokens. They have a first derivative only."""
-        return (kernels or load_kernels("torch")).token_logprobs(logits, tokens.ids, tokens.offsets, self)
+    def logprobs(self, output: ModelOutput, tokens: Tokens, *, entropy: bool = False) -> LogProbs:
+        """Return the tokens' [N] log-probabilities, from one pass that never holds all the logits.
 
-    def entropies(self, logits: Tensor, tokens: Tokens) -> Tensor:
-        """Return the [N] entropies at the tokens' places, before any truncation."""
-        return by_rows(lambda part, offsets: entropy(self.scores(part, offsets)), logits, tokens.offsets)
+        They have a first derivative only.
+        """
+        forms = (self, self.untruncated()) if self.truncates else (self,)
 
-    def chosen(self, prediction: ModelOutput, tokens: Tokens) -> Tensor:
-        """Return the tokens' [N] log-probabilities, without ever holding all the logits."""
-        return prediction.reduce(
-            lambda logits, rows: self.log_probs(logits, tokens.at(rows), prediction.kernels)
-        )
+        def of_a_chunk(logits: Tensor, rows: slice) -> Tensor:
+            ids, offsets = tokens.ids[rows], tokens.offsets[rows]
+            found = [output.kernels.token_logprobs(logits, ids, offsets, each) for each in forms]
+            if entropy:
+                found.append(by_rows(lambda *part: losses.entropy(self.scores(*part)), logits, offsets))
+            return torch.stack(found) if len(found) > 1 else found[0][None]
 
-    def score(self, model: SupportsPredict, groups: Sequence[Group]) -> Tensor:
-        """Return the [S, T] log-probabilities of the groups' completion tokens under `model`."""
-        prediction = model.predict(groups)
-        tokens = Tokens.of(groups, prediction.hidden.device)
-        return tokens.padded(self.chosen(prediction, tokens))
+        found = output.reduce(of_a_chunk, copies=8 if entropy else 1).unbind()
+        return LogProbs(found[0], found[len(forms) - 1], found[-1] if entropy else None)

@@ -42,7 +42,7 @@ class FsdpModel:
         dtype: torch.dtype,
         shards: Shards,
         *,
-        planned: bool,
+        packed: bool,
         unread: Mapping[nn.Parameter, torch.dtype] | None = None,
     ) -> None:
         """`master` gives its weights up, and stays as the pattern for full copies.
@@ -50,7 +50,7 @@ class FsdpModel:
         The `unread` weights get shards of the given types, which the caller must then fill.
         """
         self.master, self.device, self._dtype = master, shards.ranks.device, dtype
-        self.module = copy_of(master, lambda weight: weight, planned=planned)
+        self.module = copy_of(master, lambda weight: weight, packed=packed)
         self._root = _Root(self.module)
         for unit in (*all_blocks(self.module), self._root):
             originals = [weight for weight in unit.parameters() if type(weight) is nn.Parameter]
@@ -82,7 +82,7 @@ class FsdpModel:
                 id(self.master.get_parameter(name)): nn.Parameter(weight, requires_grad=False)
                 for name, weight in zip(self.weights, weights, strict=True)
             }
-            copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], planned=False)
+            copy = copy_of(self.master, lambda pattern: gathered[id(pattern)], packed=False)
             choose_rope_by_row(copy)
             prepack(copy)
             self._full_copies[self] = copy.to(self.device)

@@ -36,9 +36,9 @@ class Policy(SupportsPredict, Protocol):
     """Something that can score completions, and decode new ones in the simple engine."""
 
     def decoder(
-        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
+        self, prompts: Sequence[Sequence[int]], group_size: int, width: int, new_tokens: int
     ) -> Decoder:
-        """Return a decoder of `siblings` (the group size) sequences for each prompt, padded to `width`."""
+        """Return a decoder of `group_size` sequences for each prompt, padded to `width`."""
 
 
 @dataclass(frozen=True)
@@ -82,21 +82,21 @@ class LanguageModel:
             weight: dtype if weight in rounded else torch.float32
             for weight in (stored.holds(master) - in_4_bits if stored else ())
         }
-        self._copy: MixedPrecisionModel | FsdpModel
+        self._precision_wrapper: MixedPrecisionModel | FsdpModel
         if not shards:
             for weight, held_as in unread.items():
                 weight.data = torch.empty_like(weight, dtype=held_as)
             if stored:
                 stored.fill(dict(master.named_parameters(remove_duplicate=False)), but=in_4_bits)
-            self._copy = MixedPrecisionModel(master, dtype, planned=packed, constants=constants)
+            self._precision_wrapper = MixedPrecisionModel(master, dtype, packed=packed, constants=constants)
         else:
-            self._copy = FsdpModel(master, dtype, shards, planned=packed, unread=unread)
+            self._precision_wrapper = FsdpModel(master, dtype, shards, packed=packed, unread=unread)
         if shards and stored:
-            stored.fill(self._copy.compute_weights())
+            stored.fill(self._precision_wrapper.compute_weights())
         if self._nf4:
-            self._nf4.attach(self._copy.module)
-        self.module, self.device = self._copy.module, self._copy.device
-        self.pattern = master  # a module to copy the structure from, which has none of our changes
+            self._nf4.attach(self._precision_wrapper.module)
+        self.module, self.device = self._precision_wrapper.module, self._precision_wrapper.device
+        self.skeleton = master  # a module to copy the structure from, which has none of our changes
         self.version = 0  # counts the changes to the weights
         self._has_long_rope = choose_rope_by_row(self.module)
         self._kernels = load_kernels(execution.kernels, execution.plain_kernels)
@@ -116,30 +116,30 @@ class LanguageModel:
         master.requires_grad_(False)
         constants = list(master.parameters()) if stored or quantized else []  # others are rounded anyway
         model = cls(master, execution, constants, stored, quantized=quantized)
-        model.pattern = without_weights(master)
-        model._copy.freeze()
+        model.skeleton = without_weights(master)
+        model._precision_wrapper.freeze()
         return model
 
     @property
     def master(self) -> Any:
-        return self._copy.master
+        return self._precision_wrapper.master
 
     def named_parameters(self, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the fp32 weights by name, or this rank's shards of them."""
-        return ((prefix + name, weight) for name, weight in self._copy.weights.items())
+        return ((prefix + name, weight) for name, weight in self._precision_wrapper.weights.items())
 
     def refresh(self, *, frozen_too: bool = False) -> None:
         """Bring the computing copy up to date. Every rank must, after the weights change."""
-        self._copy.refresh(frozen_too=frozen_too)
+        self._precision_wrapper.refresh(frozen_too=frozen_too)
         self.version += 1
 
     def compute_weights(self) -> dict[str, Tensor]:
         """Return the compute copy's weights, or this rank's shards, a tied one under each of its names."""
-        return self._copy.compute_weights()
+        return self._precision_wrapper.compute_weights()
 
     def predict(self, groups: Sequence[Group]) -> ModelOutput:
         """Return the model's state before each of the groups' N predicted tokens, laid end to end."""
-        hidden, logits = self._copy.run(partial(self._hidden_states, groups))
+        hidden, logits = self._precision_wrapper.run(partial(self._hidden_states, groups))
         if logits is not None:
             return ModelOutput(hidden, logits.__getitem__, self.vocabulary, self._kernels)
         head = LmHead(self.module)
@@ -147,25 +147,25 @@ class LanguageModel:
 
     def routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
         """Return the `router_sums` of a mixture of experts over all the tokens of the groups."""
-        return self._copy.run(partial(self._routing, groups))
+        return self._precision_wrapper.run(partial(self._routing, groups))
 
     def gather_for_decoding(self) -> None:
         """Make sure that this rank can decode alone. With a sharded model, every rank must call this."""
-        self._copy.to_decode()
+        self._precision_wrapper.to_decode()
 
     def drop_gathered(self) -> None:
         """Leave this rank with nothing but its shards of every sharded model. Every rank must call this."""
-        if isinstance(self._copy, FsdpModel):
-            self._copy.drop_gathered()
+        if isinstance(self._precision_wrapper, FsdpModel):
+            self._precision_wrapper.drop_gathered()
 
     def decoder(
-        self, prompts: Sequence[Sequence[int]], siblings: int, width: int, new_tokens: int
+        self, prompts: Sequence[Sequence[int]], group_size: int, width: int, new_tokens: int
     ) -> Decoder:
-        """Return a decoder of `siblings` sequences for each prompt, with the prompts padded to `width`."""
-        module = self._copy.to_decode()
+        """Return a decoder of `group_size` sequences for each prompt, with the prompts padded to `width`."""
+        module = self._precision_wrapper.to_decode()
         if self.is_seq2seq:
-            return Seq2SeqDecoder(partial(_forward, module), module, prompts, siblings, width)
-        return PlainDecoder(partial(self._forward_padded, module), prompts, siblings, width, self.device)
+            return Seq2SeqDecoder(partial(_forward, module), module, prompts, group_size, width)
+        return PlainDecoder(partial(self._forward_padded, module), prompts, group_size, width, self.device)
 
     def _forward_padded(self, module: Any, predicting: Tensor, **inputs: Any) -> tuple[DecoderOutput, Any]:
         """Run `_forward` with transformers' own attention, also where the model trains on packed rows."""

@@ -49,7 +49,7 @@ def pack(
     inputs = {
         "input_ids": to_device(torch.tensor([ids]), device),
         "position_ids": to_device(torch.tensor([positions]), device),
-        "plan": (attention or TiledAttention)([span for span in spans if span.own], device),
+        "attention": (attention or TiledAttention)([span for span in spans if span.own], device),
     }
     return Layout(inputs, to_device(torch.tensor(predicting), device))
 

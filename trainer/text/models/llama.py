@@ -81,10 +81,10 @@ def _attention_forward(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     *,
-    plan: Attention | None = None,
+    attention: Attention | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    if plan is None:  # the simple engine decodes padded rows
+    if attention is None:  # the simple engine decodes padded rows
         return type(layer).forward(layer, hidden_states, position_embeddings, **rest)
     x, (cos, sin) = hidden_states.squeeze(0), position_embeddings
     projections = (layer.q_proj, layer.k_proj, layer.v_proj)
@@ -92,7 +92,7 @@ def _attention_forward(
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
     query, key = kernels.rope(query, key, cos[0], sin[0])
-    return layer.o_proj(plan.attend(query, key, value, _attention_config(layer)).flatten(1))[None], None
+    return layer.o_proj(attention.attend(query, key, value, _attention_config(layer)).flatten(1))[None], None
 
 
 def _mlp_forward(mlp: Any, kernels: Kernels, x: Tensor) -> Tensor:

@@ -20,13 +20,13 @@ from trainer.text.models.prepacked import prepack
 T = TypeVar("T")
 
 
-def copy_of(model: Any, weight_for: Callable[[nn.Parameter], nn.Parameter], *, planned: bool = False) -> Any:
-    """Copy a model, with `weight_for(weight)` for each weight. With `planned` it attends over packed rows.
+def copy_of(model: Any, weight_for: Callable[[nn.Parameter], nn.Parameter], *, packed: bool = False) -> Any:
+    """Copy a model, with `weight_for(weight)` for each weight. With `packed` it attends over packed rows.
 
     Buffers are copied as they are, since rotary frequencies must stay in fp32.
     """
     made = copy.deepcopy(model, {id(weight): weight_for(weight) for weight in model.parameters()})
-    if planned:
+    if packed:
         made.set_attn_implementation(PACKED_ATTENTION)
     return made
 
@@ -87,14 +87,14 @@ class MixedPrecisionModel:
     """An unsharded model: `master` has the fp32 weights, and `module` computes in the given type."""
 
     def __init__(
-        self, master: Any, dtype: torch.dtype, *, planned: bool, constants: Collection[nn.Parameter] = ()
+        self, master: Any, dtype: torch.dtype, *, packed: bool, constants: Collection[nn.Parameter] = ()
     ) -> None:
         self.master, self.device, self._dtype = master, master.device, dtype
         self._constants = held_rounded(master, constants)
         self.weights = dict(master.named_parameters())
         self._links: list[_Link] = []
         is_exact = dtype == torch.float32
-        self.module = copy_of(master, (lambda weight: weight) if is_exact else self._link, planned=planned)
+        self.module = copy_of(master, (lambda weight: weight) if is_exact else self._link, packed=packed)
         if not is_exact:
             self._tune()
         self._prepacked = prepack(self.module)

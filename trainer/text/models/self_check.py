@@ -47,8 +47,8 @@ def _agrees(shared: LanguageModel, plain: LanguageModel) -> bool:
 @torch.no_grad()
 def _windows_of(model: LanguageModel) -> set[int | None]:
     inputs = pack([Group([1], [[1]])], model.device).inputs
-    recorder = _WindowRecorder(inputs["plan"])
-    model.module.base_model(**inputs | {"plan": recorder}, use_cache=False)
+    recorder = _WindowRecorder(inputs["attention"])
+    model.module.base_model(**inputs | {"attention": recorder}, use_cache=False)
     return recorder.windows
 
 
@@ -56,6 +56,6 @@ class _WindowRecorder:
     def __init__(self, attention: Attention) -> None:
         self._attention, self.windows = attention, set[int | None]()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerAttentionConfig) -> Tensor:
-        self.windows.add(rule.window)
-        return self._attention.attend(query, key, value, rule)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        self.windows.add(layer_config.window)
+        return self._attention.attend(query, key, value, layer_config)

@@ -14,7 +14,7 @@ from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
 from trainer.text.models.blocks import decoder_blocks, recompute_blocks
 from trainer.text.models.embeddings import train_embeddings
-from trainer.text.models.export import ADAPTER_FOLDER as ADAPTER_FOLDER, Exporter
+from trainer.text.models.export import Exporter
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict
@@ -86,8 +86,8 @@ class TrainableModel(LanguageModel):
 
     def gather_export(self) -> None:
         """Bring a sharded model's weights to rank 0, which may then `save` it. Every rank must call this."""
-        if isinstance(self._copy, FsdpModel):
-            self._copy.gather_export()
+        if isinstance(self._precision_wrapper, FsdpModel):
+            self._precision_wrapper.gather_export()
 
     def export(self, folder: Path, renderer: Renderer, sampling: SamplingSettings) -> None:
         """Save the model with its tokenizer, its processor and its generation settings."""
@@ -99,26 +99,33 @@ class TrainableModel(LanguageModel):
 
     def save(self, folder: Path) -> None:
         """Save a plain transformers model. Adapters are merged into its weights, and also saved apart."""
-        self._exporter.save_weights(*self._copy_to_export(), folder, with_embeddings=self._has_new_tokens)
+        model, adapted = self._copy_to_export(self._precision_wrapper.to_export(), torch.float32)
+        self._exporter.save_weights(model, adapted, folder, with_embeddings=self._has_new_tokens)
 
     @property
     def adapter_config(self) -> Any:
         """peft's configuration, if the adapters are all that is trained, and else None."""
         return self._adapted.active_peft_config if self._adapted and not self._has_new_tokens else None
 
-    def merged(self, dtype: torch.dtype = torch.float32, *, with_adapters: bool = True) -> Any:
-        """Return a plain transformers model on the CPU, whose weights must not be changed in place.
+    def merged(
+        self,
+        weights: Mapping[str, Tensor] | None = None,
+        dtype: torch.dtype = torch.float32,
+        *,
+        with_adapters: bool = True,
+    ) -> Any:
+        """Return a plain transformers model on the CPU with these whole weights, which it may share.
 
-        Adapters are merged in fp32 whatever `dtype` is. After `gather_export`, rank 0 alone may call this.
+        By default they are those of `gather_export`. Adapters are merged in fp32 whatever `dtype` is.
         """
-        model, adapted = self._copy_to_export(torch.float32 if self._adapted else dtype)
+        weights = weights or self._precision_wrapper.to_export()
+        model, adapted = self._copy_to_export(weights, torch.float32 if self._adapted else dtype)
         if not adapted:
             return model
         return adapted.merge_and_unload() if with_adapters else adapted.unload()
 
-    def _copy_to_export(self, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    def _copy_to_export(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Any, Any]:
         """Return a copy of the model on the CPU, and its peft wrapper if it has adapters."""
-        weights = self._copy.to_export()
         names = {id(weight): name for name, weight in self.master.named_parameters()}
         held: dict[Tensor, Tensor] = {}
 

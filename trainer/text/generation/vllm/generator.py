@@ -3,17 +3,14 @@
 import asyncio
 import json
 import os
-import shutil
 import threading
-import uuid
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from trainer.engine.checkpoint.folders import write_atomically
 from trainer.engine.method import Context, StopRequestedError
 from trainer.errors import InputError
 from trainer.runs import files
@@ -25,7 +22,7 @@ from trainer.text.generation.generator import MAX_GAP, Generator, Request
 from trainer.text.generation.vllm import weights
 from trainer.text.generation.vllm.server import Probe, Server, Weights
 from trainer.text.memory.architecture import Architecture
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.distribution import Distribution, Tokens
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.types import Completion, Group
 
@@ -62,7 +59,7 @@ class VllmGenerator(Generator):
             raise InputError(
                 "sampling.engine: vllm needs `rlk run` or `rlk submit` to start it, or a sampling.url"
             )
-        self._context, self.policy, self._tokenizer = context, policy, renderer.tokenizer
+        self._context, self.policy = context, policy
         run, ranks = RunDirectory(context.folder.absolute()), context.ranks
         # This rank's place among those that share its servers, and the number of the first of these.
         place = ranks.rank if urls else int(os.environ.get("LOCAL_RANK", ranks.rank))
@@ -75,7 +72,9 @@ class VllmGenerator(Generator):
         ]
         self._own = range(place, len(self._servers), sharing)
         self._adapts = job.sampling.vllm.weights == "auto" and weights.fits_an_adapter(policy)
-        self._root, self._base = run.control / "vllm", list[Path]()
+        self._transport: weights.WeightTransport = weights.FileTransport(
+            run.control / "vllm", ranks, policy, renderer.tokenizer, adapts=self._adapts, with_base=not urls
+        )
         config = policy.master.config
         self._command = serve_command(job, config, context.device, context.dtype, length, adapts=self._adapts)
         # A keeper starts its server anew when the command changes, as it does for another stage's model.
@@ -113,25 +112,23 @@ class VllmGenerator(Generator):
         return await asyncio.wrap_future(self._submit(complete()))
 
     def sync_weights(self) -> None:
-        """Write the policy to the volume, have every server load it, and prove that each one has."""
+        """Send the policy, have every server load it, and prove that each one has."""
         if self.synced_version == self.policy.version:
             return
         with self._context.phase("sample/sync"):
             self.synced_version, ranks = None, self._context.ranks
-            if self._adapts and self._logs and not self._base:
-                self._base = [self._write(lambda folder: self._write_whole(folder, with_adapters=False))]
-            folder = self._write(self._write_adapter if self._adapts else self._write_whole)
+            named_tensors = weights.named_tensors(self.policy, adapts=self._adapts)
+            sent = self._transport.send(named_tensors, self.policy.version)
             probes = [Probe(each.ids, self._scores(each.ids), each.scores) for each in self._probes]
-            new = Weights(folder, self._adapts, probes, MAX_GAP[self._context.dtype])
+            new = Weights(sent, probes, MAX_GAP[self._context.dtype])
             for n in self._own if self._logs else ():  # a server that dies starts again on these weights
-                model = {"model": str([*self._base, folder][0]), "log": str(self._logs[n])}
+                model = {"model": str(sent.model), "log": str(self._logs[n])}
                 files.write_json(command_file(self._servers[n].address), self._command | model, durable=False)
             self._wait_for(each.update(new, loads=n in self._own) for n, each in enumerate(self._servers))
             if ranks.any(self._is_stopping()):
                 raise StopRequestedError
             self.synced_version, self._probes = self.policy.version, probes
-            for old in set(self._root.iterdir()) - {folder, *self._base} if ranks.is_main else ():
-                shutil.rmtree(old, ignore_errors=True)
+            self._transport.keep_only(sent)
 
     def release(self) -> None:
         for each in list(self._running):
@@ -145,29 +142,13 @@ class VllmGenerator(Generator):
         self._loop.call_soon_threadsafe(self._loop.stop)
         for n in self._own if self._logs else ():
             command_file(self._servers[n].address).unlink(missing_ok=True)
-        if self._context.ranks.is_main:
-            shutil.rmtree(self._root, ignore_errors=True)
+        self._transport.keep_only(None)
 
     @torch.no_grad()
     def _scores(self, ids: Sequence[int]) -> list[float]:
-        return Distribution(stop_ids=()).score(self.policy, [Group([ids[0]], [list(ids[1:])])])[0].tolist()
-
-    def _write(self, fill: Callable[[Path | None], None]) -> Path:
-        """Have rank 0 fill a new folder with the others' help. No name recurs, so no cache can be stale."""
-        ranks = self._context.ranks
-        folder = self._root / ranks.gather(uuid.uuid4().hex[:12])[0]
-        if ranks.is_main:
-            write_atomically(folder, fill)
-        else:
-            fill(None)
-        ranks.gather(None)
-        return folder
-
-    def _write_adapter(self, folder: Path | None) -> None:
-        weights.write_adapter(self.policy, folder)
-
-    def _write_whole(self, folder: Path | None, *, with_adapters: bool = True) -> None:
-        weights.write_whole(self.policy, self._tokenizer, folder, with_adapters=with_adapters)
+        groups = [Group([ids[0]], [list(ids[1:])])]
+        output, tokens = self.policy.predict(groups), Tokens.of(groups, self.policy.device)
+        return Distribution(stop_ids=()).logprobs(output, tokens).full.tolist()
 
     def _is_stopping(self) -> bool:
         return self._may_stop and self._context.stop_requested()

@@ -19,6 +19,7 @@ from trainer.errors import first_line
 from trainer.text.config.sampling import VllmSettings
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.generation.vllm import protocol
+from trainer.text.generation.vllm.weights import Sent
 from trainer.text.types import Completion
 
 T = TypeVar("T")
@@ -49,10 +50,9 @@ class Probe:
 
 @dataclass(frozen=True)
 class Weights:
-    """One version of the policy on the volume, and the probes by which a server proves that it has it."""
+    """One version of the policy, and the probes by which a server proves that it has it."""
 
-    folder: Path
-    is_adapter: bool
+    sent: Sent
     probes: Sequence[Probe]
     tolerance: float  # the largest mean difference that rounding explains
 
@@ -82,9 +82,9 @@ class Server:
             await self._prove()
 
         await self._retried(load, recover=False)
-        if before and before.is_adapter:
+        if before and before.sent.adapter:
             with suppress(UnavailableError, RefusedError):  # a restart has dropped it already
-                await self._ask("/v1/unload_lora_adapter", {"lora_name": before.folder.name})
+                await self._ask("/v1/unload_lora_adapter", {"lora_name": before.sent.adapter})
 
     async def complete(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Completion:
         """Return a completion. Its seed makes a second try the same draw as the first."""
@@ -164,29 +164,26 @@ class Server:
 
     async def _load(self) -> None:
         assert self.weights
-        folder = self.weights.folder
+        sent = self.weights.sent
         try:
-            if self.weights.is_adapter:
-                await self._load_adapter(folder)
+            if sent.adapter:
+                await self._load_adapter(sent)
                 return
-            await self._ask(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            )
+            await self._ask(sent.route, sent.body)
             if not await self._field("/reset_prefix_cache", lambda answer: answer["success"], {}):
                 raise UnavailableError("it kept the keys and values of its earlier weights")
         except (RefusedError, UnavailableError) as error:
-            needs = f"; it must be able to read {folder}, and needs {_FLAGS}" * (not self._log)
-            needs += "; sampling.vllm.weights=whole sends no adapter" * self.weights.is_adapter
+            needs = f"; it must be able to read {sent.model}, and needs {_FLAGS}" * (not self._log)
+            needs += "; sampling.vllm.weights=whole sends no adapter" * bool(sent.adapter)
             raise type(error)(f"{error}{needs}") from None
 
-    async def _load_adapter(self, folder: Path) -> None:
-        """The prefix cache keeps adapters apart by their names, and no name recurs."""
-        # With `load_inplace`, vLLM 0.32 would read the adapter's files again at every decode step.
+    async def _load_adapter(self, sent: Sent) -> None:
+        """Load an adapter. The prefix cache keeps adapters apart by their names, and no name recurs."""
         try:
-            await self._ask("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            await self._ask(sent.route, sent.body)
         except RefusedError:  # as it is when an earlier try, or another rank's, has loaded it
             names = await self._field("/v1/models", lambda answer: [each["id"] for each in answer["data"]])
-            if folder.name not in names:
+            if sent.adapter not in names:
                 raise
 
     async def _prove(self) -> None:
@@ -224,7 +221,7 @@ class Server:
         assert self.weights
         if not self._model:
             self._model = await self._field("/v1/models", lambda answer: answer["data"][0]["id"])
-        model = self.weights.folder.name if self.weights.is_adapter else self._model
+        model = self.weights.sent.adapter or self._model
         return await self._ask("/v1/completions", body | {"model": model})
 
     async def _field(self, path: str, pick: Callable[[Any], Any], body: Any = None) -> Any:

@@ -137,7 +137,12 @@ def _merge_kernel(
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: PagedBatch, rule: LayerAttentionConfig
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    layer_config: LayerAttentionConfig,
 ) -> Tensor:
     """Compute `plain.paged_attention` with two kernels: one for the splits, and one to merge them."""
     query, key, value = map(with_dense_rows, (query, key, value))
@@ -151,8 +156,8 @@ def paged_attention(
         "GROUP": group,
         "DIM": dim,
         "DIM_BLOCK": max(_LEAST_DOT_SIDE, triton.next_power_of_2(dim)),
-        "WINDOW": rule.window or 2**30,
-        "CAP": float(rule.cap or 0),
+        "WINDOW": layer_config.window or 2**30,
+        "CAP": float(layer_config.cap or 0),
         "PAGE": PAGE_SIZE,
         "SPLIT": SPLIT_SIZE,
     }
@@ -161,13 +166,23 @@ def paged_attention(
         *state,
         query.stride(0),
         *strides,
-        rule.scale,
+        layer_config.scale,
         GROUP_BLOCK=max(_LEAST_DOT_SIDE, triton.next_power_of_2(group)),
         BLOCK=64 if dim * query.itemsize <= 256 else 32,  # wide heads must fit in shared memory too
         **constants,
     )
     token_strides = (query.stride(0), key.stride(0), value.stride(0))
     _merge_kernel[rows, heads](
-        query, key, value, *state, out, *token_strides, *strides, splits, rule.scale, **constants, num_warps=1
+        query,
+        key,
+        value,
+        *state,
+        out,
+        *token_strides,
+        *strides,
+        splits,
+        layer_config.scale,
+        **constants,
+        num_warps=1,
     )
     return out
