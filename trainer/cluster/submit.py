@@ -1,10 +1,11 @@
 """Create runs: all of them, or, if anything fails, none."""
 
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
+
+import tenacity
 
 from trainer.cluster import backends, preflight
 from trainer.cluster.kube import helm
@@ -140,15 +141,15 @@ def _create(
     undo.callback(remove, workload)
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(admission.lacks_its_runtime),
+    wait=tenacity.wait_fixed(0.3),
+    stop=tenacity.stop_after_delay(_WEBHOOK_SECONDS),
+    reraise=True,
+)
 def _create_once_seen(api: Api, workload: Manifest, *, dry_run: bool) -> Manifest:
-    deadline = time.monotonic() + _WEBHOOK_SECONDS
-    while True:
-        try:
-            return api.create(workload, dry_run=dry_run)
-        except ApiError as error:
-            if not admission.lacks_its_runtime(error) or time.monotonic() > deadline:
-                raise
-        time.sleep(0.3)
+    """Create a workload, and try again while a webhook does not yet see the runtime that it names."""
+    return api.create(workload, dry_run=dry_run)
 
 
 def _upload(api: Api, plan: RunPlan, say: Say, transfer: Transfer) -> None:

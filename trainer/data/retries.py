@@ -1,9 +1,10 @@
 """Try an operation on a file again when a network volume fails for a moment."""
 
 import errno
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+import tenacity
 
 T = TypeVar("T")
 
@@ -22,11 +23,9 @@ def retried(operation: Callable[[], T]) -> T:
 
     The operation must open its file by name, since a stale handle stays stale.
     """
-    for pause in PAUSES_SECONDS:
-        try:
-            return operation()
-        except OSError as error:
-            if not is_transient(error):
-                raise
-        time.sleep(pause)
-    return operation()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES_SECONDS)),
+        stop=tenacity.stop_after_attempt(len(PAUSES_SECONDS) + 1),
+        reraise=True,
+    )(operation)

@@ -102,7 +102,10 @@ def _unchanged(path: Path, start: int, size: int, checksum: int, where: str) -> 
             os.close(descriptor)
 
     try:
-        raw = retried(read)
+        try:
+            raw = read()  # setting up the retries takes several times as long as reading a row
+        except OSError:
+            raw = retried(read)
     except OSError as error:
         raise InputError(f"{where}: the file can no longer be read: {error.strerror}") from None
     if len(raw) != size or zlib.crc32(raw) != checksum:

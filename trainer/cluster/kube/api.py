@@ -3,12 +3,12 @@
 import json
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import tenacity
 import urllib3
 import websocket
 import yaml
@@ -218,17 +218,18 @@ class Api:
 
 def retry(action: Callable[[], Any], say: Callable[[str], None], seconds: float = 600) -> Any:
     """Call `action` until the cluster can be reached, for at most `seconds`, and return its result."""
-    deadline, told = time.monotonic() + seconds, False
-    while True:
-        try:
-            return action()
-        except UnreachableError as error:
-            if time.monotonic() > deadline:
-                raise
-            if not told:
-                told = True
-                say(f"{error}; trying again")
-            time.sleep(1)
+
+    def say_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            say(f"{state.outcome.exception()}; trying again")
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(UnreachableError),
+        wait=tenacity.wait_fixed(1),
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=say_once,
+        reraise=True,
+    )(action)
 
 
 def _load_login(configuration: Any, context: str | None) -> tuple[str, str]:

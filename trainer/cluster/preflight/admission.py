@@ -47,9 +47,9 @@ def not_managed(backend: Backend) -> str:
     return f"Kueue is not set up to manage a {backend.title}, which would ignore its queue"
 
 
-def lacks_its_runtime(error: ApiError) -> bool:
+def lacks_its_runtime(error: BaseException) -> bool:
     """Return whether a TrainJob was refused only because a webhook does not see its runtime yet."""
-    return any(words in str(error) for words in _NO_RUNTIME)
+    return isinstance(error, ApiError) and any(words in str(error) for words in _NO_RUNTIME)
 
 
 def _workload(plan: RunPlan, backend: Backend) -> Manifest:
