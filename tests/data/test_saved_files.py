@@ -203,15 +203,18 @@ def test_a_notice_holds_no_secret(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("ending", "compress"),
-    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstd)],
+    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstd), ("ZSTD", zstd)],
 )
-def test_compressed_shards_are_read_whole_or_refused(ending, compress):
+def test_compressed_shards_are_read_whole_or_refused(monkeypatch, ending, compress):
+    monkeypatch.setattr("subprocess.Popen", None)  # no helper program may be started
     write("all/1.jsonl", '"a"')
     shard = write(f"all/2.jsonl.{ending}", compress(b'"b"\n') + compress(b'"c"\n'))
     assert cells("all") == [["a"], ["b"], ["c"]]
-    write(shard, shard.read_bytes()[:-5])
-    with pytest.raises(InputError, match=rf"2\.jsonl\.{ending}: cannot be read"):
-        cells("all")
+    whole = shard.read_bytes()
+    for damaged in (whole[:-5], whole[:10] + b"\xff" * 30, b'"not compressed"'):
+        write(shard, damaged)
+        with pytest.raises(InputError, match=rf"2\.jsonl\.{ending}: cannot be read"):
+            cells("all")
 
 
 @pytest.mark.parametrize("source", ["all", "all/*", "all/**/*"])

@@ -1,35 +1,19 @@
 """Open a data file for its bytes, and decompress it if its name says so."""
 
-import bz2
-import gzip
-import lzma
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, BinaryIO
 
 from trainer.errors import InputError
 
-
-def _zstd(file: IO[bytes]) -> Any:
-    import pyarrow  # its reader reports a file that is cut short, where zstandard's just ends
-
-    return pyarrow.CompressedInputStream(file, "zstd")
-
-
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".zst": _zstd,
-    ".zstd": _zstd,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+# xopen's name for the format of each ending. It knows neither `.zstd` nor capitals by itself.
+COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
 _POINTERS = {b"version https://git-lfs.": "git lfs pull", b"/annex/objects/": "git annex get"}
 
 
 def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in DECOMPRESSORS
+    return path.suffix.lower() in COMPRESSIONS
 
 
 def inner_name(path: Path) -> Path:
@@ -45,7 +29,21 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             for start, command in _POINTERS.items():
                 if file.peek(len(start)).startswith(start):
                     raise InputError(f"{path}: is a pointer to the data, which `{command}` fetches")
-            with DECOMPRESSORS[path.suffix.lower()](file) if is_compressed(path) else file as content:
+            with _decompressed(file, path) if is_compressed(path) else file as content:
                 yield content
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
+
+
+@contextmanager
+def _decompressed(file: BinaryIO, path: Path) -> Iterator[IO[bytes]]:
+    from xopen import xopen  # it loads every codec, and most jobs need none
+
+    try:
+        # With any other number of threads, xopen starts a helper program for some formats.
+        with xopen(file, "rb", threads=0, format=COMPRESSIONS[path.suffix.lower()]) as content:
+            yield content
+    except InputError:
+        raise
+    except Exception as error:  # each codec has a type of its own
+        raise InputError(f"{path}: cannot be read: {error}") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from trainer.data.compression import DECOMPRESSORS, inner_name
+from trainer.data.compression import COMPRESSIONS, inner_name
 from trainer.data.notices import notify
 from trainer.errors import InputError
 from trainer.spec import refs
@@ -37,7 +37,7 @@ def data_files(path: Path, endings: Collection[str]) -> list[Path]:
             raise InputError(f"{path}: no such file")
         raise InputError(
             f"{path}: expected a file ending in {', '.join(endings)}, "
-            f"or in one of those and {', '.join(DECOMPRESSORS)}"
+            f"or in one of those and {', '.join(COMPRESSIONS)}"
         )
     check_one_split(path, found, may_join_held_out=not path.is_dir())
     tell_left_out(path, set(every) - set(found))
