@@ -10,14 +10,18 @@ from trainer.testing import tiny
 from trainer.testing.running import build, curve, load, rlk, said, train
 
 if TYPE_CHECKING:
-    from trainer.testing.conformance import Conformance
-    from trainer.testing.sameness import assert_same_bits, assert_same_gradient, assert_same_start
+    from trainer.testing.conformance import (
+        Conformance,
+        assert_same_bits,
+        assert_same_gradient,
+        assert_same_start,
+    )
 
 _WITH_PYTEST = {
     "Conformance": "trainer.testing.conformance",
-    "assert_same_bits": "trainer.testing.sameness",
-    "assert_same_gradient": "trainer.testing.sameness",
-    "assert_same_start": "trainer.testing.sameness",
+    "assert_same_bits": "trainer.testing.conformance",
+    "assert_same_gradient": "trainer.testing.conformance",
+    "assert_same_start": "trainer.testing.conformance",
 }
 
 __all__ = [
