@@ -17,7 +17,7 @@ from trainer.launch.rerun import launch_from
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.testing import assert_same_bits, gradients, running, three_ranks
-from trainer.testing.sameness import assert_same_gradient
+from trainer.testing.conformance import assert_same_gradient
 from trainer.usercode import loading
 
 pytestmark = pytest.mark.usefixtures("project")
