@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import ClassVar
 from unittest import mock
 
-import pytest
 import torch
 
 from trainer import inference
@@ -17,6 +16,14 @@ from trainer.runs.lock import Lock
 from trainer.runs.reporting.compare import compare
 from trainer.testing import gradients, running, three_ranks, tiny
 from trainer.testing.running import curve, exact_settings, load, train
+
+try:
+    import pytest
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        "trainer.testing.Conformance needs pytest, which rlk does not install; run `pip install pytest`",
+        name="pytest",
+    ) from None
 
 
 class Conformance:
