@@ -15,6 +15,7 @@ import psutil
 
 from trainer.runs.control.attempt import Attempt
 from trainer.runs.provenance import share_of_cores
+from trainer.supervisor import reaper
 
 # glibc otherwise returns every large tensor to the kernel, and pays a page fault for each 4 KiB of the next.
 KEEP_MEMORY = {
@@ -96,9 +97,9 @@ class Torchrun:
             self._log_start = log.tell()
             # In its own session, so that Ctrl-C reaches the supervisor alone. The ranks inherit the pipe.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stderr=log, env=env, start_new_session=True
+                reaper.wrap(command), stdin=subprocess.PIPE, stderr=log, env=env, start_new_session=True
             )
-        self._agent, self._procs = psutil.Process(self._process.pid), place.procs
+        self._reaper, self._procs = psutil.Process(self._process.pid), place.procs
         self._ranks: set[psutil.Process] = set()
         self._asked: set[psutil.Process] = set()
 
@@ -106,38 +107,35 @@ class Torchrun:
         """Return whether torchrun and every rank that it started are still alive."""
         try:
             if len(self._ranks) < self._procs:
-                self._ranks |= {child for child in self._agent.children() if "trainer" in child.cmdline()}
+                below = (child for agent in self._reaper.children() for child in agent.children())
+                self._ranks |= {child for child in below if "trainer" in child.cmdline()}
         except psutil.Error:
             return self._process.poll() is None and len(self._ranks) < self._procs
         return all(map(_is_alive, self._ranks)) and self._process.poll() is None
 
     def ask_to_stop(self) -> None:
         """Have the ranks save and leave. Unlike SIGTERM, this signal is one that no library takes over."""
-        _send(self._ranks - self._asked, signal.SIGUSR2)
+        reaper.send(self._ranks - self._asked, signal.SIGUSR2)
         self._asked |= self._ranks
 
     def ask_for_stacks(self) -> None:
         """Have each rank write its stack, and give them a moment to do so."""
-        _send(self._ranks, signal.SIGUSR1)
+        reaper.send(self._ranks, signal.SIGUSR1)
         time.sleep(_STACK_SECONDS)
 
     def end(self, patience: float) -> None:
-        """Give the processes `patience` seconds to leave by themselves, then kill them."""
+        """Give the processes `patience` seconds to leave, then kill them and all that they have started."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
-        doomed = {self._agent, *self._ranks}
-        for process in list(doomed):
-            with suppress(psutil.Error):
-                doomed |= set(process.children(recursive=True))
+        # Listed while their parents live, since only on Linux does the reaper inherit orphans.
+        doomed = [*reaper.killable(self._reaper), *self._ranks]
         if not all(map(_is_alive, self._ranks)):
             # torchrun logs how a rank died only when the others are gone, and those may wait in a collective.
-            _send(self._ranks, signal.SIGKILL)
+            reaper.send(self._ranks, signal.SIGKILL)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_LOG_SECONDS)
-        _send(doomed, signal.SIGKILL)
-        self._process.communicate()
-        if os.getpid() == 1:  # orphans become a container's first process's to collect
-            psutil.wait_procs(list(doomed - {self._agent}), timeout=10)
+        reaper.send(doomed, signal.SIGKILL)
+        self._process.communicate()  # the reaper leaves last, when the logs are written
 
     def last_words(self) -> str:
         """Return why a rank died without reporting, from its own log or else from torchrun's."""
@@ -158,12 +156,6 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def _send(processes: set[psutil.Process], number: signal.Signals) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(number)
 
 
 def _read_from(log: Path, start: int) -> str:

@@ -1,7 +1,7 @@
 """Test a method: tiny models, ways to run a job in this process, and the conformance suite.
 
-`__init__.pyi` lists the names. Each is imported on first use, since only `Conformance` and the `assert_same_*`
-functions need pytest.
+`__init__.pyi` lists the names. Each is imported on first use, since only `Conformance` and the
+`assert_same_*` functions need pytest.
 """
 
 import sys
