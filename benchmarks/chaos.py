@@ -62,7 +62,8 @@ class Victim:
         def find_fresh_ranks():
             time.sleep(0.1)
             with suppress(psutil.Error):
-                found = [rank for agent in self._supervisor.children() for rank in agent.children()]
+                agents = [agent for reaper in self._supervisor.children() for agent in reaper.children()]
+                found = [rank for agent in agents for rank in agent.children()]
                 ranks[:] = [
                     rank for rank in found if rank not in self._killed and "trainer" in rank.cmdline()
                 ]

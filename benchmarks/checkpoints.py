@@ -61,7 +61,8 @@ class Watched:
         with self._output.open("w") as output:
             self.process = subprocess.Popen(command, stdout=output, stderr=output)
         self.await_(lambda: self._marks() - self._earlier)
-        below = [rank for agent in psutil.Process(self.process.pid).children() for rank in agent.children()]
+        reapers = psutil.Process(self.process.pid).children()
+        below = [rank for reaper in reapers for agent in reaper.children() for rank in agent.children()]
         self._ranks = [rank.pid for rank in below if "trainer" in rank.cmdline()]
         assert len(self._ranks) == ranks
 
