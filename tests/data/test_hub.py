@@ -56,6 +56,7 @@ def server(project, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project / "cache")
     monkeypatch.setattr("trainer.launch.hub.dataset_info", dataset_info)
+    monkeypatch.setattr("huggingface_hub.dataset_info", dataset_info)
     return state
 
 
@@ -107,3 +108,18 @@ def test_a_busy_hub_is_asked_again_and_is_no_bad_input(project, monkeypatch, tro
         with pytest.raises(RlkError, match="cannot find the data set sums") as raised:
             launch_hub.fetch(load("rloo.yaml", DATA), quiet=True)
     assert type(raised.value) is error and not server.troubles
+
+
+@pytest.mark.parametrize(("trouble", "error"), [(503, RlkError), (404, InputError)])
+def test_another_cached_revision_does_not_hide_that_the_hub_is_busy(server, monkeypatch, trouble, error):
+    assert questions("main") == ["c"]
+    server.is_down = True
+    job = load("rloo.yaml", f"data={{train: {{dataset: sums, config: main, revision: {NEW}}}, val: null}}")
+    with stand_in.serving() as real:
+        real.troubles = [trouble]
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.dataset_info", HfApi(real.url).dataset_info)
+        monkeypatch.setattr(launch_hub, "PATIENCE_SECONDS", 0)
+        with pytest.raises(RlkError, match=f"did not give revision {NEW}.*{trouble}") as raised:
+            launch_hub.fetch(job, quiet=True)
+    assert type(raised.value) is error

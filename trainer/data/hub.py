@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.data.notices import notify
-from trainer.errors import InputError
+from trainer.errors import InputError, first_line
 from trainer.spec.inputs import hash_json
 from trainer.spec.sources import HubData
 
@@ -33,14 +33,22 @@ def load(source: HubData) -> Any:
         raise InputError(f"cannot load the data set {source}: {' '.join(str(error).split()):.400}") from None
 
 
-def _from_the_library(source: HubData) -> Any:
+def _from_the_library(source: HubData, *, may_repeat: bool = True) -> Any:
     import datasets
+    import huggingface_hub
     from datasets.packaged_modules.cache.cache import Cache
 
     builder = datasets.load_dataset_builder(source.dataset, source.config, revision=source.revision)
     if isinstance(builder, Cache) and builder.hash != source.revision:
         cause = f"the hub did not give revision {source.revision}, and the cache has {builder.hash}"
         if source.is_pinned:
+            # `datasets` has swallowed the hub's error, by which the caller decides whether to try again.
+            try:
+                huggingface_hub.dataset_info(source.dataset, revision=source.revision)
+            except Exception as error:  # the hub's, or its HTTP client's
+                raise InputError(f"{cause}: {first_line(error)}") from error
+            if may_repeat:
+                return _from_the_library(source, may_repeat=False)
             raise InputError(cause)
         notify(f"{source}: {cause}, which is read in its place")  # a check may, but training is at a commit
     builder.download_and_prepare()
