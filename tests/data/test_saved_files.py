@@ -244,8 +244,9 @@ def test_a_pattern_may_join_held_out_splits(capsys):
     assert "several splits (dev, test), which are read as one" in capsys.readouterr().err
 
 
-def test_a_reader_that_is_called_by_itself_returns_a_list():
-    assert records.lines(write("a.txt", "a\n\nb")) == [("a.txt:1", "a"), ("a.txt:3", "b")]
+def test_a_line_keeps_its_number_after_a_blank_one():
+    rows = read_rows(write("a.txt", "a\n\nb"), {}, "prompt")
+    assert [(row.where, row["prompt"]) for row in rows] == [("a.txt:1", "a"), ("a.txt:3", "b")]
 
 
 def test_a_validation_file_inside_the_training_folder_is_told(capsys):

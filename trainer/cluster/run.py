@@ -39,7 +39,7 @@ class ClusterRun:
 
     def __init__(self, api: Api, name: str, defaults: ClusterSettings, say: Say) -> None:
         self.api, self.name, self.say = api, check_name(name), say
-        self.folder = run_folder(name)
+        self.folder, self._labels = run_folder(name), f"{OURS},app.kubernetes.io/instance={name}"
         self.configs = sorted(
             self.objects("ConfigMap"), key=lambda config: config["metadata"]["creationTimestamp"]
         )
@@ -70,14 +70,13 @@ class ClusterRun:
 
     def objects(self, kind: str, more_labels: str = "") -> list[Manifest]:
         """List the run's objects of one kind. `more_labels` must start with a comma."""
-        return self.api.find(kind, f"{OURS},app.kubernetes.io/instance={self.name}{more_labels}")
+        return self.api.find(kind, self._labels + more_labels)
 
     def workload(self) -> Manifest | None:
         """Return the object that owns the run's pods, such as a PyTorchJob, if there is one."""
-        labels = f"{OURS},app.kubernetes.io/instance={self.name}"
         for kind, backend in backends.BY_KIND.items():
             find = self.api.find_if_allowed if backend.is_custom_resource else self.api.find
-            if found := find(kind, labels):
+            if found := find(kind, self._labels):
                 return found[0]
         return None
 
@@ -156,9 +155,8 @@ class ClusterRun:
             self.api.delete(pod, force=True)
 
     def _helpers(self) -> list[Manifest]:
-        labels = f"{OURS},app.kubernetes.io/instance={self.name}"
         kinds = [kind for backend in backends.BY_KIND.values() for kind in backend.helper_kinds]
-        return [found for kind in kinds for found in self.api.find_if_allowed(kind, labels) or ()]
+        return [found for kind in kinds for found in self.api.find_if_allowed(kind, self._labels) or ()]
 
     def delete(self, *, with_data: bool) -> None:
         """Stop the run and delete its objects. Its directory stays unless `with_data` is set."""

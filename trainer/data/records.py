@@ -40,17 +40,15 @@ def _bare(line: str) -> str:
     return line.removeprefix(BOM).rstrip("\r\n")  # files that were joined with `cat` have marks inside
 
 
-def lines(path: Path, encoding: str | None = None, store: Store | None = None) -> Sequence[Placed]:
+def lines(path: Path, store: Store, encoding: str | None) -> Sequence[Placed]:
     """Read each line that is not blank as a record."""
     file = TextFile(path, encoding)
-    return (store or Store(gives_lists=True)).index(
-        file, _filled_lines(file), lambda text, where: _bare(text)
-    )
+    return store.index(file, _filled_lines(file), lambda text, where: _bare(text))
 
 
-def json_records(path: Path, encoding: str | None = None, store: Store | None = None) -> Sequence[Placed]:
+def json_records(path: Path, store: Store, encoding: str | None) -> Sequence[Placed]:
     """Read a JSON array or JSON Lines, whichever of the two the file's name says."""
-    file, store = TextFile(path, encoding), store or Store(gives_lists=True)
+    file = TextFile(path, encoding)
     if file.first_character() != "[":
         return store.index(file, _filled_lines(file), _parsed)
     text = file.read()
@@ -114,12 +112,12 @@ def unpadded(value: Any, *, drops: bool = False) -> Any:
     }
 
 
-def parquet(path: Path, store: Store | None = None) -> Sequence[Placed]:
+def parquet(path: Path, store: Store) -> Sequence[Placed]:
     """Read a Parquet file's rows, a batch at a time."""
     import pyarrow
 
     try:
-        return (store or Store(gives_lists=True)).copy(_parquet_rows(path))
+        return store.copy(_parquet_rows(path))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: cannot be read as Parquet: {error}") from None
 

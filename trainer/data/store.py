@@ -33,11 +33,11 @@ class Span(NamedTuple):
 class Store:
     """Records stay in their own file where they can be found again, and otherwise go to a temporary one.
 
-    `size` counts the bytes of them all. A store that `gives_lists` reads them all back at once.
+    `size` counts the bytes of them all.
     """
 
-    def __init__(self, *, gives_lists: bool = False) -> None:
-        self.size, self._gives_lists = 0, gives_lists
+    def __init__(self) -> None:
+        self.size = 0
         # All shards share it, since they may be more than a process can keep open.
         self._spool = tempfile.SpooledTemporaryFile(_SPOOLED_FROM_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
@@ -66,7 +66,7 @@ class Store:
                 where, text = copied[row - len(starts)]
             return where, parse(text, where)
 
-        return self._sequence(len(starts) + len(copied), get)
+        return Indexed(len(starts) + len(copied), get)
 
     def copy(self, records: Iterable[Placed]) -> Sequence[Placed]:
         """Write the records to the temporary file, and keep 8 bytes for each."""
@@ -86,10 +86,7 @@ class Store:
             self._spool.seek(ends[row])
             return pickle.loads(self._spool.read(ends[row + 1] - ends[row]))
 
-        return self._sequence(len(ends) - 1, get)
-
-    def _sequence(self, length: int, get: Callable[[int], Placed]) -> Sequence[Placed]:
-        return list(map(get, range(length))) if self._gives_lists else Indexed(length, get)
+        return Indexed(len(ends) - 1, get)
 
 
 def _unchanged(path: Path, start: int, size: int, checksum: int, where: str) -> bytes:

@@ -40,9 +40,9 @@ def separated(
     usual: str,
     known: Collection[str],
     numeric: Collection[str],
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    store: Store | None = None,
+    columns: Mapping[str, str],
+    encoding: str | None,
+    store: Store,
 ) -> Sequence[Placed]:
     """Read a CSV or TSV file. `columns` maps our names to the file's.
 
@@ -73,11 +73,11 @@ def separated(
     separator = max(tops, key=lambda mark: fitness(tops[mark]))
     if not (top := tops[separator]):
         return []
-    header = _Header(top, known, numeric, columns or {}, commas_are_decimal=separator == ";")
+    header = _Header(top, known, numeric, columns, commas_are_decimal=separator == ";")
     _, names, span = top[header.number]
     dialect = Dialect(separator, separator != "\t" and span.text.count(f"{separator} ") == len(names) - 1 > 0)
     below = islice(lines(dialect, span.line, len(header.names)), 1, None)
-    return (store or Store(gives_lists=True)).index(
+    return store.index(
         file,
         (span for _, _, span in header.rows_among(below)),
         lambda text, where: header.record(dialect.cells(text), where),
@@ -88,8 +88,8 @@ def workbook(
     path: Path,
     known: Collection[str],
     numeric: Collection[str],
-    columns: Mapping[str, str] | None = None,
-    store: Store | None = None,
+    columns: Mapping[str, str],
+    store: Store,
 ) -> Sequence[Placed]:
     """Read the one visible sheet of an xlsx file that holds data."""
     import openpyxl
@@ -119,15 +119,13 @@ def workbook(
     title = next(iter(ours or filled))
     if len(filled) > 1:
         notify(f"{path}: only the sheet '{title}' is read, of {', '.join(filled)}")
-    header, doubts = _Header(filled[title], known, numeric, columns or {}), _Doubts()
+    header, doubts = _Header(filled[title], known, numeric, columns), _Doubts()
     rows = list(header.rows_among(filled[title][header.number + 1 :]))
     for where, cells, own in rows:
         for column, doubt in own.items():
             doubts.add(doubt, where, cells[column])
     doubts.tell()
-    return (store or Store(gives_lists=True)).copy(
-        (where, header.record(cells, where)) for where, cells, _ in rows
-    )
+    return store.copy((where, header.record(cells, where)) for where, cells, _ in rows)
 
 
 def _sheet_lines(path: Path, sheet: Any) -> Iterator[_Line[dict[int, str]]]:

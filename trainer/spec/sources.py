@@ -68,6 +68,11 @@ def _check_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 
 
+def columns_setting() -> Any:
+    """Declare `data.columns`, which every method that reads rows has."""
+    return setting({}, "For each column that rlk reads, the name that it has in your files.")
+
+
 def encoding_setting() -> Any:
     """Declare `data.encoding`, which every method that reads text files has."""
     return setting(

@@ -17,7 +17,7 @@ from trainer.supervisor.torchrun import Placement
 def run_here(launch: Launch, folder: Path, procs: int | None = None) -> Exit:
     """Train, or resume, in `folder`. The default is one process for each GPU, or one without any."""
     check(at_its_commits(launch, RunDirectory(folder)))
-    gpus = _visible_gpus() if launch.job.train.device != "cpu" else 0
+    gpus = _usable_gpus(launch)
     servers = launch.job.servers(gpus)
     if servers.gpus and (procs or 0) > gpus - servers.gpus:
         raise InputError(f"--procs {procs}: vLLM takes {servers.gpus} of the {gpus} GPUs")
@@ -34,7 +34,7 @@ def procs_like(launch: Launch) -> int:
 
     A rerun gives the same bits only with the same number, unless it is exact.
     """
-    gpus = _visible_gpus() if launch.job.train.device != "cpu" else 0
+    gpus = _usable_gpus(launch)
     if launch.job.train.exact:
         return gpus or 1
     trained_on_gpus = launch.pins.settings.get("train.device", launch.job.train.device) == "cuda"
@@ -42,7 +42,9 @@ def procs_like(launch: Launch) -> int:
     return min(ranks, gpus - launch.job.servers(gpus).gpus or 1) if gpus or trained_on_gpus else ranks
 
 
-def _visible_gpus() -> int:
+def _usable_gpus(launch: Launch) -> int:
+    if launch.job.train.device == "cpu":
+        return 0
     try:
         listing = subprocess.run(
             ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=True

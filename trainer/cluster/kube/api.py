@@ -40,6 +40,16 @@ class UnreachableError(RlkError):
     """The connection failed, or the server is in trouble. Trying again may help."""
 
 
+@contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Leave the block quietly if the API server refuses a request with one of these HTTP statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+
+
 class Api:
     """A Kubernetes client for one namespace, which takes and returns manifests as dictionaries.
 
@@ -71,21 +81,15 @@ class Api:
 
     def get(self, kind: str, name: str) -> Manifest | None:
         """Return the object with this kind and name, or None if there is none."""
-        try:
+        with ignoring(404):
             return self._json("GET", self._path(kind, name))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     def get_if_allowed(self, kind: str, name: str) -> Manifest | None:
         """Return an object as `get` does, or None if the login may not read it."""
-        try:
+        with ignoring(403):
             return self.get(kind, name)
-        except ApiError as error:
-            if error.status == 403:
-                return None
-            raise
+        return None
 
     def find(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest]:
         """List the objects of a kind that match a label selector and a field selector."""
@@ -96,12 +100,9 @@ class Api:
 
     def find_if_allowed(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest] | None:
         """List objects as `find` does, or return None if the kind is forbidden or not served."""
-        try:
+        with ignoring(403, 404):
             return self.find(kind, labels, fields)
-        except ApiError as error:
-            if error.status in (403, 404):
-                return None
-            raise
+        return None
 
     def create(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
         """Create an object, refusing unknown fields. With `dry_run`, the server only validates it."""
@@ -115,15 +116,12 @@ class Api:
         """
         # Foreground: a workload stays, marked as leaving, until its pods have saved and gone.
         policy = "Foreground" if manifest["kind"] in backends.BY_KIND else "Background"
-        try:
+        with ignoring(404):
             self._json(
                 "DELETE",
                 self._path(manifest["kind"], manifest["metadata"]["name"]),
                 [("propagationPolicy", policy), *([("gracePeriodSeconds", "0")] if force else [])],
             )
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     def may(self, verb: str, group: str, resource: str) -> bool:
         """Return whether the login may use `verb` on a resource, such as `pods/log`, in the namespace."""

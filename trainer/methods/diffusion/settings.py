@@ -25,7 +25,7 @@ from trainer.spec.fields import (
 )
 from trainer.spec.job import Job
 from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
-from trainer.spec.sources import Encoding, OneSource, encoding_setting, is_here
+from trainer.spec.sources import Encoding, OneSource, columns_setting, encoding_setting, is_here
 from trainer.usercode.settings import PythonSettings, RewardSettings
 
 
@@ -131,9 +131,7 @@ class PromptData(Section):
     test: OneSource | None = setting(
         None, "The test prompts, which are scored only before and after training."
     )
-    columns: dict[str, str] = setting(
-        {}, "For each column that rlk reads, the name that it has in your files."
-    )
+    columns: dict[str, str] = columns_setting()
     encoding: Encoding | None = encoding_setting()
 
 

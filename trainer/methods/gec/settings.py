@@ -23,7 +23,7 @@ from trainer.spec.fields import (
 )
 from trainer.spec.job import Job
 from trainer.spec.sections import Decay, ModelSettings, TrainSettings
-from trainer.spec.sources import Encoding, encoding_setting, is_here
+from trainer.spec.sources import Encoding, columns_setting, encoding_setting, is_here
 
 
 class CorpusRef(FileRef):
@@ -89,9 +89,7 @@ class CorpusData(Section):
     test: CorpusSources | None = setting(
         None, "The test sentences, which are scored only before and after training."
     )
-    columns: dict[str, str] = setting(
-        {}, "For each column that rlk reads, the name that it has in your files."
-    )
+    columns: dict[str, str] = columns_setting()
     encoding: Encoding | None = encoding_setting()
     filter: SentenceFilter = setting(SentenceFilter(), "Which training sentences are used.")
 
