@@ -10,8 +10,8 @@ import pytest
 from tests.cluster.planning import plan
 from trainer.cluster.kube import helm
 from trainer.cluster.plan import Topology
-from trainer.cluster.resume import plan_again
 from trainer.cluster.run import ClusterRun
+from trainer.cluster.submit import plan_again
 from trainer.errors import InputError
 
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cluster.planning import plan
-from trainer.cluster.kube import agent, volume_pod
-from trainer.cluster.preflight import nodes, storage
+from trainer.cluster import preflight, storage
+from trainer.cluster.kube import agent, volume
 from trainer.errors import InputError
 from trainer.spec.cluster import ClusterSettings
 
@@ -65,7 +65,7 @@ def storage_class(name, driver, **annotations):
 )
 def test_an_old_driver_and_a_request_that_no_node_holds_are_one_line_each(project, found, warning):
     said = []
-    nodes.check(cluster_with(Node=found), plan(), said.append)
+    preflight.check_nodes(cluster_with(Node=found), plan(), said.append)
     lines = [line for line in said if "driver" in line or "requests" in line]
     assert [warning in line for line in lines] == ([True] if warning else [])
 
@@ -88,8 +88,8 @@ def test_several_nodes_cannot_share_a_disk_of_the_default_class(project):
 
 def test_the_group_is_set_on_a_disk_and_not_on_what_others_share():
     settings = ClusterSettings(volume={"claim": "a"})
-    assert volume_pod.with_fs_group(settings, claim("a", "ReadWriteOnce")).volume.fs_group is True
-    assert volume_pod.with_fs_group(settings, claim("a", "ReadWriteMany")).volume.fs_group is False
+    assert volume.with_fs_group(settings, claim("a", "ReadWriteOnce")).volume.fs_group is True
+    assert volume.with_fs_group(settings, claim("a", "ReadWriteMany")).volume.fs_group is False
     api, said = cluster_with(PersistentVolumeClaim=[claim("data", "ReadWriteMany")]), []
     for read_only in (True, False):
         extra = {"name": "a", "persistentVolumeClaim": {"claimName": "data", "readOnly": read_only}}
@@ -121,7 +121,7 @@ def test_the_probe_finds_what_a_bucket_cannot_do_and_leaves_nothing(
 def placed(phase, found, **settings):
     api = cluster_with(PersistentVolumeClaim=[claim("a-data", "ReadWriteOnce", phase)], Node=found)
     said = []
-    spec = volume_pod.manifest(api, "a", ClusterSettings(**settings), said.append, for_gpus=True)["spec"]
+    spec = volume.pod_manifest(api, "a", ClusterSettings(**settings), said.append, for_gpus=True)["spec"]
     return spec.get("nodeSelector"), spec.get("affinity", {}).get("nodeAffinity"), said
 
 

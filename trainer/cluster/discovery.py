@@ -7,12 +7,10 @@ import yaml
 from kubernetes.utils import parse_quantity
 
 from trainer import assets
-from trainer.cluster import backends, image, preflight
+from trainer.cluster import backends, image, preflight, storage
 from trainer.cluster.kube import helm
 from trainer.cluster.kube.api import Api
-from trainer.cluster.kube.volume_pod import is_shared
-from trainer.cluster.preflight import storage
-from trainer.cluster.preflight.nodes import old_drivers
+from trainer.cluster.kube.volume import gpus_of, is_shared
 from trainer.errors import RlkError
 from trainer.spec.cluster import ClusterSettings
 
@@ -35,9 +33,9 @@ def propose(api: Api) -> tuple[dict[str, Any], list[str]]:
         if backend not in (backends.DEFAULT, backends.FALLBACK) and api.serves(kind)
     ]
     nodes = api.find_if_allowed("Node")
-    if with_gpus := [node for node in nodes or () if preflight.gpus_of(node, _GPU)]:
-        largest = max(with_gpus, key=lambda node: preflight.gpus_of(node, _GPU))
-        proposed["gpus_per_node"] = preflight.gpus_of(largest, _GPU)
+    if with_gpus := [node for node in nodes or () if gpus_of(node, _GPU)]:
+        largest = max(with_gpus, key=lambda node: gpus_of(node, _GPU))
+        proposed["gpus_per_node"] = gpus_of(largest, _GPU)
         room = {name: parse_quantity(largest["status"]["allocatable"][name]) for name in ("cpu", "memory")}
         seen.append(
             f"{len(with_gpus)} GPU nodes; the largest has {proposed['gpus_per_node']} GPUs, "
@@ -118,7 +116,7 @@ def _examine_cluster(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
             "note",
             f"gpus_per_node is {settings.gpus_per_node}; the largest node has {proposed['gpus_per_node']}",
         )
-    if warning := old_drivers(api.find_if_allowed("Node") or []):
+    if warning := preflight.old_drivers(api.find_if_allowed("Node") or []):
         yield "note", warning
     if settings.volume.claim:
         yield from _examine_claim(api, settings, settings.volume.claim)

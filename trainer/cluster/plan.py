@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cluster import backends, image
-from trainer.cluster.kube import helm, patch
+from trainer.cluster.kube import helm
 from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
 from trainer.errors import InputError
 from trainer.launch import plugins
@@ -199,7 +199,7 @@ class RunPlan:
         # Merged here, since Helm would retype the user's text and numbers on the way through a mapping.
         rendered = {manifest["kind"]: manifest for manifest in helm.manifests(self.name, values)}
         spec = backends.named(self.settings.backend).pod_template(rendered)["spec"]
-        return values | {"podSpec": helm.as_json(patch.trainer_pod(spec, self.settings.pod))}
+        return values | {"podSpec": helm.as_json(helm.trainer_pod(spec, self.settings.pod))}
 
     def _values(self) -> dict[str, Any]:
         settings = self.settings

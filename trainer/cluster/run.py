@@ -6,6 +6,7 @@ A run is its ConfigMap. The workload comes and goes with `cancel` and `resume`; 
 import base64
 import hashlib
 import json
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,15 +16,18 @@ from typing import Any
 from trainer.cluster import backends, settings
 from trainer.cluster.kube import pods
 from trainer.cluster.kube.api import Api
-from trainer.cluster.kube.volume import Volume, open_volume
+from trainer.cluster.kube.volume import Transfer, Volume, open_volume
 from trainer.cluster.plan import check_name, claim_of
 from trainer.errors import InputError, RlkError, suggest
 from trainer.launch.submission import Submission, run_folder
+from trainer.runs import files
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.spec.fields import replace
 
 OURS = "app.kubernetes.io/name=rlk"
 Say = Callable[[str], None]
+# Marks a folder as a copy, which a later fetch of the same run may replace.
+_FETCH_MARK = ".fetched"
 
 
 def run_names(api: Api) -> list[str]:
@@ -167,3 +171,25 @@ class ClusterRun:
         own_claim = self.objects("PersistentVolumeClaim") if with_data else []
         for manifest in (*self.objects("Pod"), *own_claim, *self.configs):
             self.api.delete(manifest)
+
+
+def fetch_run(run: ClusterRun, folder: Path, transfer: Transfer, *, with_checkpoints: bool) -> None:
+    """Copy a cluster run's directory into `folder`, which must be empty or an earlier copy of it."""
+    mark, source = folder / _FETCH_MARK, f"{run.api.namespace}/{run.name}"
+    is_our_copy = mark.is_file() and mark.read_text() == source
+    if folder.is_file() or (any(folder.glob("*")) and not is_our_copy):
+        raise InputError(f"{folder} is not empty, and is not an earlier fetch of {run.name}; choose another")
+    skipped = ["control", "packages", *([] if with_checkpoints else ["checkpoints"])]
+    with run.volume() as volume:
+        if not volume.exists(run.folder):
+            raise InputError(f"{run.name} has written nothing yet")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+            with transfer(f"fetching {run.name}", volume.size(run.folder, skipped)) as advance:
+                volume.download(run.folder, Path(partial), skipped, advance)
+            mark.write_text(source)
+            # Entry by entry, so that what the user added to an earlier copy stays.
+            for entry in Path(partial).iterdir():
+                if entry.is_dir():
+                    files.remove_folder(folder / entry.name)
+                entry.replace(folder / entry.name)

@@ -1,6 +1,11 @@
-"""How a run is doing, or in one line why it is not."""
+"""How a run is doing, or in one line why it is not, and its log.
+
+Both come from the run's pods while there are any, and from its volume after that.
+"""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +20,7 @@ from trainer.runs.reporting import console
 from trainer.spec.cluster import Manifest
 
 FINAL = ("succeeded", "failed", "stopped")
+Show = Callable[[str], None]
 
 
 @dataclass
@@ -187,3 +193,69 @@ def _root_cause(
         return f"it reached its time limit; `rlk resume {run.name}` goes on from the last checkpoint"
     failed = [pod for pod in by_node.values() if pod["status"]["phase"] == "Failed"]
     return pods.ending(failed[0]) if failed else str(failure.get("message", "unknown"))
+
+
+def show_stored_log(run: ClusterRun, show: Show, rank: int | None = None, server: int | None = None) -> None:
+    """Show a log that is stored on the volume: the run's, a `rank`'s, or a vLLM `server`'s."""
+    name = f"vllm-{server}.log" if server is not None else console.LOG if rank is None else f"rank-{rank}.log"
+    for line in run.read(f"logs/{name}").decode(errors="replace").splitlines():
+        show(line)
+
+
+def show_log(run: ClusterRun, show: Show) -> None:
+    """Show the run's log so far, or its status if it has not started."""
+    leader = run.leader()
+    if leader and pods.has_log(leader):
+        _Tail(run, show).read(leader, follow=False)
+    elif (status := status_of(run, visit_volume=False)).status in FINAL:
+        show_stored_log(run, show)
+    else:
+        run.say(str(status))
+
+
+def follow_log(run: ClusterRun, show: Show) -> None:
+    """Show the run's log until it ends, through waits, replaced pods and dropped connections."""
+    tail, said = _Tail(run, show), None
+    while True:
+        # The status comes first: once it is final, the read that follows has every line.
+        status = retry(lambda: status_of(run, visit_volume=False), run.say)
+        if status.status in ("queued", "pending") and status.cause != said:
+            said = status.cause
+            run.say(f"waiting: {status.detail}")
+        leader = retry(run.leader, run.say)
+        if leader and pods.has_log(leader):
+            with suppress(ApiError, UnreachableError):  # the next round finds out what happened
+                # With a follower still Pending, come back soon to say why.
+                tail.read(leader, follow=status.status == "running")
+        if status.status in FINAL:
+            return None if tail.has_shown else show_stored_log(run, show)
+        time.sleep(1)
+
+
+class _Tail:
+    """Shows each line once, however often a log is opened again."""
+
+    def __init__(self, run: ClusterRun, show: Show) -> None:
+        self._run, self._show = run, show
+        # For each pod, the time of the last line shown, and how many lines with that time were shown.
+        self._newest: dict[str, tuple[str, int]] = {}
+
+    @property
+    def has_shown(self) -> bool:
+        return bool(self._newest)
+
+    def read(self, pod: Manifest, *, follow: bool) -> None:
+        uid = pod["metadata"]["uid"]
+        shown = self._newest.get(uid, ("", 0))
+        options = {"timestamps": "true", "follow": str(follow).lower()}
+        if shown[0]:
+            options["sinceTime"] = shown[0].partition(".")[0] + "Z"
+        position = ("", 0)
+        for line in self._run.api.log(pod["metadata"]["name"], pods.trainer_container(pod), **options):
+            stamp, _, text = line.partition(" ")
+            if not stamp[:4].isdigit():  # the kubelet's own word that the container is gone
+                continue
+            position = (stamp, position[1] + 1 if stamp == position[0] else 1)
+            if position > shown:
+                self._newest[uid] = position
+                self._show(text)

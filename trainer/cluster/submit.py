@@ -1,25 +1,31 @@
-"""Create runs: all of them, or, if anything fails, none."""
+"""Create runs, and resume them. A submit creates all of its runs or, if anything fails, none.
+
+A resume is planned from the run's own ConfigMap, so it needs none of the submitter's files.
+"""
 
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
 
 import tenacity
 
-from trainer.cluster import backends, preflight
+from trainer import methods
+from trainer.cluster import backends, preflight, settings, storage
 from trainer.cluster.kube import helm
 from trainer.cluster.kube.api import Api, ApiError
-from trainer.cluster.kube.volume import Advance, open_volume
-from trainer.cluster.plan import RunPlan
-from trainer.cluster.preflight import admission, storage
+from trainer.cluster.kube.volume import Transfer, open_volume
+from trainer.cluster.plan import RunPlan, Topology
 from trainer.cluster.run import ClusterRun, Say
 from trainer.errors import InputError, RlkError
+from trainer.launch.prepare import Launch
 from trainer.launch.submission import VOLUME
+from trainer.runs import changes
+from trainer.spec import loading, secrets
 from trainer.spec.cluster import Manifest
-
-# Given a caption and a number of bytes, shows a transfer for as long as it is open.
-Transfer = Callable[[str, int], AbstractContextManager[Advance]]
+from trainer.spec.inputs import Inputs
 
 _WEBHOOK_SECONDS = 30  # for a webhook's cache to show an object that was just created
 
@@ -114,7 +120,7 @@ def _dry_run(api: Api, manifest: Manifest) -> None:
         api.create(manifest, dry_run=True)
     except ApiError as error:
         # Both come after validation: a leftover that `_create` replaces, and a runtime that it creates first.
-        if error.status != 409 and not admission.lacks_its_runtime(error):
+        if error.status != 409 and not preflight.lacks_its_runtime(error):
             raise
 
 
@@ -134,7 +140,7 @@ def _create(
     if backend.helper_kinds:
         admitted = _create_once_seen(api, workload, dry_run=True)
         if plan.settings.queue and not backend.is_suspended(admitted):
-            raise InputError(f"{admission.not_managed(backend)}; use --backend job, or unset `queue`")
+            raise InputError(f"{preflight.not_managed(backend)}; use --backend job, or unset `queue`")
     if plan.uploads:
         _upload(api, plan, say, transfer)
     _create_once_seen(api, workload, dry_run=False)
@@ -142,7 +148,7 @@ def _create(
 
 
 @tenacity.retry(
-    retry=tenacity.retry_if_exception(admission.lacks_its_runtime),
+    retry=tenacity.retry_if_exception(preflight.lacks_its_runtime),
     wait=tenacity.wait_fixed(0.3),
     stop=tenacity.stop_after_delay(_WEBHOOK_SECONDS),
     reraise=True,
@@ -160,3 +166,70 @@ def _upload(api: Api, plan: RunPlan, say: Say, transfer: Transfer) -> None:
             else:
                 with transfer(f"uploading {item.path.name}", item.size) as advance:
                     volume.upload(item, VOLUME / folder, advance)
+
+
+def plan_again(
+    run: ClusterRun,
+    scratch: Path,
+    overrides: Sequence[str],
+    gpus: int | None,
+    nodes: int | None,
+    image: str | None,
+    *,
+    has_servers: bool = True,
+    say: Callable[[str], None] = lambda text: None,
+) -> RunPlan:
+    """Plan the resumption of a run, refusing overrides that would make it a different job.
+
+    The job's small files are unpacked into `scratch`, which must last until the plan is submitted. `say` is
+    told whether the result will stay the same.
+    """
+    stored = run.submission
+    if stored is None or not stored.identity:
+        raise InputError(
+            f"rlk has no record of how {run.name} was submitted; submit its job with --name {run.name}"
+        )
+    file = run.unpack(scratch)
+    before, job = (loading.load(file, given, methods.SCHEMAS) for given in ((), overrides))
+    secrets.refuse_secrets(job)
+    # The pod has the last word, but most refusals need not wait for a GPU.
+    differences = changes.between(
+        *(changes.identity(each.to_dict(), Inputs(each).hashes()) for each in (before, job))
+    )
+    changeable = job.changeable()
+    if refused := [str(change) for change in differences if not change.effect(changeable)]:
+        raise InputError(
+            "a resumed run must keep these settings; submit a new one to change them:\n  "
+            + "\n  ".join(refused)
+            + "\nOn a shared volume, the new one can go on from a checkpoint of this one, with --set "
+            f"train.from_checkpoint=volume:runs/{run.name}/checkpoints/step-NNNNNN"
+        )
+    cluster = settings.restore(stored.cluster, job, image=image)
+    if gpus is None:
+        gpus, nodes = stored.gpus, nodes or stored.nodes
+    shape = Topology.of(gpus, nodes, cluster.gpus_per_node)
+    kept = _sizes_to_keep(run)
+    origin = stored.origin.model_copy(update={"sizes": kept})
+    plan = RunPlan.of(
+        Launch(job, origin, stored.pins), cluster, shape, run.name, run.name, has_servers=has_servers
+    )
+    earlier = replace(plan, shape=Topology(stored.gpus, stored.nodes), settings=run.settings)
+    rounding = [each.name for each in differences if each.effect(changeable) in ("rounding", "settled")]
+    if rounding := [name for name in rounding if not (job.train.exact and name.endswith("train.shard_size"))]:
+        say(f"{', '.join(rounding)} may change the result in its rounding")
+    if earlier.world_size != plan.world_size and not (rounding and job.train.exact):
+        say(changes.other_rank_count(earlier.world_size, plan.world_size, exact=job.train.exact))
+    if not differences and (shape.gpus, shape.nodes) == (stored.gpus, stored.nodes):
+        plan.keep_sizes(kept)
+        if image is None:
+            plan.submission.identity = stored.identity
+            plan.submission.origin = origin.model_copy(update={"sizes": plan.submission.origin.sizes})
+    return plan
+
+
+def _sizes_to_keep(run: ClusterRun) -> dict[str, str | int]:
+    """Return the sizes that were chosen for a run, and not those that its settings spelt out."""
+    assert run.submission
+    requested = run.configs[-1]["metadata"].get("annotations", {}).get("rlk/memory-request")
+    sizes = run.submission.origin.sizes or ({"memory": requested} if requested else {})
+    return {key: value for key, value in sizes.items() if attrgetter(key)(run.settings) == "auto"}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.planning import render
 from trainer.cluster import backends, settings
-from trainer.cluster.kube.patch import trainer_pod
+from trainer.cluster.kube.helm import trainer_pod
 from trainer.errors import InputError
 
 POD = """

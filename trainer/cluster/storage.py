@@ -7,8 +7,7 @@ from kubernetes.utils import parse_quantity
 
 from trainer.cluster.kube.api import Api
 from trainer.cluster.kube.helm import SHARED_FROM_DEFAULT
-from trainer.cluster.kube.volume import open_volume
-from trainer.cluster.kube.volume_pod import is_shared
+from trainer.cluster.kube.volume import is_shared, open_volume
 from trainer.cluster.plan import RunPlan, claim_of
 from trainer.cluster.run import OURS, Say
 from trainer.cluster.sizes import JobSizes

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer.cluster import backends, preflight
-from trainer.cluster.kube import helm, volume_pod
-from trainer.cluster.kube.volume import volume_through
-from trainer.cluster.resume import plan_again
+from trainer.cluster.kube import helm
+from trainer.cluster.kube.volume import Transfer, is_beside_another, pod_manifest, volume_through
 from trainer.cluster.run import ClusterRun
-from trainer.cluster.submit import Transfer
+from trainer.cluster.submit import plan_again
 from trainer.errors import InputError
 from trainer.runs.files import PARTIAL
 from trainer.spec import masking
@@ -72,7 +71,7 @@ def _manifest(run: ClusterRun, gpus: int | None) -> Manifest:
         )
         rendered = {each["kind"]: each for each in helm.manifests(run.name, plan.values())}
     spec = backends.named(plan.settings.backend).pod_template(rendered)["spec"]
-    pod = volume_pod.manifest(run.api, run.name, run.settings, run.say, for_gpus=False)
+    pod = pod_manifest(run.api, run.name, run.settings, run.say, for_gpus=False)
     waiting, trainer = pod["spec"]["containers"][0], spec["containers"][0]
     variables = [each for each in trainer["env"] if not each["name"].startswith(("PET_", masking.NAMED))]
     secrets = ",".join([*run.settings.secrets, run.settings.env.get(masking.NAMED, "")])
@@ -82,7 +81,7 @@ def _manifest(run: ClusterRun, gpus: int | None) -> Manifest:
     waiting["volumeMounts"] = [each for each in trainer["volumeMounts"] if each["name"] != "job"]
     pod["spec"]["volumes"] = [each for each in spec["volumes"] if each["name"] != "job"]
     pod["spec"] |= {name: spec[name] for name in ("priorityClassName", "runtimeClassName") if name in spec}
-    if gpus and volume_pod.is_beside_another(pod):
+    if gpus and is_beside_another(pod):
         run.say("the run's disk ties this pod to its node; if no GPU is free there, use --gpus 0")
     elif gpus:  # it must go where the run's GPUs are
         pod["spec"] |= {name: spec[name] for name in ("nodeSelector", "affinity") if name in spec}
