@@ -74,7 +74,7 @@ class Remote:
         `data` is uploaded for it, `typed` is its standard input, and the files that it writes come to `out`.
         """
         from trainer.cli.terminal import say, show, transfer
-        from trainer.cluster.visit import visit
+        from trainer.cluster.remote_command import visit
 
         def shown(stream: str, line: str) -> None:
             if stream == "stderr":

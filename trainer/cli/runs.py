@@ -41,13 +41,12 @@ def open_run(name: str, namespace: str | None, context: str | None) -> "ClusterR
 def watch(api: "Api", name: str, cluster: "ClusterSettings", *, follow: bool) -> "Status":
     """Wait for a cluster run to end, and return its status. With `follow`, print its log meanwhile."""
     from trainer.cli.terminal import say, show
-    from trainer.cluster import logs
     from trainer.cluster.run import ClusterRun
-    from trainer.cluster.status import wait_for
+    from trainer.cluster.status import follow_log, wait_for
 
     run = ClusterRun(api, name, cluster, say)
     if follow:
-        logs.follow(run, show)
+        follow_log(run, show)
     return wait_for(run)
 
 
@@ -123,16 +122,16 @@ def logs(
 ) -> None:
     """Show a run's log."""
     from trainer.cli.terminal import show
-    from trainer.cluster import logs
+    from trainer.cluster.status import follow_log, show_log, show_stored_log
 
     from_volume = stored or rank is not None or server is not None
     if follow and from_volume:
         raise InputError("--all, --rank and --server read the volume once, and cannot be followed")
     run = open_run(name, namespace, context)
     if from_volume:
-        logs.show_stored(run, show, rank, server)
+        show_stored_log(run, show, rank, server)
     else:
-        (logs.follow if follow else logs.show_once)(run, show)
+        (follow_log if follow else show_log)(run, show)
 
 
 @commands.command()
@@ -176,7 +175,7 @@ def fetch(
 ) -> None:
     """Copy a run's directory to this machine: export, metrics, samples, lock and logs."""
     from trainer.cli.terminal import transfer
-    from trainer.cluster.fetch import fetch_run
+    from trainer.cluster.run import fetch_run
     from trainer.spec.refs import RUNS_FOLDER
 
     folder = folder or RUNS_FOLDER / name

@@ -125,9 +125,8 @@ def resume(
     import tempfile
 
     from trainer.cli.terminal import say, transfer
-    from trainer.cluster.resume import plan_again
     from trainer.cluster.status import FINAL, status_of
-    from trainer.cluster.submit import resubmit
+    from trainer.cluster.submit import plan_again, resubmit
 
     run = open_run(name, namespace, context)
     changed = bool(overrides or image or nodes) or gpus is not None

@@ -11,7 +11,7 @@ from tests.cluster.planning import plan as plan_a_submit, render
 from tests.cluster.test_preflight import claim, cluster_with, node
 from tests.support.running import load, rlk_here
 from tests.text.memory.large import LARGE, sizes, write_models
-from trainer.cluster.preflight import nodes, storage
+from trainer.cluster import preflight, storage
 from trainer.errors import InputError
 from trainer.text.memory.speed import too_small
 
@@ -183,7 +183,7 @@ def gpu_node(gib):
 def test_a_submit_plans_for_the_gpus_that_the_nodes_have():
     def said(found, *settings):
         lines = []
-        nodes.check(cluster_with(Node=found), plan_a_submit(*GRPO, *settings), lines.append)
+        preflight.check_nodes(cluster_with(Node=found), plan_a_submit(*GRPO, *settings), lines.append)
         return "\n".join(lines)
 
     assert "warning" not in said([gpu_node(80)])
@@ -198,7 +198,7 @@ def test_a_submit_plans_for_the_gpus_that_the_nodes_have():
 def test_a_submit_still_plans_where_the_rows_cannot_be_read():
     plan, said = plan_a_submit(*GRPO), []
     Path("prompts.txt").unlink()
-    nodes.check(cluster_with(), plan, said.append)
+    preflight.check_nodes(cluster_with(), plan, said.append)
     assert said[0] == "plan:"
 
 
