@@ -16,7 +16,7 @@ import pytest
 
 from trainer import methods
 from trainer.cli import jobs
-from trainer.data import notices, records, store
+from trainer.data import notices, records
 from trainer.data.indexed import Indexed
 from trainer.data.rows import read_rows
 from trainer.errors import InputError
@@ -268,7 +268,7 @@ def test_bad_links_are_refused(source, target, message):
 @pytest.mark.parametrize("form", ["jsonl", "csv", "txt", "txt.gz", "parquet"])
 def test_shards_that_are_large_together_are_not_held(monkeypatch, form):
     monkeypatch.setattr(records, "INDEXED_FROM_BYTES", 2**23)
-    monkeypatch.setattr(store, "_SPOOLED_FROM_BYTES", 1)
+    monkeypatch.setattr(records, "_SPOOLED_FROM_BYTES", 1)
     prompts = [f"{number} {'a' * 3000}" for number in range(100)]
     text = "\n".join(map(json.dumps, prompts) if form == "jsonl" else ["prompt"] * (form == "csv") + prompts)
     for shard in range(40):

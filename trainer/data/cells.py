@@ -1,16 +1,24 @@
-"""What a table's cell stands for: the text that a spreadsheet shows, or the list that pandas wrote out."""
+"""The cells of a table: how a CSV or TSV line splits into them, and what each stands for.
+
+A cell's value may be the text that a spreadsheet shows for a number, or a list that pandas wrote out.
+"""
 
 import ast
+import csv
 import datetime
 import json
 import re
 import warnings
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from trainer.data.records import checked
+from trainer.data.charsets import with_plain_newlines
+from trainer.data.records import Span, checked
 from trainer.errors import InputError
 
 _LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[\$[^\]]*\]|[-+ $€£¥()%])*'
@@ -18,6 +26,78 @@ _NUMBER_FORMAT = re.compile(rf"({_LITERAL})([#0][-#0, \\]*(?<=[#0]))(?:\.(0*)(#*
 _FRACTION_FORMAT = re.compile(r"(#\\? )?\?+/(\?+)")
 _LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    is_spaced: bool = False  # whether a space follows each separator
+
+    def cells(self, text: str) -> list[str]:
+        """Split one row. A quote that does not enclose a whole cell is part of the text."""
+        text = with_plain_newlines(text).removesuffix("\n")
+        if '"' not in text and not self.is_spaced:
+            return text.split(self.separator)
+        try:
+            cells = self._first_row(iter([text]))
+        except csv.Error:
+            return self._as_typed(text)
+        has_padded_quote = self.separator != "\t" and any(re.match(' +"', cell) for cell in cells)
+        return self._as_typed(text) if has_padded_quote else cells
+
+    def rows(self, lines: Iterator[Span], width: int = 0) -> Iterator[tuple[Span, str | None]]:
+        """Join the lines that a quoted cell runs over. Each row comes with any doubt about its quotes.
+
+        `width` is the number of cells in the header, where that is known.
+        """
+        ahead: deque[Span] = deque()
+
+        def feed(taken: list[Span]) -> Iterator[str]:
+            yield with_plain_newlines(taken[0].text)
+            while following := ahead.popleft() if ahead else next(lines, None):
+                taken.append(following)
+                yield following.text
+
+        while first := ahead.popleft() if ahead else next(lines, None):
+            taken, doubt, is_one_row = [first], None, True
+            if '"' in first.text:
+                try:
+                    self._first_row(feed(taken))
+                except csv.Error:
+                    is_one_row = False
+                if is_one_row and self._are_rows(taken, width):
+                    # Text seldom holds tabs, but often commas.
+                    is_one_row = self.separator != "\t"
+                    doubt = "a quote joins lines that look like rows into one cell; if it is stray, remove it"
+            if not is_one_row:
+                ahead.extendleft(reversed(taken[1:]))
+                yield first, "a quote does not enclose a cell, so it is kept as typed"
+            elif len(taken) > 1:
+                yield first._replace(text="".join(span.text for span in taken)), doubt
+            else:
+                yield first, None
+
+    def _first_row(self, lines: Iterator[str]) -> list[str]:
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=self.is_spaced, strict=True)
+        return next(reader, [])
+
+    def _as_typed(self, text: str) -> list[str]:
+        mark = re.escape(self.separator)
+        cell = re.compile(rf' *+"((?:[^"]|"")*+)" *{mark}|([^{mark}]*){mark}')
+        return [
+            found[2] if found[1] is None else found[1].replace('""', '"')
+            for found in cell.finditer(text + self.separator)
+        ]
+
+    def _are_rows(self, lines: list[Span], width: int) -> bool:
+        """Say whether the lines of one quoted row would each be a whole row, if the quotes were text."""
+        if len(lines) < 2 or width < 2:
+            return False
+        split = [line.text.split(self.separator) for line in lines if line.text.strip()]
+        return all(
+            len(cells) == width and cells[0].strip() and not any(cell.startswith(" ") for cell in cells)
+            for cells in split
+        )
 
 
 class Formatted(str):

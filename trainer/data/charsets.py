@@ -1,18 +1,21 @@
-"""Read a file as bytes, or as text in the encoding that it was saved in."""
+"""Read a data file as bytes or as text: decompress it if its name says so, and find its encoding."""
 
 import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, BinaryIO
 
 from bs4.dammit import EncodingDetector, UnicodeDammit
 from more_itertools import consume
 
-from trainer.data.compression import is_compressed, open_bytes
 from trainer.data.notices import excerpt, notify
 from trainer.errors import InputError
 
+# xopen's name for the format of each ending. It knows neither `.zstd` nor capitals by itself.
+COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
+_POINTERS = {b"version https://git-lfs.": "git lfs pull", b"/annex/objects/": "git annex get"}
 MAX_BYTES = 2**30  # of a file that is compressed or read whole, once it is unpacked
 MAX_ROWS = 20_000_000  # of a compressed file
 BOM = "\ufeff"
@@ -22,6 +25,43 @@ _USUAL = ["utf-8", "windows-1252"]  # with more to choose from, most short lines
 _UNDECODABLE = "\udc80"
 codecs.register_error("rlk-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 _REMEDY = "state the file's encoding as `data.encoding`, or save it as UTF-8"
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in COMPRESSIONS
+
+
+def inner_name(path: Path) -> Path:
+    """Return the path without the ending of its compression."""
+    return path.with_suffix("") if is_compressed(path) else path
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for reading. A failure to read or decompress it becomes an `InputError`."""
+    try:
+        with path.open("rb") as file:
+            for start, command in _POINTERS.items():
+                if file.peek(len(start)).startswith(start):
+                    raise InputError(f"{path}: is a pointer to the data, which `{command}` fetches")
+            with _decompressed(file, path) if is_compressed(path) else file as content:
+                yield content
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
+
+
+@contextmanager
+def _decompressed(file: BinaryIO, path: Path) -> Iterator[IO[bytes]]:
+    from xopen import xopen  # it loads every codec, and most jobs need none
+
+    try:
+        # With any other number of threads, xopen starts a helper program for some formats.
+        with xopen(file, "rb", threads=0, format=COMPRESSIONS[path.suffix.lower()]) as content:
+            yield content
+    except InputError:
+        raise
+    except Exception as error:  # each codec has a type of its own
+        raise InputError(f"{path}: cannot be read: {error}") from None
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.data import charsets
-from trainer.data.cells import Formatted, as_chat, as_texts, as_value, shown
+from trainer.data.cells import Dialect, Formatted, as_chat, as_texts, as_value, shown
 from trainer.data.charsets import TextFile, read_bytes, with_plain_newlines
-from trainer.data.delimited import Dialect
 from trainer.data.notices import excerpt, notify
-from trainer.data.records import MAX_LINE, line_spans
-from trainer.data.store import Placed, Span, Store
+from trainer.data.records import MAX_LINE, Placed, Span, Store, line_spans
 from trainer.errors import InputError
 
 T = TypeVar("T")

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.data.charsets import read_text
-from trainer.data.folders import check_one_split, ending, tell_left_out
-from trainer.data.rows import read_rows
+from trainer.data.rows import check_one_split, ending, read_rows, tell_left_out
 from trainer.errors import InputError
 from trainer.spec import refs
 
