@@ -8,8 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from trainer.data import hub
-from trainer.data.public import origins
+from trainer.data import hub, public
 
 TEXTS = ["a b c d e f", "b a d c f e", "c d a b g h", "d e f g a b", "e f a c h i"]
 M2 = "".join(f"S {text}\nA 1 2|||R:OTHER|||j|||REQUIRED|||-NONE-|||0\n\n" for text in TEXTS)
@@ -106,4 +105,4 @@ def public_data(published, monkeypatch):
         return datasets.Dataset.from_list([HUB[source.dataset](*each) for each in enumerate(TEXTS)])
 
     monkeypatch.setattr(hub, "load", table)
-    monkeypatch.setattr(origins, "download", lambda url: published / url.rpartition("/")[2])
+    monkeypatch.setattr(public, "download", lambda url: published / url.rpartition("/")[2])

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import tiny_images
 from tests.support.running import curve, load, rlk_here, train
-from trainer.data.public import origins
+from trainer.data import public
 from trainer.errors import InputError, RlkError
 from trainer.spec import loading
 
@@ -174,7 +174,7 @@ def test_a_download_that_fails_half_way_leaves_no_file(project, public_data, mon
         yield {"article": "a", "highlights": "b"}
         raise RlkError("the connection was lost")
 
-    monkeypatch.setattr(origins, "table", table)
+    monkeypatch.setattr(public, "hub_table", table)
     rlk_here("data", "cnndm-ppo", code=1)
     assert list(Path("cnn_dailymail").iterdir()) == []
 
@@ -188,10 +188,10 @@ def test_an_archive_is_downloaded_and_unpacked(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        assert (origins.download(f"{address}/a+b.tar.gz") / "inner/a.m2").read_text() == "S a"
-        assert origins.download(f"{address}/a.m2").read_text() == "S a"
+        assert (public.download(f"{address}/a+b.tar.gz") / "inner/a.m2").read_text() == "S a"
+        assert public.download(f"{address}/a.m2").read_text() == "S a"
         with pytest.raises(RlkError, match=r"cannot download .*absent"):
-            origins.download(f"{address}/absent")
+            public.download(f"{address}/absent")
         server.shutdown()
 
 
