@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count, product
@@ -10,7 +12,7 @@ from typing import Any
 
 from trainer.assets import JOBS, RECIPES
 from trainer.errors import InputError, suggest
-from trainer.spec import adapters, refs, yaml_io
+from trainer.spec import refs, yaml_io
 from trainer.spec.fields import FileRef, ModelRef, Ref, map_refs, replace, walk
 from trainer.spec.job import Job
 from trainer.spec.layers import overlay, parse_override, validate
@@ -121,13 +123,13 @@ def _with_adapters_base(job: Job, document: Document, only: tuple[str, ...]) -> 
     if folder is None or "base" not in type(model).model_fields:
         return job
     given = dict(model)
-    if given["base"] and not adapters.is_adapter(folder):
+    if given["base"] and not refs.is_adapter(folder):
         raise InputError(
             f"{document.place_of((*key, 'base'))}: model.base has no effect, since {folder} holds no adapter"
         )
-    if given["base"] or not adapters.is_adapter(folder):
+    if given["base"] or not refs.is_adapter(folder):
         return job
-    base, revision = adapters.base_of(folder)
+    base, revision = refs.base_of(folder)
     job = replace(job, (*key, "base"), ModelRef(base))
     return replace(job, (*key, "base_revision"), revision) if given["base_revision"] == "main" else job
 
@@ -282,3 +284,25 @@ def _share_model_with_first(document: Document, stage: Key) -> None:
         for name, default in (("name", None), ("revision", "main")):
             value = given((*source[:-1], name)) or default
             overlay(document, Document(value, {(): document.place_of(source)}), (*target[:-1], name))
+
+
+def copy_template(name: str, target: Path) -> list[Path]:
+    """Copy the YAML, comments included, and the folders that it names. Nothing is overwritten."""
+    if name not in named_jobs():
+        raise InputError(f"no template is called '{name}'; {suggest(name, named_jobs())}")
+    source = named_jobs()[name]
+    text = source.read_text()
+    copies = {target: source}
+    for folder in sorted(path for path in source.parent.iterdir() if path.is_dir()):
+        if re.search(rf"[\s\[{{]{re.escape(folder.name)}/", text):
+            files = refs.files_under(folder)
+            copies |= {target.parent / file.relative_to(source.parent): file for file in files}
+    for written, original in copies.items():
+        if written.exists() and (written == target or written.read_bytes() != original.read_bytes()):
+            raise InputError(
+                f"{written} exists already; move it, or name another file: rlk init {name} FOLDER/job.yaml"
+            )
+    for written, original in copies.items():
+        written.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, written)
+    return list(copies)

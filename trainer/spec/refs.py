@@ -1,7 +1,8 @@
-"""What a reference in a job points at: a path, a piece of code with its imports, or a hub model."""
+"""What a reference in a job points at: a path, code with its imports, a hub model or an adapter's base."""
 
 import ast
 import glob
+import json
 import os
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ OF_STAGE = "stage:"
 RUNS_FOLDER = Path("runs")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?\Z")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def split(ref: Ref) -> tuple[str, str]:
@@ -177,3 +179,27 @@ def _check_defines(file: Path, name: str) -> None:
     if not names & {name, "*"}:
         raise InputError(f"{file} defines no '{name}'; {suggest(name, names)}")
     code_files(file)  # its imports must parse too
+
+
+def is_adapter(folder: Path) -> bool:
+    """Say whether a folder holds an adapter, and no model of its own."""
+    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights
+
+
+def base_of(folder: Path) -> tuple[str, str]:
+    """Return the hub id or the absolute path of an adapter's base model, and its revision."""
+    file = folder / ADAPTER_CONFIG
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file}: not valid JSON: {error}") from None
+    name = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    if not name or not isinstance(name, str):
+        raise InputError(f"{file}: the adapter names no base model; give it as model.base")
+    # A relative path was meant from where the adapter was trained, which is usually a folder above it.
+    start = next((above for above in folder.absolute().parents if (above / name).is_dir()), Path.cwd())
+    try:
+        return locate(ModelRef(name), start), config.get("revision") or "main"
+    except InputError as error:
+        raise InputError(f"{file}: the adapter's base model {error}; give it as model.base") from None

@@ -1,15 +1,22 @@
-"""Supervise a run on this machine."""
+"""Supervise a run on this machine, and keep its vLLM servers running beside it."""
 
 import os
+import shlex
+import shutil
 import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from trainer.assets import CHART
 from trainer.errors import Exit, InputError
 from trainer.launch.prepare import Launch, at_its_commits, check
 from trainer.runs.directory import RunDirectory
 from trainer.spec.cluster import LEAST_GRACE_SECONDS
+from trainer.spec.servers import SOCKETS, Servers
 from trainer.supervisor.leader import Leader
-from trainer.supervisor.servers import local_servers
 from trainer.supervisor.signals import Signals
 from trainer.supervisor.torchrun import Placement
 
@@ -54,3 +61,34 @@ def _usable_gpus(launch: Launch) -> int:
     count = sum(line.startswith("GPU ") for line in listing.splitlines())
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     return count if chosen is None else min(count, sum(name not in ("", "-1") for name in chosen.split(",")))
+
+
+@contextmanager
+def local_servers(servers: Servers, gpus: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Start a keeper for each server, on the last of the `gpus`, and yield the variables that the ranks need.
+
+    The sockets lie in a folder that only this user may enter, since a server's control routes take no login.
+    """
+    if not servers.count:
+        yield {}
+        return
+    program = next(iter(shlex.split(os.environ.get("RLK_VLLM", "vllm"))), "")
+    if not shutil.which(program):
+        raise InputError(
+            f"sampling.engine: there is no command '{program}'. Install vLLM in an environment of its own, "
+            "and put it on PATH or name it in RLK_VLLM; or give the sampling.url of a running server"
+        )
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlk-")))
+        sockets, taken = [str(folder / f"vllm-{n}.sock") for n in range(servers.count)], gpus[-servers.gpus :]
+        for number, socket in enumerate(sockets):
+            own = ",".join(taken[number * servers.gpus_each :][: servers.gpus_each])
+            keeper = subprocess.Popen(
+                [sys.executable, "-I", str(CHART / "vllm_keeper.py"), socket, "--until-eof"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": own},
+                start_new_session=True,
+            )
+            stack.enter_context(keeper)  # which closes the pipe, and waits
+        yield {SOCKETS: ",".join(sockets)}

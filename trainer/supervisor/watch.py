@@ -1,18 +1,22 @@
 """Follow one attempt from node 0: pass on a stop, notice a hang or a lost node, and say why it ended."""
 
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainer.runs.control.attempt import Attempt, Mark
 from trainer.runs.reporting.console import Console
 from trainer.supervisor.rendezvous import Silence, polled
 from trainer.supervisor.signals import TICK_SECONDS, Signals
-from trainer.supervisor.stacks import log_stacks
 from trainer.supervisor.torchrun import LOST, Torchrun
 
 _START_SECONDS = 600  # loading a model reports no progress, so the start is given at least this long
 _REPORT_SECONDS = 5
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_SHOWN = 5
 
 
 @dataclass
@@ -95,3 +99,19 @@ def pass_on_a_stop(attempt: Attempt, torchrun: Torchrun, signals: Signals) -> bo
     if not is_marked:
         attempt.mark(Mark.STOP)
     return True
+
+
+def log_stacks(attempt: Attempt, console: Console) -> str:
+    """Copy an attempt's stacks into the logs, and return a phrase on the most telling one, or ""."""
+    places = []
+    for rank, text in attempt.stacks().items():
+        console.keep(f"the stack of rank {rank}:\n{text}")
+        with suppress(OSError), attempt.run.rank_log(rank).open("a") as log:
+            log.write(text)
+        frames = _FRAME.findall(text.partition("Current thread")[2].partition("\n\n")[0] or text)
+        users = [each for each in frames if each[0].startswith(str(attempt.run.path.resolve()))]
+        if frames:
+            shown = dict.fromkeys([frames[0], *(users or frames)[:_SHOWN]])
+            calls = ", called from ".join(f"{Path(file).name}:{line} in {name}" for file, line, name in shown)
+            places.append((not users, rank, calls))  # the other ranks only wait for the one in a user's code
+    return "; rank {} was at {}".format(*min(places)[1:]) if places else ""
