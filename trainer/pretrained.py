@@ -20,7 +20,7 @@ from transformers import (
 
 from trainer.errors import InputError, first_line, suggest
 from trainer.rl.alignment import align
-from trainer.spec import adapters
+from trainer.spec import refs
 from trainer.spec.sections import ModelSettings
 
 transformers.logging.disable_progress_bar()
@@ -56,7 +56,7 @@ class PretrainedSource:
     def folder(self) -> Path:
         """Return the folder of the model's files, which for a hub model is in the cache."""
         if not Path(self.name).is_dir() and not Path(self.name).is_absolute():
-            for file in (adapters.ADAPTER_CONFIG, "config.json"):
+            for file in (refs.ADAPTER_CONFIG, "config.json"):
                 if isinstance(found := try_to_load_from_cache(self.name, file, revision=self.revision), str):
                     return Path(found).parent
         return Path(self.name)
@@ -64,8 +64,8 @@ class PretrainedSource:
     def lineage(self) -> list["PretrainedSource"]:
         """Return this source and, if it is an adapter, those under it. The last is a whole model."""
         found = [self]
-        while adapters.is_adapter(folder := (last := found[-1]).folder()):
-            name, revision = (last.base, "main") if last.base else adapters.base_of(folder)
+        while refs.is_adapter(folder := (last := found[-1]).folder()):
+            name, revision = (last.base, "main") if last.base else refs.base_of(folder)
             revision = revision if last.base_revision == "main" else last.base_revision
             if name in (each.name for each in found):
                 raise InputError(f"the adapter {name} is its own base model; give that as model.base")

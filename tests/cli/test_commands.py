@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.running import RLK, load, rlk, rlk_here, train
 from trainer.runs.changes import identity
 from trainer.spec import loading
-from trainer.spec.copying import copy_template
 from trainer.spec.inputs import Inputs
+from trainer.spec.loading import copy_template
 
 
 def git(*arguments):

@@ -37,7 +37,7 @@ def init(
     """Write an editable copy of a template or a recipe, with the files that come with it."""
     from trainer import methods
     from trainer.spec import loading, refs
-    from trainer.spec.copying import copy_template
+    from trainer.spec.loading import copy_template
 
     written = copy_template(template, path or Path(f"{template}.yaml"))
     has_data = all(map(refs.exists, loading.data_paths(written[0], (), methods.SCHEMAS)))

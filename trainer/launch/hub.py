@@ -26,7 +26,7 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 from trainer.data import hub as hub_data
 from trainer.errors import InputError, RlkError, first_line
 from trainer.runs import files
-from trainer.spec import adapters, refs
+from trainer.spec import refs
 from trainer.spec.fields import ModelRef, Section, walk
 from trainer.spec.inputs import FOLDER
 from trainer.spec.job import Job
@@ -153,11 +153,11 @@ def _is_on_the_hub(ref: ModelRef) -> bool:
 def _download_base(folder: Path, model: ModelSettings) -> str | None:
     """Download the base of an adapter if it is on the hub, and return its commit if the job can pin that."""
     given = dict(model)
-    if not adapters.is_adapter(folder):
+    if not refs.is_adapter(folder):
         if given.get("base"):
             raise InputError(f"model.base has no effect, since {model.name} is no adapter")
         return None
-    name, revision = (given["base"], "main") if given.get("base") else adapters.base_of(folder)
+    name, revision = (given["base"], "main") if given.get("base") else refs.base_of(folder)
     if given.get("base_revision", "main") != "main":
         revision = given["base_revision"]
     if not _is_on_the_hub(ModelRef(name)) or name.startswith(f"{FOLDER}/"):
