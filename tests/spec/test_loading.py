@@ -76,8 +76,8 @@ def test_a_sweep_is_a_grid():
 
 
 def collected(job, episodes):
-    from trainer.methods.trajectory.collecting import collect
     from trainer.methods.trajectory.environment import GymEnvironment
+    from trainer.methods.trajectory.method import collect
 
     environment = GymEnvironment.of(job.environment, {}, job.data.keep_observations)
     return collect(

@@ -127,7 +127,7 @@ def test_the_even_schedule_has_each_images_own_length(project):
 
 
 OWN_CODE = """
-from trainer.methods.diffusion.flow_model import FlowBackbone, FlowTransformer
+from trainer.methods.diffusion.backbone import FlowBackbone, FlowTransformer
 
 def load(folder, sampling, device, dtype):
     return FlowBackbone(FlowTransformer.load(folder / "inner").to(device, dtype))

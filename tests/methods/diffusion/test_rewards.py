@@ -9,7 +9,7 @@ from PIL import Image
 from tests.support.running import build
 from tests.support.tiny_images import PROMPTS
 from trainer.errors import InputError, RlkError
-from trainer.methods.diffusion.image_reward import ImageRewardModel
+from trainer.methods.diffusion.reward_models import ImageRewardModel
 from trainer.methods.diffusion.rewards import ImageBatch, Starts, quality_from
 
 

@@ -9,10 +9,9 @@ from torch.distributions import kl_divergence
 
 from tests.support.running import build, curve, said, train
 from trainer.methods.diffusion import maths
-from trainer.methods.diffusion.backbone import BackboneOutput
+from trainer.methods.diffusion.backbone import BackboneOutput, FlowBackbone
 from trainer.methods.diffusion.denoiser import Fixed
-from trainer.methods.diffusion.flow_model import FlowBackbone
-from trainer.methods.diffusion.policy import Learned
+from trainer.methods.diffusion.task import Learned
 from trainer.rl.advantages import leave_one_out
 
 IMAGE = torch.linspace(-1, 1, 16).view(1, 1, 4, 4)

@@ -9,8 +9,7 @@ from hypothesis import given, settings, strategies as st
 from tests.support.running import load, train
 from trainer.errors import InputError
 from trainer.methods.gec import alignment, scores
-from trainer.methods.gec.corpus import Corpus, Sentence
-from trainer.methods.gec.spacing import Text
+from trainer.methods.gec.corpus import Corpus, Sentence, Text
 
 M2 = """S a b ( c ) d
 A 5 6|||R:OTHER|||e f|||REQUIRED|||-NONE-|||0

@@ -6,13 +6,14 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings, strategies as st
 
 from trainer.errors import InputError
-from trainer.methods.gec import alignment, filtering, labels, search
+from trainer.methods.gec import alignment, labels
 from trainer.methods.gec.alignment import distance, started
 from trainer.methods.gec.corpus import Sentence
 from trainer.methods.gec.environment import CorrectionEnv
 from trainer.methods.gec.labels import DELETE, KEEP, UNKNOWN, Vocabulary
-from trainer.methods.gec.reinforce import baselines, returns_of
+from trainer.methods.gec.reinforce import baselines, helpful, returns_of, search
 from trainer.methods.gec.settings import ReinforceSettings, SentenceFilter
+from trainer.methods.gec.training import filtered, is_solvable
 
 WORDS = ["a", "A", "b", "bs", "go", "goes", "went", "a-b", "ab", "."]
 ALL = Vocabulary(
@@ -136,7 +137,7 @@ def test_marks():
 def test_a_searched_action_never_moves_away_and_misses_no_helpful_label(source, reference, seed, may_keep):
     words, goal, generator = started(source), started(reference), np.random.default_rng(seed)
     marks, log_probs = alignment.marks(words, goal), 5 * generator.normal(size=(len(words), len(ALL)))
-    action = search.search(words, marks, goal, log_probs, ALL, generator, may_keep=may_keep)
+    action = search(words, marks, goal, log_probs, ALL, generator, may_keep=may_keep)
     after = distance(labels.apply(words, [ALL.labels[number] for number in action]), goal)
     assert after <= distance(words, goal) - (words != goal and not may_keep)
     for place in (place for place, mark in enumerate(marks) if mark == "replace"):
@@ -145,7 +146,7 @@ def test_a_searched_action_never_moves_away_and_misses_no_helpful_label(source, 
             for each in ALL.labels
             if distance(labels.apply_one(words, place, each), goal) < distance(words, goal)
         }
-        assert set(search.helpful(words, place, "replace", goal, ALL)) == closer
+        assert set(helpful(words, place, "replace", goal, ALL)) == closer
 
 
 def test_a_sentence_that_any_annotator_accepts_is_kept():
@@ -154,7 +155,7 @@ def test_a_sentence_that_any_annotator_accepts_is_kept():
         words, info = made.reset(seed=seed)
         log_probs = generator.normal(size=(4, len(ALL)))
         assert (
-            search.search(words, info["marks"], info["reference"], log_probs, ALL, generator, may_keep=False)
+            search(words, info["marks"], info["reference"], log_probs, ALL, generator, may_keep=False)
             == [0] * 4
         )
 
@@ -164,7 +165,7 @@ def test_the_search_draws_by_the_policy_among_its_candidates():
     log_probs = np.zeros((2, len(ALL)))
     log_probs[1, ALL.numbers[KEEP]] = np.log(3)
     drawn = [
-        search.search(words, ["equal", "insert"], goal, log_probs, ALL, generator, may_keep=True)[1]
+        search(words, ["equal", "insert"], goal, log_probs, ALL, generator, may_keep=True)[1]
         for _ in range(1000)
     ]
     assert set(drawn) == {0, ALL.numbers["$APPEND_b"]} and drawn.count(0) == pytest.approx(750, abs=45)
@@ -176,7 +177,7 @@ def test_a_policy_that_likes_to_delete_is_made_to_mend_by_the_closest_edits(only
     log_probs = np.zeros((2, len(ALL)))
     log_probs[1, ALL.numbers["$DELETE"]] = 50
     seen = (words, alignment.marks(words, goal), goal, log_probs, ALL, generator)
-    assert ALL.labels[search.search(*seen, may_keep=False, only_closest=only_closest)[1]] == label
+    assert ALL.labels[search(*seen, may_keep=False, only_closest=only_closest)[1]] == label
 
 
 def test_the_baseline_leaves_an_episodes_own_returns_out():
@@ -203,7 +204,7 @@ def test_stopping_early_can_cost_the_distance_that_is_left():
 
 def test_a_sentence_is_solvable_if_rounds_of_known_labels_reach_a_reference():
     def solvable(text, *references):
-        return filtering.is_solvable(Sentence.of(text, references), ALL)
+        return is_solvable(Sentence.of(text, references), ALL)
 
     assert solvable("a .", "a b go ab .") and solvable("a", "a") and solvable("a", "zebra", "b")
     assert not solvable("a .", "a b zebra .")
@@ -216,6 +217,6 @@ def test_filters_of_length_similarity_and_correct_sentences():
     ]
     correct = [Sentence.of(f"a {n}", [f"a {n}"]) for n in range(10)]
     settings = SentenceFilter(min_words=2, max_words=4, min_similarity=0.8, correct_examples_percent=30)
-    first, *others = filtering.filtered(wrong + correct, settings)
+    first, *others = filtered(wrong + correct, settings)
     assert first == wrong[1] and len(set(others) & set(correct)) == len(others) == 3
-    assert filtering.filtered(wrong + correct, SentenceFilter()) == wrong + correct
+    assert filtered(wrong + correct, SentenceFilter()) == wrong + correct

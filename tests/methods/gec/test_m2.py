@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.running import curve, train
 from trainer.methods.gec.corpus import Corpus
-from trainer.methods.gec.m2 import m2_scores
+from trainer.methods.gec.scores import m2_scores
 
 
 def read(path):

@@ -12,10 +12,11 @@ from hypothesis import given, settings, strategies as st
 from tests.support.running import build, load
 from trainer.errors import InputError
 from trainer.launch.prepare import check
-from trainer.methods.trajectory import bins, logs
+from trainer.methods.trajectory import logs
 from trainer.methods.trajectory.environment import GymEnvironment
+from trainer.methods.trajectory.logs import UNKNOWN, Windows, columns_of
+from trainer.methods.trajectory.model import fit_bins
 from trainer.methods.trajectory.settings import EnvironmentSettings
-from trainer.methods.trajectory.windows import UNKNOWN, Windows, columns_of
 
 
 def arrays(**changes):
@@ -169,19 +170,19 @@ def test_windows_stay_in_their_episode_and_only_a_terminal_teaches_stopping():
 
 def test_quantile_bins_hold_equal_counts():
     numbers = np.random.default_rng(0).normal(size=1050)
-    counts = np.bincount(bins.fit(numbers, 100, "quantile").encode(numbers))
+    counts = np.bincount(fit_bins(numbers, 100, "quantile").encode(numbers))
     assert len(counts) == 100 and set(counts) == {10, 11}
 
 
 def test_uniform_bins_decode_to_midpoints_and_take_outliers_at_the_ends():
-    fitted = bins.fit(np.array([0.0, 1, 8]), 4, "uniform")
+    fitted = fit_bins(np.array([0.0, 1, 8]), 4, "uniform")
     assert fitted.values[fitted.encode(np.array([-5, 1.9, 2.1, 8, 50]))].tolist() == [1, 1, 3, 7, 7]
 
 
 @pytest.mark.parametrize("binning", ["quantile", "uniform"])
 def test_the_penalty_has_a_bin_to_itself(binning):
     rewards = np.append(np.linspace(0, 1, 1000), -100).astype(np.float32)
-    fitted = bins.fit(rewards, 10, binning, outlier=-100)
+    fitted = fit_bins(rewards, 10, binning, outlier=-100)
     decoded = fitted.values[fitted.encode(rewards)]
     assert len(fitted.values) == 10 and decoded[-1] == -100 and np.abs(decoded - rewards).max() < 0.06
 
@@ -190,7 +191,7 @@ def test_the_penalty_has_a_bin_to_itself(binning):
 @given(st.lists(st.integers(-5, 20), min_size=1, max_size=60), st.integers(3, 12))
 def test_ties_leave_no_empty_bin_and_a_common_value_decodes_exactly(given_numbers, count):
     numbers = np.array(given_numbers, np.float32)
-    fitted = bins.fit(numbers, count, "quantile")
+    fitted = fit_bins(numbers, count, "quantile")
     assert set(fitted.encode(numbers)) == set(range(len(fitted.values))) and len(fitted.values) <= count
     for value in set(given_numbers):
         if given_numbers.count(value) > 2 * len(numbers) / count + 1:

@@ -7,10 +7,10 @@ import torch
 
 from tests.support.running import build, curve, train
 from trainer.methods.trajectory import maths
-from trainer.methods.trajectory.gpt import Gpt, GptConfig
-from trainer.methods.trajectory.planner import Beams
+from trainer.methods.trajectory.logs import UNKNOWN
+from trainer.methods.trajectory.model import Gpt, GptConfig
+from trainer.methods.trajectory.policy import Beams
 from trainer.methods.trajectory.settings import TokenSchedule
-from trainer.methods.trajectory.windows import UNKNOWN
 
 
 @pytest.fixture

@@ -14,9 +14,7 @@ from trainer import inference
 from trainer.engine import randomness
 from trainer.errors import InputError
 from trainer.methods.trajectory import maths
-from trainer.methods.trajectory.bins import Bins
-from trainer.methods.trajectory.gpt import Gpt, GptConfig
-from trainer.methods.trajectory.model import Model
+from trainer.methods.trajectory.model import Bins, Gpt, GptConfig, Model
 from trainer.methods.trajectory.policy import Memory, PlanningPolicy
 from trainer.methods.trajectory.settings import PlanningSettings
 

@@ -1,19 +1,33 @@
-"""Euler steps from noise to an image, each image at its own noise levels."""
+"""Load a frozen backbone, and take Euler steps from noise to images, each at its own noise levels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from more_itertools import sliced
 from PIL import Image
 from torch import Tensor
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
-from trainer.methods.diffusion.backbone import Backbone, BackboneOutput, Condition
+from trainer.errors import InputError
+from trainer.methods.diffusion.backbone import (
+    Backbone,
+    BackboneOutput,
+    Condition,
+    FlowBackbone,
+    FlowTransformer,
+    StableDiffusion3,
+)
+from trainer.methods.diffusion.settings import DiffusionJob, is_flow_export
+from trainer.rl.alignment import align
+from trainer.spec.fields import CodeRef
+from trainer.usercode import loading
 
 _PATCHES_IN_A_PASS = 16384
 
@@ -146,3 +160,53 @@ class Denoiser:
         seen = self.backbone.predict(torch.cat([latents, latents]), torch.cat([sigma, sigma]), both)
         halves = (part.chunk(2) for part in seen)
         return BackboneOutput(*(none + self._guidance * (given - none) for none, given in halves))
+
+
+def folder_of(name: str, revision: str) -> Path:
+    """Return a backbone's local folder. The supervisor has downloaded it, so this does not go online."""
+    if Path(name).is_absolute():
+        return Path(name)
+    found = snapshot_download(
+        name, revision=revision, allow_patterns="model_index.json", local_files_only=True
+    )
+    return Path(found)
+
+
+def open_denoiser(folder: Path, job: DiffusionJob, context: Context) -> Denoiser:
+    """Load the frozen backbone in `folder`, shard it if the job asks, and return its denoiser."""
+    backbone = _load(folder, job, context)
+    backbone.network.requires_grad_(False)
+    align(backbone.network)
+    if context.shards:
+        for module in (*backbone.blocks(), backbone.network):
+            context.shards.shard(module)
+    else:
+        backbone.network.to(context.device)
+    guidance = backbone.usual_guidance if job.sampling.guidance is None else job.sampling.guidance
+    return Denoiser(backbone, guidance, context)
+
+
+def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
+    sampling = job.sampling
+    if job.model.loader:
+        return _from_the_loader(job.model.loader, folder, job, context)
+    if not is_flow_export(folder):
+        return StableDiffusion3(folder, sampling, context)
+    network = FlowTransformer.load(folder).to(context.device, context.dtype)
+    if {sampling.height, sampling.width} - {None, network.config.size}:
+        raise InputError(
+            f"sampling.height and sampling.width: this backbone only draws {network.config.size}"
+        )
+    if sampling.guidance not in (None, 1) and not network.config.guidable:
+        raise InputError("sampling.guidance needs a backbone trained with algorithm.label_dropout above 0")
+    return FlowBackbone(network)
+
+
+def _from_the_loader(loader: CodeRef, folder: Path, job: DiffusionJob, context: Context) -> Backbone:
+    backbone = loading.load(loader)(folder, job.sampling, context.device, context.dtype)
+    members = [*Backbone.__annotations__, *(name for name in vars(Backbone) if not name.startswith("_"))]
+    if missing := [name for name in members if not hasattr(backbone, name)]:
+        raise InputError(
+            f"model.loader: what {loader} returned is no Backbone; it lacks {', '.join(missing)}"
+        )
+    return backbone

@@ -4,24 +4,24 @@ x = (1 - sigma) * image + sigma * noise,  sigma ~ U(0, 1)
 loss = mean((network(x, sigma, class) - (noise - image))^2)
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from more_itertools import flatten, sliced
-from PIL.Image import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
+from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, StepOutput
 from trainer.engine.optimizer import Optimizer
-from trainer.methods.diffusion import inputs, pictures
+from trainer.methods.diffusion import pictures
+from trainer.methods.diffusion.backbone import FlowBackbone, FlowConfig, FlowTransformer
 from trainer.methods.diffusion.denoiser import Denoiser, Fixed
-from trainer.methods.diffusion.flow_model import FlowBackbone, FlowConfig, FlowTransformer
-from trainer.methods.diffusion.pixels import load_pixels
-from trainer.methods.diffusion.settings import FlowJob
+from trainer.methods.diffusion.settings import FlowJob, as_prompts, classes_of
 from trainer.runs.records import Record
 
 _EVALUATED_TOGETHER = 1024  # images that take their noise from one key
@@ -78,13 +78,13 @@ class FlowTask:
         return StepOutput({"loss": self._context.total(sums) / len(rows)}, pictures=made)
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
-        checked = inputs.as_prompts(rows)
+        checked = as_prompts(rows)
         self.denoiser.backbone.check(checked)
         prompts = [row["prompt"] for row in checked]
         for prompt, image in zip(prompts, self._draw(prompts, "predict"), strict=True):
             yield {"prompt": prompt, "text": prompt, "png": pictures.png(image)}
 
-    def _draw(self, prompts: Sequence[str], purpose: str) -> list[Image]:
+    def _draw(self, prompts: Sequence[str], purpose: str) -> list[Image.Image]:
         noise = self.denoiser.noise([(self._job.seed, purpose, "image", n) for n in range(len(prompts))])
         even = Fixed.even([self._job.sampling.steps] * len(prompts))
         return self.denoiser.images(self.denoiser.denoise(prompts, noise, even).latents)
@@ -133,4 +133,33 @@ def _starting_network(job: FlowJob) -> FlowTransformer:
         network.config = replace(network.config, guidable=guidable)
         return network
     sizes = job.model.model_dump(include={"size", "channels", "patch", "width", "layers", "heads"})
-    return FlowTransformer(FlowConfig(inputs.classes_of(job.read_split("train")), guidable=guidable, **sizes))
+    return FlowTransformer(FlowConfig(classes_of(job.read_split("train")), guidable=guidable, **sizes))
+
+
+def load_pixels(rows: Sequence[Row], config: FlowConfig, on_progress: Callable[[], None]) -> Tensor:
+    """[N, channels, size, size] bytes. An image is scaled to cover the square, and cut at the centre."""
+    digits = _digits() if "digit" in rows[0] else []
+    arrays = []
+    for row in rows:
+        with digits[row["digit"]] if digits else Image.open(row.where) as image:
+            plain = _plain(image).convert("L" if config.channels == 1 else "RGB")
+        square = ImageOps.fit(plain, (config.size, config.size), Image.Resampling.LANCZOS)
+        arrays.append(np.atleast_3d(np.asarray(square)))
+        on_progress()
+    return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    """Upright, with 8 bits a channel, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # `convert` would clip these at 255
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _digits() -> list[Image.Image]:
+    from sklearn.datasets import load_digits
+
+    return [Image.fromarray((image * 255 / 16).round().astype(np.uint8)) for image in load_digits().images]

@@ -14,11 +14,10 @@ from torch import Tensor
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, StepOutput
 from trainer.engine.optimizer import Optimizer
-from trainer.methods.diffusion import inputs, maths
-from trainer.methods.diffusion.loading import folder_of, open_denoiser
-from trainer.methods.diffusion.policy import Learned
-from trainer.methods.diffusion.settings import DiffusionJob
-from trainer.methods.diffusion.task import DenoisingEpisode, ScheduleTask, summarise
+from trainer.methods.diffusion import maths
+from trainer.methods.diffusion.denoiser import folder_of, open_denoiser
+from trainer.methods.diffusion.settings import DiffusionJob, is_flow_export
+from trainer.methods.diffusion.task import DenoisingEpisode, Learned, ScheduleTask, summarise
 from trainer.rl.advantages import leave_one_out
 from trainer.runs import files
 from trainer.usercode.rewards import mean
@@ -113,7 +112,7 @@ class Diffusion(Method):
     def export(self, folder: Path) -> None:
         save_file(self.task.predictor.state_dict(), folder / _WEIGHTS)
         files.write_json(folder / "policy.json", {"format": 1} | self.job.algorithm.model_dump())
-        if inputs.is_flow_export(self._folder):  # it is small, and may be nowhere else
+        if is_flow_export(self._folder):  # it is small, and may be nowhere else
             shutil.copytree(self._folder, folder / _BACKBONE, copy_function=shutil.copyfile)
 
     @classmethod

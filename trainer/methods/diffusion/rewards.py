@@ -73,10 +73,10 @@ def quality_from(
         if entry.type == "python":
             return ImageFunction(entry, "reward", "image")
         # transformers takes seconds to import.
-        from trainer.methods.diffusion import image_reward, reward_models
+        from trainer.methods.diffusion import reward_models
 
         if entry.type == "image_reward":
-            score = image_reward.ImageRewardModel(entry, context).score
+            score = reward_models.ImageRewardModel(entry, context).score
         elif entry.type == "clip":
             score = reward_models.Clip(entry, context).score
         else:

@@ -1,5 +1,7 @@
+"""The settings of `flow` and `diffusion`, and the checks of their images, prompts and backbone folders."""
+
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -7,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from trainer.data.rows import Row, read_rows
-from trainer.errors import InputError, require
-from trainer.methods.diffusion import inputs
+from trainer.errors import InputError, require, suggest
+from trainer.runs import files
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
@@ -27,6 +29,11 @@ from trainer.spec.job import Job
 from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import Encoding, OneSource, columns_setting, encoding_setting, is_here
 from trainer.usercode.settings import PythonSettings, RewardSettings
+
+FLOW_TYPE = "rlk-flow"
+PIPELINE_TYPE = "StableDiffusion3Pipeline"
+ONLY_CLASS = "image"
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 def _require(method: str, *modules: str) -> None:
@@ -92,12 +99,12 @@ class FlowJob(Job):
 
     def read_split(self, split: str) -> list[Row]:
         folder = getattr(self.data, split)
-        return inputs.images_in(Path(folder)) if folder else inputs.digits(split)
+        return images_in(Path(folder)) if folder else digits(split)
 
     def read_data(self) -> dict[str, list[Row]]:
         _require("flow", "PIL", *([] if self.data.train else ["sklearn"]))
         name = self.model.name
-        if name and not self.first and not refs.is_remote(name) and not inputs.is_flow_export(Path(name)):
+        if name and not self.first and not refs.is_remote(name) and not is_flow_export(Path(name)):
             raise InputError(
                 f"model.name: `flow` goes on only from its own export, and {name} is not one. "
                 "To use it as the backbone of a `diffusion` job, set `first: null` there."
@@ -105,7 +112,7 @@ class FlowJob(Job):
         here = [split for split in ("train", *self.eval_splits()) if is_here(getattr(self.data, split))]
         data = {split: self.read_split(split) for split in here}
         if "train" in data:
-            inputs.check_classes(data.get("val", []), inputs.classes_of(data["train"]))
+            check_classes(data.get("val", []), classes_of(data["train"]))
         return data
 
 
@@ -291,7 +298,7 @@ class DiffusionJob(Job):
 
     def read_split(self, split: str) -> list[Row]:
         rows = read_rows(getattr(self.data, split), self.data.columns, "prompt", encoding=self.data.encoding)
-        return inputs.as_prompts(rows)
+        return as_prompts(rows)
 
     def read_data(self) -> dict[str, list[Row]]:
         _require("diffusion", "PIL", "matplotlib", "scipy")
@@ -299,7 +306,7 @@ class DiffusionJob(Job):
         data = {split: self.read_split(split) for split in here}
         classes = self._classes()
         for rows in data.values() if classes else ():
-            inputs.check_classes(rows, classes)
+            check_classes(rows, classes)
         return data
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
@@ -313,15 +320,93 @@ class DiffusionJob(Job):
         first: Any = self.first
         if first:
             is_known = not first.model.name and is_here(first.data.train)
-            return inputs.classes_of(first.read_split("train")) if is_known else []
+            return classes_of(first.read_split("train")) if is_known else []
         assert self.model.name
         if self.model.loader:
             return []
         folder = refs.local_path(self.model.name)
-        if folder and inputs.is_flow_export(folder):
-            return list(inputs.flow_config(folder)["classes"])
+        if folder and is_flow_export(folder):
+            return list(flow_config(folder)["classes"])
         if folder:
-            inputs.check_pipeline(folder)
+            check_pipeline(folder)
         if not refs.is_remote(self.model.name):
             require("diffusers", "diffusion", "a Stable Diffusion 3 backbone")
         return []
+
+
+def images_in(folder: Path) -> list[Row]:
+    """An image's class is the name of the subfolder that holds it. A row's `where` is its file."""
+    from PIL import Image
+
+    if not folder.is_dir():
+        raise InputError(f"{folder}: expected a folder of images, with a subfolder for each class")
+    rows = []
+    for file in refs.files_under(folder):
+        if file.suffix.lower() in _SUFFIXES:
+            try:
+                with Image.open(file) as image:
+                    image.draft(None, (1, 1))  # a JPEG is then read whole at an eighth of its size
+                    image.load()
+            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+                raise InputError(f"{file}: not a readable image ({error})") from None
+            name = file.relative_to(folder)
+            label = name.parts[0] if len(name.parts) > 1 else ONLY_CLASS
+            rows.append(Row({"prompt": label, "image": name.as_posix()}, str(file)))
+    if not rows:
+        raise InputError(f"{folder}: holds no file ending in {', '.join(_SUFFIXES)}")
+    return rows
+
+
+def digits(split: str) -> list[Row]:
+    from sklearn.datasets import load_digits
+
+    return [
+        Row({"prompt": str(label), "digit": number}, f"digit {number} of scikit-learn")
+        for number, label in enumerate(load_digits().target)
+        if (number % 10 == 0) == (split == "val")
+    ]
+
+
+def classes_of(rows: Sequence[Row]) -> list[str]:
+    return sorted({row["prompt"] for row in rows})
+
+
+def as_prompts(given: Sequence[Mapping[str, Any]]) -> list[Row]:
+    rows = [Row(row, getattr(row, "where", f"prompt {number}")) for number, row in enumerate(given, 1)]
+    for row in rows:
+        prompt = row.need("prompt")
+        if type(prompt) is int:  # a class such as 7, in JSON
+            row["prompt"] = prompt = str(prompt)
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise row.error(f"the prompt is {prompt!r:.40}; it must be some text")
+        row["prompt"] = prompt.strip()
+    return rows
+
+
+def check_classes(rows: Sequence[Row], classes: Sequence[str]) -> None:
+    known = set(classes)
+    for row in rows:
+        if row["prompt"] not in known:
+            raise row.error(f"the model has no class {row['prompt']!r:.60}; {suggest(row['prompt'], known)}")
+
+
+def flow_config(folder: Path) -> dict[str, Any]:
+    config = files.read_json(folder / "config.json")
+    files.check_format(config, 1, folder / "config.json")
+    return config
+
+
+def is_flow_export(folder: Path) -> bool:
+    return files.read_json(folder / "config.json").get("model_type") == FLOW_TYPE
+
+
+def check_pipeline(folder: Path) -> dict[str, Any]:
+    """The pipeline's index."""
+    index = files.read_json(folder / "model_index.json")
+    if index.get("_class_name") != PIPELINE_TYPE:
+        found = f"a {index['_class_name']}" if "_class_name" in index else "no model_index.json"
+        raise InputError(
+            f"model.name: a backbone is a {PIPELINE_TYPE} or the export of a `flow` job, "
+            f"but {folder} has {found}"
+        )
+    return index

@@ -1,5 +1,10 @@
-"""Read tokenised sentences with their corrections: M2, records, and line-aligned files."""
+"""Sentences with their corrections, from M2 files, records, line-aligned files, or made-up errors.
 
+`Text` cuts ordinary text into words as the corpora do, and writes corrected words back with its spacing.
+"""
+
+import itertools
+import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +14,35 @@ from typing import Any, NamedTuple
 from trainer.data.charsets import read_text
 from trainer.data.rows import check_one_split, ending, read_rows, tell_left_out
 from trainer.errors import InputError
+from trainer.methods.gec.labels import TRANSFORMS
 from trainer.spec import refs
 
 Words = tuple[str, ...]
+_CLITIC = r"(?:n't|'(?:s|re|ve|ll|d|m))\b"
+_WORD = re.compile(
+    rf"""(?:https?://|www\.)\S*[\w/]
+    | \b[\w.+-]{{1,64}}@\w[\w.-]*\w
+    | (?:Mr|Mrs|Ms|Dr|Prof|St|etc|vs)\. | (?:[a-z]\.){{2,}}
+    | \d+(?:[.,:/]\d+)+
+    | (?<=\w){_CLITIC}
+    | \w+?(?={_CLITIC})
+    | \w+(?:(?!{_CLITIC})[-']\w+)*
+    | \.{{2,}} | -{{2,}} | \S""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_ATTACHES_LEFT = re.compile(rf"[.,;:!?%)\]}}]+|{_CLITIC}", re.IGNORECASE)
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_CLEAN_SHARE = 0.15
+_PREPOSITIONS = ("in", "on", "at", "of", "for", "to", "with", "from")
+_CONFUSED = [
+    ("a", "an"), ("is", "are"), ("was", "were"), ("has", "have"), ("does", "do"), ("this", "these"),
+    ("their", "there"), ("than", "then"), ("much", "many"), ("who", "which"),
+]  # fmt: skip
+_FOR = {word: other for pair in _CONFUSED for word, other in (pair, pair[::-1])}
+_BEFORE_A_BARE_VERB = {"to", "can", "will", "should", "must", "could", "would", "may", "not", "n't"}
+_NOT_PLURAL = {"always", "sometimes", "perhaps", "news", "does", "nowadays", "towards", "besides"}
+
+_Error = tuple[str, int, list[str]]  # its kind, and what the word at a place becomes
 
 
 class GoldEdit(NamedTuple):
@@ -166,3 +197,117 @@ def _records(file: Path, columns: Mapping[str, str], encoding: str | None) -> It
         ):
             raise row.error(f"the references are {references!r:.40}; they must be one or more sentences")
         yield Sentence.of(text, references)
+
+
+@dataclass(frozen=True)
+class Text:
+    words: list[str]  # with straight quotes, as the model knows them
+    written: list[str]
+    gaps: list[str]  # before each word, and after the last
+
+    @classmethod
+    def of(cls, text: str) -> "Text":
+        found = list(_WORD.finditer(text.translate(_STRAIGHT)))
+        ends, starts = [0, *(word.end() for word in found)], [*(word.start() for word in found), len(text)]
+        gaps = [text[end:start] for end, start in zip(ends, starts, strict=True)]
+        return cls([word[0] for word in found], [text[word.start() : word.end()] for word in found], gaps)
+
+    def sentences(self) -> list[list[str]]:
+        """One ends at a full stop, a question mark or an exclamation mark that a space follows."""
+        found: list[list[str]] = [[]]
+        for word, gap_after in zip(self.words, self.gaps[1:], strict=True):
+            found[-1].append(word)
+            if word in (".", "?", "!") and gap_after:
+                found.append([])
+        return [sentence for sentence in found if sentence]
+
+    def rewritten(self, edits: Sequence[tuple[int, int, Sequence[str]]]) -> str:
+        """Each edit turns the words [start, end) into others."""
+        pieces: list[tuple[int | None, str]] = []  # the place of the word that each stands for
+        done = 0
+        for start, end, words in [*edits, (len(self.words), len(self.words), ())]:
+            pieces += [(place, self.written[place]) for place in range(done, start)]
+            pieces += [(start if n == 0 and end > start else None, word) for n, word in enumerate(words)]
+            done = end
+        if not pieces:
+            return self.gaps[0]
+        spaced = (
+            self._gap(before, place, word) + word for (before, _), (place, word) in itertools.pairwise(pieces)
+        )
+        return self.gaps[0] + pieces[0][1] + "".join(spaced) + self.gaps[-1]
+
+    def _gap(self, before: int | None, place: int | None, word: str) -> str:
+        """Between two pieces of the result."""
+        if place is not None and word == self.written[place]:
+            is_mark = not word[0].isalnum() or _ATTACHES_LEFT.fullmatch(self.words[place])
+            if before == place - 1 or (is_mark and place > 0):
+                return self.gaps[place]
+        if _ATTACHES_LEFT.fullmatch(word):
+            return ""
+        if (
+            before is not None
+            and self.words[before] in '"([{$'
+            and (before == 0 or self.gaps[before])
+            and not self.gaps[before + 1]
+        ):
+            return ""
+        return (self.gaps[place] if place else "") or " "
+
+
+def corrupted(file: Path, copies: int, encoding: str | None = None) -> list[Sentence]:
+    """The errors depend on the sentence alone, so that every seed is validated on the same ones."""
+    sentences = []
+    for line in read_text(file, encoding).split("\n"):
+        words = Text.of(line).words
+        for copy in range(copies) if words else ():
+            generator = random.Random(f"{copy} {words}")
+            source = words if generator.random() < _CLEAN_SHARE else _with_errors(words, generator)
+            sentences.append(Sentence(tuple(source or words), (tuple(words),)))
+    if not sentences:
+        raise InputError(f"{file}: has no sentences")
+    return sentences
+
+
+def _with_errors(words: list[str], generator: random.Random) -> list[str]:
+    """One to three, of different kinds, so that a kind that fits many places does not crowd out the rest."""
+    by_kind: dict[str, list[tuple[int, list[str]]]] = {}
+    for kind, place, new in _possible(words, generator):
+        if new != [words[place]]:
+            by_kind.setdefault(kind, []).append((place, new))
+    kinds = generator.sample(list(by_kind), min(len(by_kind), generator.randint(1, 3)))
+    chosen = dict(generator.choice(by_kind[kind]) for kind in kinds)
+    return [new for place, word in enumerate(words) for new in chosen.get(place, [word])]
+
+
+def _possible(words: list[str], generator: random.Random) -> Iterator[_Error]:
+    for place, word in enumerate(words):
+        before = words[place - 1].lower() if place else ""
+        if word[0].isupper():
+            yield "case", place, [word.lower()]
+        if word in ("a", "an", "the"):
+            yield "article", place, []
+        if word in _FOR:
+            yield "confusion", place, [_FOR[word]]
+        if word in _PREPOSITIONS:
+            yield "preposition", place, generator.choice([[], [generator.choice(_PREPOSITIONS)]])
+        if word == ",":
+            yield "comma", place, []
+        if place == len(words) - 1 and word in ".?!" and generator.random() < 0.5:
+            yield "stop", place, []
+        if word.isalpha() and word.islower() and generator.random() < 0.04:
+            yield "extra", place, generator.choice([[word, word], [word, ","], ["the", word]])
+        if len(word) > 3 and word.islower() and word not in _NOT_PLURAL:
+            if word.endswith("s") and not word.endswith(("ss", "us", "is", "ies", "hes", "ses", "xes")):
+                yield "number", place, [word[:-1]]
+            elif word.endswith(("ed", "ing")):
+                yield (
+                    "verb",
+                    place,
+                    [TRANSFORMS[f"$TRANSFORM_VERB_{'VBN' if word.endswith('ed') else 'VBG'}_VB"](word)],
+                )
+        if before in _BEFORE_A_BARE_VERB:
+            yield (
+                "verb",
+                place,
+                [TRANSFORMS[f"$TRANSFORM_VERB_VB_{generator.choice(['VBZ', 'VBD', 'VBG'])}"](word)],
+            )

@@ -12,11 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+import numpy as np
+
 from trainer.engine import randomness
 from trainer.engine.method import Context, StepOutput
-from trainer.methods.gec import alignment, search
+from trainer.methods.gec import alignment, labels
+from trainer.methods.gec.alignment import Mark, distance
 from trainer.methods.gec.corpus import Words
 from trainer.methods.gec.environment import CorrectionEnv
+from trainer.methods.gec.labels import APPEND, DELETE, KEEP, REPLACE, UNKNOWN, Vocabulary
 from trainer.methods.gec.settings import GecJob
 from trainer.methods.gec.training import Labelled, TaggerMethod
 
@@ -96,7 +100,7 @@ class Gec(TaggerMethod):
                 episode, generator = episodes[n], environments[n].np_random
                 if settings.actions != "sample":
                     seen = (episode.states[-1], infos[n]["marks"], infos[n]["reference"], log_probs)
-                    action = search.search(
+                    action = search(
                         *seen,
                         vocabulary,
                         generator,
@@ -104,7 +108,7 @@ class Gec(TaggerMethod):
                         only_closest=settings.actions == "closest",
                     )
                 else:
-                    action = search.draw(log_probs, generator).tolist()
+                    action = draw(log_probs, generator).tolist()
                 state, reward, terminated, episode.truncated, infos[n] = environments[n].step(action)
                 episode.states.append(state)
                 episode.actions.append(action)
@@ -150,3 +154,62 @@ class Gec(TaggerMethod):
         if step % self.job.algorithm.log_every == 0:
             report.histograms, report.texts = spread, {"episode": episodes[0].shown()}
         return report
+
+
+def helpful(
+    words: Sequence[str], place: int, mark: Mark, reference: Sequence[str], vocabulary: Vocabulary
+) -> list[str]:
+    """The labels that the mark allows, and that alone bring the words closer to the reference.
+
+    Only the reference's own words can do that, so the rest of the vocabulary is never tried.
+    """
+    wanted = dict.fromkeys(reference[1:])
+    allowed = [DELETE] if mark == "delete" else [APPEND + word for word in wanted]
+    if mark == "replace":
+        allowed += [*(REPLACE + word for word in wanted), *labels.WORDLESS, labels.SWAP]
+    now = distance(words, reference)
+    return [
+        label
+        for label in allowed
+        if label in vocabulary and distance(labels.apply_one(words, place, label), reference) < now
+    ]
+
+
+def closest(words: Sequence[str], place: int, found: Sequence[str], reference: Sequence[str]) -> list[str]:
+    """Return those of some labels that leave the words closest to the reference.
+
+    Deleting a wrong word helps too, but by half as much as mending it. A policy that is offered both learns
+    whichever it likes already, and so never learns to replace or inflect.
+    """
+    left = {label: distance(labels.apply_one(words, place, label), reference) for label in found}
+    return [label for label in found if left[label] == min(left.values())]
+
+
+def search(
+    words: Sequence[str],
+    marks: Sequence[Mark],
+    reference: Sequence[str],
+    log_probs: np.ndarray,
+    vocabulary: Vocabulary,
+    generator: np.random.Generator,
+    *,
+    may_keep: bool,
+    only_closest: bool = False,
+) -> list[int]:
+    """From right to left, each word judged after the edits to its right. `log_probs` is [words, labels]."""
+    action = [vocabulary.numbers[KEEP]] * len(log_probs)
+    for place in reversed(range(len(log_probs))):
+        if marks[place] == "equal":
+            continue
+        found = helpful(words, place, marks[place], reference, vocabulary)
+        if only_closest:
+            found = closest(words, place, found, reference)
+        numbers = [vocabulary.numbers[label] for label in (found + [KEEP] * may_keep if found else [UNKNOWN])]
+        action[place] = numbers[int(draw(log_probs[place, numbers], generator))]
+        words = labels.apply_one(words, place, vocabulary.labels[action[place]])
+    return action
+
+
+def draw(log_probs: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """From the softmax of each row, by the Gumbel-max trick."""
+    return (log_probs + generator.gumbel(size=log_probs.shape)).argmax(-1)

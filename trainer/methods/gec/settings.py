@@ -5,8 +5,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from trainer.errors import require
 from trainer.methods.gec import corpus
-from trainer.methods.gec.corpus import Corpus
-from trainer.methods.gec.corrupting import corrupted
+from trainer.methods.gec.corpus import Corpus, corrupted
 from trainer.methods.gec.labels import Vocabulary
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits

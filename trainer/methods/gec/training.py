@@ -1,22 +1,27 @@
-"""What both ways of training a tagger share. Each raises the weighted log-probability of some labels."""
+"""Supervised training of a tagger, and what REINFORCE shares with it.
+
+Both filter the training sentences, and then raise the weighted log-probability of some labels.
+"""
 
 import math
+import random
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from rapidfuzz.distance import Indel
 
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, StepOutput
 from trainer.engine.optimizer import Optimizer
 from trainer.errors import InputError
-from trainer.methods.gec import alignment, filtering
-from trainer.methods.gec.corpus import Sentence
-from trainer.methods.gec.corrector import Corrector, read_split
-from trainer.methods.gec.labels import Vocabulary
-from trainer.methods.gec.settings import TaggerJob
-from trainer.methods.gec.tagger import Tagger
+from trainer.methods.gec import alignment, labels
+from trainer.methods.gec.corpus import Sentence, Words
+from trainer.methods.gec.labels import KEEP, UNKNOWN, Vocabulary
+from trainer.methods.gec.settings import GecSftJob, SentenceFilter, TaggerJob
+from trainer.methods.gec.tagger import Corrector, Tagger, read_split
 from trainer.pretrained import PretrainedSource
 
 _SENTENCES_IN_A_PASS = {"cpu": 16, "cuda": 64}
@@ -38,7 +43,7 @@ class TaggerMethod(Method):
     def __init__(self, job: TaggerJob, context: Context) -> None:
         self._job, self.context = job, context
         given = read_split(job, "train", context)
-        self.sentences = _some(filtering.filtered(given, job.data.filter))
+        self.sentences = _some(filtered(given, job.data.filter))
         self.tagger = Tagger(PretrainedSource.of(job.model), job.model, context, self._new_vocabulary)
         if job.model.labels and self._new_vocabulary().labels != self.tagger.vocabulary.labels:
             raise InputError(f"model.labels: {job.model.name} is trained on other labels, which it must keep")
@@ -57,7 +62,7 @@ class TaggerMethod(Method):
 
     def _is_solvable(self, sentence: Sentence) -> bool:
         self.context.ranks.on_progress()
-        return filtering.is_solvable(sentence, self.tagger.vocabulary)
+        return is_solvable(sentence, self.tagger.vocabulary)
 
     def _new_vocabulary(self) -> Vocabulary:
         settings = self._job.model
@@ -118,3 +123,67 @@ def _some(sentences: list[Sentence]) -> list[Sentence]:
     if not sentences:
         raise InputError("data.filter leaves no training sentence")
     return sentences
+
+
+def filtered(sentences: Sequence[Sentence], settings: SentenceFilter) -> list[Sentence]:
+    """Return the sentences that pass all but `solvable`. Every seed keeps the same correct ones."""
+    passing = [sentence for sentence in sentences if _passes(sentence, settings)]
+    correct = [number for number, each in enumerate(passing) if each.source in each.references]
+    dropped = random.Random(0).sample(
+        correct, round(len(correct) * (1 - settings.correct_examples_percent / 100))
+    )
+    return [passing[number] for number in sorted(set(range(len(passing))).difference(dropped))]
+
+
+def _passes(sentence: Sentence, settings: SentenceFilter) -> bool:
+    if not settings.min_words <= len(sentence.source) <= (settings.max_words or len(sentence.source)):
+        return False
+    text = " ".join(sentence.source)
+    similarities = (Indel.normalized_similarity(text, " ".join(each)) for each in sentence.references)
+    return not settings.min_similarity or statistics.fmean(similarities) >= settings.min_similarity
+
+
+def is_solvable(sentence: Sentence, vocabulary: Vocabulary) -> bool:
+    """Say whether rounds of the vocabulary's labels can turn a sentence into one of its references."""
+    return any(_reaches(sentence.source, reference, vocabulary) for reference in sentence.references)
+
+
+def _reaches(words: Sequence[str], reference: Words, vocabulary: Vocabulary) -> bool:
+    for _ in range(len(words) + len(reference) + 1):  # a round mends at least one word
+        needed = alignment.target_labels(words, reference, vocabulary)
+        if UNKNOWN in needed or set(needed) == {KEEP}:
+            break
+        words = labels.apply(alignment.started(words), needed)[1:]
+    return tuple(words) == reference
+
+
+class GecSft(TaggerMethod):
+    """Trains by cross-entropy on the labels that align each sentence with one of its references."""
+
+    headline = ("loss",)
+
+    def __init__(self, job: GecSftJob, context: Context) -> None:
+        super().__init__(job, context)
+        self.job = job
+
+    def step(self, step: int) -> StepOutput:
+        job, vocabulary, mine = self.job, self.tagger.vocabulary, []
+        frozen = (step - 1) * job.train.batch_size < job.algorithm.frozen_epochs * self.train_rows
+        for share in self.shares_of(step):
+            labelled = [self._labelled(step, place, number) for place, number in share]
+            self.accumulate(labelled, job.train.batch_size, frozen=frozen)
+            mine += labelled
+        update = self.update(step, frozen=frozen)
+        targets = self.context.ranks.concatenate([vocabulary.labels[n] for each in mine for n in each.labels])
+        edits = len(targets) - targets.count(KEEP)
+        return StepOutput({**update, "unknown_edits": targets.count(UNKNOWN) / edits if edits else None})
+
+    def _labelled(self, step: int, place: int, number: int) -> Labelled:
+        sentence, vocabulary = self.sentences[number], self.tagger.vocabulary
+        drawn = randomness.generator(self.job.seed, "reference", step, place).integers(
+            len(sentence.references)
+        )
+        labels = alignment.target_labels(sentence.source, sentence.references[drawn], vocabulary)
+        return Labelled(
+            alignment.started(sentence.source), [vocabulary.numbers[each] for each in labels], 1.0
+        )

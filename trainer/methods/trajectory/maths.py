@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from trainer.methods.trajectory.logs import UNKNOWN
 from trainer.methods.trajectory.settings import TokenSchedule
-from trainer.methods.trajectory.windows import UNKNOWN
 
 
 def weighted_losses(logits: Tensor, targets: Tensor, column_weights: Tensor) -> Tensor:

@@ -1,24 +1,25 @@
 """One step of training: predict every token of some windows from those before it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, Method, StepOutput
 from trainer.engine.optimizer import Optimizer
-from trainer.methods.trajectory import bins, maths
-from trainer.methods.trajectory.collecting import collect
-from trainer.methods.trajectory.environment import GymEnvironment
-from trainer.methods.trajectory.gpt import Gpt, GptConfig
-from trainer.methods.trajectory.logs import Log
-from trainer.methods.trajectory.model import Model
-from trainer.methods.trajectory.settings import TrajectoryJob
+from trainer.errors import InputError
+from trainer.methods.trajectory import maths
+from trainer.methods.trajectory.environment import GymEnvironment, within
+from trainer.methods.trajectory.logs import UNKNOWN, Log, columns_of, from_arrays, joined
+from trainer.methods.trajectory.model import Gpt, GptConfig, Model, fit_bins
+from trainer.methods.trajectory.settings import CollectSettings, TrajectoryJob
 from trainer.methods.trajectory.task import TrajectoryTask
-from trainer.methods.trajectory.windows import UNKNOWN, columns_of
 from trainer.spec.sections import TrainSettings
 
 
@@ -103,7 +104,7 @@ def _starting_model(job: TrajectoryJob, log: Log) -> Model:
     columns = columns_of(log, gamma, penalty)
     outliers = [None] * sum(log.sizes) + [penalty, None]
     fitted = [
-        bins.fit(column, settings.bins, settings.binning, outlier)
+        fit_bins(column, settings.bins, settings.binning, outlier)
         for column, outlier in zip(columns, outliers, strict=True)
     ]
     gpt = Gpt(
@@ -113,3 +114,44 @@ def _starting_model(job: TrajectoryJob, log: Log) -> Model:
     return Model(
         gpt, fitted, gamma, penalty, settings.stride, job.data.keep_observations, log.source, job.planning
     )
+
+
+def swing_up(observation: np.ndarray) -> float:
+    """Pump the pendulum's energy towards that of resting upright, and balance it near the top."""
+    cos, sin, speed = map(float, observation)
+    if cos > 0.85:
+        torque = -10 * math.atan2(sin, cos) - 2 * speed
+    else:
+        energy = speed**2 / 2 + 15 * (cos - 1)
+        torque = -energy * math.copysign(1, speed)
+    return max(-2.0, min(2.0, torque))
+
+
+def collect(
+    settings: CollectSettings, environment: GymEnvironment, seed: int, on_progress: Callable[[], None]
+) -> Log:
+    """Log the episodes of a scripted controller, for a job that brings no data."""
+    if settings.controller == "pendulum" and not environment.id.startswith("Pendulum"):
+        raise InputError(f"data.collect.controller: `pendulum` cannot steer {environment.id}")
+    episodes = []
+    with environment.make() as made:
+        for number, noise in zip(range(settings.episodes), cycle(settings.noise)):
+            generator = randomness.generator(seed, "collect", number)
+            observation, _ = made.reset(seed=randomness.seed_for(seed, "collect", number))
+            made.action_space.seed(randomness.seed_for(seed, "explore", number))
+            steps, is_over = [], False
+            while not is_over:
+                wanted = (
+                    swing_up(observation) if settings.controller == "pendulum" else made.action_space.sample()
+                )
+                action = within(
+                    made.action_space, wanted + generator.normal(0, noise, made.action_space.shape)
+                )
+                following, reward, terminated, truncated, _ = made.step(action)
+                steps.append((np.array(observation), action, reward, terminated))
+                observation, is_over = following, terminated or truncated
+            columns = map(np.array, zip(*steps, strict=True))
+            arrays = dict(zip(("observations", "actions", "rewards", "terminals"), columns, strict=True))
+            episodes.append(from_arrays(arrays, environment.id, environment.keep_observations))
+            on_progress()
+    return joined(episodes, environment.id, {})

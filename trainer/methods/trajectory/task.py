@@ -1,9 +1,9 @@
-"""Score a model on logged windows and in its environment."""
+"""Score a model on logged windows, and by playing episodes side by side in Gymnasium."""
 
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,15 @@ import torch
 from more_itertools import flatten, sliced
 from torch import Tensor
 
+from trainer.engine import randomness
 from trainer.engine.method import Context, StepOutput
-from trainer.errors import InputError
-from trainer.methods.trajectory import bins, maths, playing
-from trainer.methods.trajectory.environment import GymEnvironment
-from trainer.methods.trajectory.logs import Log
-from trainer.methods.trajectory.model import Model
+from trainer.errors import InputError, RlkError
+from trainer.methods.trajectory import maths
+from trainer.methods.trajectory.environment import GymEnvironment, within
+from trainer.methods.trajectory.logs import UNKNOWN, Log, Windows, columns_of
+from trainer.methods.trajectory.model import Model, encode_columns
 from trainer.methods.trajectory.policy import Memory, PlanningPolicy
 from trainer.methods.trajectory.settings import TrajectoryJob
-from trainer.methods.trajectory.windows import UNKNOWN, Windows, columns_of
 from trainer.rl.dropout import KeyedDropout
 from trainer.runs.records import Record
 
@@ -60,7 +60,7 @@ class TrajectoryTask:
     def windows(self, log: Log) -> Windows:
         model, shape = self.model, self.model.gpt.shape
         log.check_sizes(shape.observations, shape.actions, "the model")
-        tokens = bins.encode(model.bins, columns_of(log, model.gamma, model.termination_penalty))
+        tokens = encode_columns(model.bins, columns_of(log, model.gamma, model.termination_penalty))
         return Windows(log, tokens, shape.window, model.stride, shape.bins)
 
     def losses(self, windows: np.ndarray, seeds: Sequence[int] | None = None) -> Iterator[Tensor]:
@@ -86,7 +86,7 @@ class TrajectoryTask:
     def film(self, file: Path) -> None:
         if not self._environment:
             raise InputError("--gif needs an environment; add `--set environment.id=NAME`")
-        playing.film(self._policy, self._environment, self._job.seed, file)
+        save_gif(self._policy, self._environment, self._job.seed, file)
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
         """Each row is the first observation of an episode of its own."""
@@ -114,7 +114,7 @@ class TrajectoryTask:
         records = []
         for share in context.shares(range(job.environment.episodes), size):
             for part in sliced(share, size):
-                records += playing.play(self._policy, environment, job.seed, part, goes_on)
+                records += play(self._policy, environment, job.seed, part, goes_on)
         context.stop_point()
         records = context.ranks.concatenate(records)
         metrics = {
@@ -136,3 +136,66 @@ class TrajectoryTask:
             count += int((part[:, 1:] != UNKNOWN).sum())
             context.stop_point()
         return context.total(sums) / count
+
+
+def play(
+    policy: PlanningPolicy,
+    environment: GymEnvironment,
+    seed: int,
+    numbers: Sequence[int],
+    goes_on: Callable[[Sequence[Any]], bool],
+    **options: Any,
+) -> list[Record]:
+    """Episode n always has the same start and draws. `goes_on` sees the environments before each step."""
+    with ExitStack() as stack:
+        made = [stack.enter_context(environment.make(**options)) for _ in numbers]
+        starts = (randomness.seed_for(seed, "episode", number) for number in numbers)
+        observations = [each.reset(seed=start)[0] for each, start in zip(made, starts, strict=True)]
+        rewards: list[float | None] = [None] * len(numbers)
+        memories = [Memory((seed, number)) for number in numbers]
+        records: list[Record] = [{"episode": number, "return": 0.0, "steps": 0} for number in numbers]
+        while (active := [n for n, record in enumerate(records) if "terminated" not in record]) and goes_on(
+            made
+        ):
+            actions = policy.act_together(
+                [memories[n] for n in active], [observations[n] for n in active], [rewards[n] for n in active]
+            )
+            for n, action in zip(active, actions, strict=True):
+                observations[n], reward, terminated, truncated, _ = made[n].step(
+                    within(made[n].action_space, action)
+                )
+                rewards[n] = float(reward)
+                records[n]["return"] += float(reward)
+                records[n]["steps"] += 1
+                if terminated or truncated:
+                    records[n]["terminated"] = bool(terminated)
+    return records
+
+
+def save_gif(policy: PlanningPolicy, environment: GymEnvironment, seed: int, file: Path) -> None:
+    """Save the first evaluation episode as a GIF."""
+    from PIL import Image
+
+    frames, rate = [], 30
+
+    def keep_frame(made: Sequence[Any]) -> bool:
+        nonlocal rate
+        try:
+            frame = Image.fromarray(made[0].render())
+        except Exception as error:  # each graphics library has its own
+            raise RlkError(
+                f"{environment.id} cannot be drawn here: {error}. Without a display, try MUJOCO_GL=egl."
+            ) from error
+        frame.thumbnail((256, 256))
+        frames.append(frame.quantize(64))
+        rate = made[0].metadata.get("render_fps", rate)
+        return True
+
+    play(policy, environment, seed, [0], keep_frame, render_mode="rgb_array")
+    try:
+        # Viewers slow down a GIF whose frames are shorter than 20 ms.
+        frames[0].save(
+            file, "GIF", save_all=True, append_images=frames[1:], duration=max(20, 1000 / rate), loop=0
+        )
+    except OSError as error:
+        raise InputError(f"--gif: cannot write {file}: {error.strerror}") from None
