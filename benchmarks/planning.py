@@ -9,9 +9,7 @@ import time
 import numpy as np
 import torch
 
-from trainer.methods.trajectory import bins
-from trainer.methods.trajectory.gpt import Gpt, GptConfig
-from trainer.methods.trajectory.model import Model
+from trainer.methods.trajectory.model import Gpt, GptConfig, Model, fit_bins
 from trainer.methods.trajectory.policy import Memory, PlanningPolicy
 from trainer.methods.trajectory.settings import PlanningSettings
 from trainer.runs import provenance
@@ -25,7 +23,7 @@ def main():
     episodes = parser.parse_args().episodes
     torch.manual_seed(0)
     generator, settings = np.random.default_rng(0), PlanningSettings()
-    fitted = [bins.fit(generator.normal(size=10_000), HOPPER.bins, "quantile") for _ in range(HOPPER.columns)]
+    fitted = [fit_bins(generator.normal(size=10_000), HOPPER.bins, "quantile") for _ in range(HOPPER.columns)]
     model = Model(Gpt(HOPPER).eval(), fitted, 0.99, None, 1, None, {}, settings)
     history = generator.integers(HOPPER.bins, size=(episodes, 5, HOPPER.columns))
     observations = generator.normal(size=(episodes, HOPPER.observations))

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from tests.support import tiny
-from trainer.methods.diffusion.flow_model import FlowConfig, FlowTransformer
+from trainer.methods.diffusion.backbone import FlowConfig, FlowTransformer
 
 PROMPTS = ["a b", "c", "d e f", "g h", "i"]
 _SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
