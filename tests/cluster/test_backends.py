@@ -45,7 +45,7 @@ def cluster_with(*objects, has_crd=True, allows_init_containers=True):
 
 def status_with(workload):
     run = ClusterRun(cluster_with(workload), "test", ClusterSettings(), print)
-    return status_of(run, visit_volume=False)
+    return status_of(run, read_volume=False)
 
 
 def workload_of(name):

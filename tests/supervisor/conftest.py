@@ -36,7 +36,7 @@ class Pods:
             end=lambda patience: setattr(group, "ended", True),
             ask_to_stop=lambda: setattr(group, "asked", True),
             ask_for_stacks=lambda: None,
-            last_words=lambda: self.words.get(place.node, torchrun.LOST),
+            last_error=lambda: self.words.get(place.node, torchrun.LOST),
         )
 
     def lead(self, nodes=1, load=None, grace=60, hang_timeout_minutes=30, **given):
@@ -84,7 +84,7 @@ def pods(tmp_path, monkeypatch):
         leader, "prepare", lambda launch, run, out: run.update_result(status="running") or True
     )
     monkeypatch.setattr(rendezvous, "POLL_SECONDS", 0.0)
-    monkeypatch.setattr(rendezvous, "PULSE_SECONDS", 0.05)
+    monkeypatch.setattr(rendezvous, "HEARTBEAT_SECONDS", 0.05)
     monkeypatch.setattr(watch, "_REPORT_SECONDS", 60)
     yield made
     for thread, signals in made.followers:

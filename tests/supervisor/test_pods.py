@@ -224,7 +224,7 @@ def test_one_nodes_stop_reaches_the_ranks_of_all_and_costs_no_restart(pods):
 def test_a_volume_that_stops_answering_for_a_while_costs_no_restart(pods, monkeypatch, number):
     """The outage outlasts the retries, and takes in the follower's pulses."""
     monkeypatch.setattr(retries, "PAUSES_SECONDS", (0.0,))
-    monkeypatch.setattr(rendezvous, "PULSE_SECONDS", 0.0)
+    monkeypatch.setattr(rendezvous, "HEARTBEAT_SECONDS", 0.0)
     outage, failed = [], set()
 
     def failing(real):

@@ -47,13 +47,13 @@ def test_how_a_rank_died_is_known_although_its_peer_still_waits(started):
     ranks[1].send_signal(signal.SIGKILL)
     wait_until(lambda: not torchrun.is_whole())
     torchrun.end(patience=0)
-    assert torchrun.last_words() == "a rank was killed by SIGKILL, perhaps for lack of memory"
+    assert torchrun.last_error() == "a rank was killed by SIGKILL, perhaps for lack of memory"
     run.rank_log(1).write_text(
         "terminate called after throwing an instance of 'c10::DistBackendError'\n"
         "  what():  [Rank 1] Process group watchdog thread terminated with exception: NCCL error\n"
         "Last error:\nNET/IB: Got completion with error 12\nException raised from run at ...\nframe #0\n"
     )
-    assert torchrun.last_words() == (
+    assert torchrun.last_error() == (
         "rank 1 aborted: [Rank 1] Process group watchdog thread terminated with exception: NCCL error "
         "Last error: NET/IB: Got completion with error 12"
     )

@@ -20,7 +20,7 @@ from trainer.spec.inputs import Input
 _QUEUE = "kueue.x-k8s.io/queue-name"
 
 
-def visit(
+def run_remotely(
     run: ClusterRun,
     command: str,
     words: Sequence[str],
@@ -37,7 +37,7 @@ def visit(
     """
     if data and not data.exists():
         raise InputError(f"--data: no such file: {data}")
-    pod, scratch = _manifest(run, gpus), run.folder / f".visit-{uuid.uuid4().hex[:8]}{PARTIAL}"
+    pod, scratch = _manifest(run, gpus), run.folder / f".command-{uuid.uuid4().hex[:8]}{PARTIAL}"
     given = [f"--data={scratch / 'in' / data.name}"] if data else []
     given += [f"--out={scratch / 'out'}"] if out else []
     with volume_through(run.api, pod, run.say) as volume:

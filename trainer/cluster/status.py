@@ -54,11 +54,11 @@ class Status:
         return f"step {self.step}/{self.steps or '?'}"
 
 
-def status_of(run: ClusterRun, *, visit_volume: bool = True) -> Status:
+def status_of(run: ClusterRun, *, read_volume: bool = True) -> Status:
     """Return a cluster run's status.
 
     The pods are asked first. Reading the volume takes a pod of its own, so that happens only if they hold no
-    result, and never without `visit_volume`.
+    result, and never without `read_volume`.
     """
     workload = run.workload()
     conditions = {
@@ -75,7 +75,7 @@ def status_of(run: ClusterRun, *, visit_volume: bool = True) -> Status:
         servers = [line for pod in by_node.values() for line in pods.servers_in(pod)]
         return replace(_in_progress(run, workload, everyone), servers=servers)
     result = pods.last_message(by_node[0]) if 0 in by_node else {}
-    if result.get("status") not in ("succeeded", "failed") and visit_volume:
+    if result.get("status") not in ("succeeded", "failed") and read_volume:
         try:
             result = run.stored_result()
         except RlkError as error:
@@ -207,7 +207,7 @@ def show_log(run: ClusterRun, show: Show) -> None:
     leader = run.leader()
     if leader and pods.has_log(leader):
         _Tail(run, show).read(leader, follow=False)
-    elif (status := status_of(run, visit_volume=False)).status in FINAL:
+    elif (status := status_of(run, read_volume=False)).status in FINAL:
         show_stored_log(run, show)
     else:
         run.say(str(status))
@@ -218,7 +218,7 @@ def follow_log(run: ClusterRun, show: Show) -> None:
     tail, said = _Tail(run, show), None
     while True:
         # The status comes first: once it is final, the read that follows has every line.
-        status = retry(lambda: status_of(run, visit_volume=False), run.say)
+        status = retry(lambda: status_of(run, read_volume=False), run.say)
         if status.status in ("queued", "pending") and status.cause != said:
             said = status.cause
             run.say(f"waiting: {status.detail}")

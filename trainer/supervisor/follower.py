@@ -36,15 +36,15 @@ class _Follower:
 
     def follow(self) -> Exit:
         self._request.renew()
-        look = polled(self._next)
+        poll = polled(self._next)
         try:
             while self._signals.exit_code is None:
-                self._request.pulse()
-                if isinstance(found := look(), Exit):
+                self._request.heartbeat()
+                if isinstance(found := poll(), Exit):
                     return found
                 if found:
                     self._take_part(found)
-                    look = polled(self._next)
+                    poll = polled(self._next)
                 time.sleep(TICK_SECONDS)
             return self._signals.exit_code
         except LimitError as error:
@@ -73,15 +73,15 @@ class _Follower:
         is_over = polled(lambda: self._is_over(attempt, torchrun))
         try:
             while torchrun.is_whole() and not self._signals.out_of_time and not is_over():
-                self._request.pulse()
+                self._request.heartbeat()
                 time.sleep(TICK_SECONDS)
         finally:
             torchrun.end(patience=1)
         with suppress(OSError):
             if self._signals.exit_code:  # so that the leader does not count this start
                 attempt.mark(Mark.STOP)
-            elif (words := torchrun.last_words()) != LOST:
-                attempt.report_crash(Failure(f"node {self._place.node}: {words}"))
+            elif (cause := torchrun.last_error()) != LOST:
+                attempt.report_crash(Failure(f"node {self._place.node}: {cause}"))
         if self._signals.exit_code is None:
             self._request.renew()
 

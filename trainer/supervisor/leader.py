@@ -114,7 +114,7 @@ class Leader:
             if train is None:
                 self._console.print(f"{self._run.path} has already finished")
                 return Exit.OK
-            self._budget.blame(_unannounced("while the ranks ran"))
+            self._budget.record_cause(_unannounced("while the ranks ran"))
             attempt, cause = self._attempt(train.hang_timeout_minutes * 60)
             if attempt.has(Mark.FINISHED):
                 return Exit.OK
@@ -129,7 +129,7 @@ class Leader:
                 cause = "another node was stopped"
             elif attempt.has(Mark.SHRINKING):
                 self._budget.refund()  # a micro-batch can be halved only so often
-            self._budget.blame(cause)
+            self._budget.record_cause(cause)
             self._console.say(f"{cause}; starting again from the newest checkpoint")
 
     def _end_earlier_attempts(self) -> None:
@@ -143,7 +143,7 @@ class Leader:
             cause = "" if self._train else f"the start before failed: {self._budget.cause}; "
             self._console.say(f"{cause}waiting {pause:g} seconds")
             time.sleep(pause)
-        self._budget.blame(_unannounced("while it prepared the run"))
+        self._budget.record_cause(_unannounced("while it prepared the run"))
         if self._train is None:
             self._followers.clear()
         self._wait_for_followers()
@@ -153,22 +153,22 @@ class Leader:
 
     def _wait_for_followers(self) -> None:
         used = {None, *self._rendezvous.read().get("tickets", ())}
-        began, next_word = time.monotonic(), 5.0
+        began, next_notice = time.monotonic(), 5.0
 
         def are_all_here() -> bool:
-            nonlocal next_word
+            nonlocal next_notice
             self._check_lease()
             self._tickets = self._followers.tickets()
             absent = [self._followers.name(node) for node, ticket in self._tickets.items() if ticket in used]
-            if absent and (waited := time.monotonic() - began) > next_word:
-                next_word = waited + 60
+            if absent and (waited := time.monotonic() - began) > next_notice:
+                next_notice = waited + 60
                 self._console.say(f"waiting for {', '.join(absent)} of {self._place.nodes}")
             if absent:
                 self._limits.check_wait(waited, ", ".join(absent))
             return not absent
 
-        look = polled(are_all_here)
-        while not look():
+        poll = polled(are_all_here)
+        while not poll():
             time.sleep(TICK_SECONDS)
 
     def _attempt(self, hang_seconds: float) -> tuple[Attempt, str]:

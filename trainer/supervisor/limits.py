@@ -73,7 +73,7 @@ class RestartBudget:
         """Why the latest start ended."""
         return str(self._noted["cause"])
 
-    def blame(self, cause: str) -> None:
+    def record_cause(self, cause: str) -> None:
         """Record why this start has ended, or what to say if it ends without another word."""
         self._note(cause=redact(cause))
 

@@ -19,11 +19,11 @@ from trainer.runs import files
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
-PULSE_SECONDS = 2.0
+HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 120.0  # above the minute for which NFS may show a stale file
 
 
-def polled(look: Callable[[], T]) -> Callable[[], T | None]:
+def polled(check: Callable[[], T]) -> Callable[[], T | None]:
     """Return a function that looks at the volume if `POLL_SECONDS` have passed, and else returns None.
 
     A volume that does not answer gives None too, since that says nothing about the run.
@@ -35,7 +35,7 @@ def polled(look: Callable[[], T]) -> Callable[[], T | None]:
         if time.monotonic() < due:
             return None
         try:
-            return look()
+            return check()
         except OSError as error:
             if not is_transient(error):
                 raise
@@ -80,7 +80,7 @@ class JoinRequest:
 
     def __init__(self, control: Path, node: int) -> None:
         self._path = control / f"node-{node}.json"
-        self._pulsed_at, self._is_failing = 0.0, False
+        self._beat_at, self._is_failing = 0.0, False
         self.issued: list[str] = []
 
     @property
@@ -91,15 +91,15 @@ class JoinRequest:
     def renew(self) -> None:
         """Post a new ticket, to ask for a place in the next attempt."""
         self.issued.append(uuid.uuid4().hex)
-        self._pulsed_at = 0.0
-        self.pulse()
+        self._beat_at = 0.0
+        self.heartbeat()
 
-    def pulse(self) -> None:
-        """Write a heartbeat, at most once in `PULSE_SECONDS`. The next makes up for one that fails."""
-        if time.time() - self._pulsed_at < PULSE_SECONDS:
+    def heartbeat(self) -> None:
+        """Write a heartbeat, at most once in `HEARTBEAT_SECONDS`. The next makes up for one that fails."""
+        if time.time() - self._beat_at < HEARTBEAT_SECONDS:
             return
-        self._pulsed_at = time.time()
-        posted = {"ticket": self.current, "pulse": self._pulsed_at, "host": socket.gethostname()}
+        self._beat_at = time.time()
+        posted = {"ticket": self.current, "pulse": self._beat_at, "host": socket.gethostname()}
         try:
             files.write_json(self._path, posted, durable=False)
             self._is_failing = False

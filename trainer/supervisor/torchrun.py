@@ -137,7 +137,7 @@ class Torchrun:
         reaper.send(doomed, signal.SIGKILL)
         self._process.communicate()  # the reaper leaves last, when the logs are written
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         """Return why a rank died without reporting, from its own log or else from torchrun's."""
         for rank, (log, start) in self._rank_logs.items():
             if found := _ABORT.search(_read_from(log, start)):

@@ -35,11 +35,11 @@ class Watch:
     def until_it_ends(self) -> str:
         """Wait for the attempt to end, kill what is left of it on this node, and return the cause."""
         self._silence, self._lost_node = Silence(), False
-        look, cause, patience = polled(self._look), None, 0
+        poll, cause, patience = polled(self._reason_to_end), None, 0
         try:
             while cause is None and self.torchrun.is_whole():
                 time.sleep(TICK_SECONDS)
-                cause = "stopped" if self.signals.out_of_time else look()
+                cause = "stopped" if self.signals.out_of_time else poll()
             # A rank that died by itself leaves torchrun a moment to note how, and its peers to report.
             is_ending = cause is None or self.attempt.first_failure() is not None
             patience = 5 if self.attempt.has(Mark.FINISHED) else 1 if is_ending else 0
@@ -49,7 +49,7 @@ class Watch:
             cause = self._explain(cause or LOST)
         return cause + log_stacks(self.attempt, self.console)
 
-    def _look(self) -> str | None:
+    def _reason_to_end(self) -> str | None:
         """Return why the attempt must be ended, if it must."""
         attempt = self.attempt
         is_stopping = pass_on_a_stop(attempt, self.torchrun, self.signals)
@@ -78,7 +78,7 @@ class Watch:
         deadline = time.monotonic() + _REPORT_SECONDS
         while len(self.gone()) < self.followers and time.monotonic() < deadline:
             time.sleep(TICK_SECONDS)  # a follower reports how its ranks died before it leaves
-        own, crash = self.torchrun.last_words(), attempt.first_crash()
+        own, crash = self.torchrun.last_error(), attempt.first_crash()
         if crash:
             self.console.keep(crash.details)
         if accounts := [str(each) for each in (crash, own) if each not in (None, LOST)]:

@@ -62,7 +62,7 @@ class Denoised:
     frames: dict[int, list[Tensor]] = field(default_factory=dict)  # of watched images, after each step
 
 
-class _GaveUpError(Exception):
+class _StoppedError(Exception):
     pass
 
 
@@ -90,7 +90,7 @@ class Denoiser:
         steps. So the ranks vote before each pass, and one that has finished runs idle passes until all have.
         The block must make no other collective call.
         """
-        with suppress(_GaveUpError):
+        with suppress(_StoppedError):
             yield
         while self._any_rank_has_a_pass(this_one=False):
             self._idle_pass()
@@ -151,7 +151,7 @@ class Denoiser:
 
     def _guided(self, latents: Tensor, sigma: Tensor, condition: Condition) -> BackboneOutput:
         if self._context.stop_requested():
-            raise _GaveUpError
+            raise _StoppedError
         self._any_rank_has_a_pass(this_one=True)
         if self._guidance == 1:
             return self.backbone.predict(latents, sigma, condition)

@@ -32,11 +32,11 @@ class Starts:
 
 
 class ImageBatch:
-    """Finished [B, *latent_shape] latents to score, with `siblings` in a row from each start."""
+    """Finished [B, *latent_shape] latents to score, with `group_size` in a row from each start."""
 
-    def __init__(self, starts: Starts, siblings: int, latents: Tensor) -> None:
-        self.starts, self.siblings, self.latents = starts, siblings, latents
-        self.rows = [row for row in starts.rows for _ in range(siblings)]
+    def __init__(self, starts: Starts, group_size: int, latents: Tensor) -> None:
+        self.starts, self.group_size, self.latents = starts, group_size, latents
+        self.rows = [row for row in starts.rows for _ in range(group_size)]
         self.scored = [Scored() for _ in self.rows]
 
     @functools.cached_property
@@ -48,7 +48,7 @@ ImageScorer = Callable[[ImageBatch], Sequence[float | None]]
 
 
 def closeness(settings: ClosenessSettings, batch: ImageBatch) -> list[float]:
-    solution = batch.starts.solution(settings.steps).repeat_interleave(batch.siblings, 0)
+    solution = batch.starts.solution(settings.steps).repeat_interleave(batch.group_size, 0)
     error = (batch.latents - solution).double().square().mean((1, 2, 3))
     return torch.exp(-error / settings.tolerance).tolist()
 

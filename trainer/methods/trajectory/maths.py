@@ -31,30 +31,30 @@ def scaled_epochs(reference_epochs: float, windows: int) -> int:
     return max(1, math.floor(1e6 / windows * reference_epochs))
 
 
-def filtered(chances: Tensor, k: int | None, cdf: float | None) -> Tensor:
+def filtered(probs: Tensor, k: int | None, cdf: float | None) -> Tensor:
     """Keep the k likeliest, and drop the least likely while their sum stays below `cdf`. Not renormalised."""
     if k is None and cdf is None:
-        return chances
-    rising, order = chances.sort(dim=-1, stable=True)
+        return probs
+    rising, order = probs.sort(dim=-1, stable=True)
     keep = _running_sum(rising) >= (cdf or 0)
     keep[..., : -(k or rising.shape[-1])] = False
     keep[..., -1] = True
-    return chances * keep.gather(-1, order.argsort(-1))
+    return probs * keep.gather(-1, order.argsort(-1))
 
 
-def draw(chances: Tensor, uniforms: Tensor) -> Tensor:
+def draw(probs: Tensor, uniforms: Tensor) -> Tensor:
     """A token for each row, by its inverse distribution function."""
-    sums = _running_sum(chances)
-    return ((sums >= uniforms[:, None] * sums[:, -1:] * (1 - 1e-6)) & (chances > 0)).byte().argmax(-1)
+    sums = _running_sum(probs)
+    return ((sums >= uniforms[:, None] * sums[:, -1:] * (1 - 1e-6)) & (probs > 0)).byte().argmax(-1)
 
 
-def estimate(chances: Tensor, values: Tensor, percentile: float | None) -> Tensor:
+def estimate(probs: Tensor, values: Tensor, percentile: float | None) -> Tensor:
     """The mean of the bins' values, or the value of the bin in which a percentile falls."""
     if percentile is None:
-        return chances @ values
-    return values[draw(chances, chances.new_full(chances.shape[:1], percentile))]
+        return probs @ values
+    return values[draw(probs, probs.new_full(probs.shape[:1], percentile))]
 
 
-def _running_sum(chances: Tensor) -> Tensor:
+def _running_sum(probs: Tensor) -> Tensor:
     # As a product, since `cumsum` of floats is not deterministic on CUDA.
-    return chances @ chances.new_ones(chances.shape[-1], chances.shape[-1]).triu()
+    return probs @ probs.new_ones(probs.shape[-1], probs.shape[-1]).triu()

@@ -160,14 +160,14 @@ class Planner:
         chosen = prompts.new_empty(episodes, 0)
         earned = uniforms.new_zeros(episodes)
         is_finished = torch.zeros(episodes, dtype=torch.bool, device=self._device)
-        for depth, luck in enumerate(uniforms.permute(1, 2, 0, 3)):  # luck: [D, E, candidates]
+        for depth, noise in enumerate(uniforms.permute(1, 2, 0, 3)):  # noise: [D, E, candidates]
             beams.logits()  # once for each beam, before it is copied
             rows = torch.arange(len(earned), device=self._device).repeat_interleave(
                 episodes * candidates // len(earned)
             )
             beams.select(rows)
             chosen, earned, is_finished = chosen[rows], earned[rows], is_finished[rows]
-            tokens, reward, value = self._act(beams, luck.flatten(1))
+            tokens, reward, value = self._act(beams, noise.flatten(1))
             chosen = torch.cat([chosen, tokens], 1)
             earned = torch.where(is_finished, earned, earned + gamma**depth * reward)
             scores = torch.where(is_finished, earned, earned + gamma ** (depth + 1) * value)
@@ -178,41 +178,41 @@ class Planner:
             rows = ranked[:, : settings.beam_width].flatten()
             beams.select(rows)
             chosen, earned, is_finished = chosen[rows], earned[rows], is_finished[rows]
-            ends_now = self._observe(beams, luck[:, :, : settings.beam_width].flatten(1)) & ~is_finished
+            ends_now = self._observe(beams, noise[:, :, : settings.beam_width].flatten(1)) & ~is_finished
             earned = earned + ends_now * gamma ** (depth + 1) * settings.finished_value
             is_finished |= ends_now
         return chosen[ranked[:, 0]].view(episodes, settings.horizon, shape.actions + 1)
 
-    def _act(self, beams: Beams, luck: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _act(self, beams: Beams, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Add an action, a reward and V. The last two are scored by their unfiltered distributions."""
         settings, shape, tokens = self._settings, self._model.gpt.shape, []
         for column in range(shape.observations, shape.columns - 2):
-            tokens.append(_pick(self._chances(beams, column), settings.k_act, settings.cdf_act, luck[column]))
+            tokens.append(_pick(self._probs(beams, column), settings.k_act, settings.cdf_act, noise[column]))
             beams.append(tokens[-1])
-        chances = self._chances(beams, -2)
-        reward = maths.estimate(chances, self._values[-2], settings.percentile)
-        tokens.append(_pick(chances, settings.k_rew, settings.cdf_rew, luck[-2]))
+        probs = self._probs(beams, -2)
+        reward = maths.estimate(probs, self._values[-2], settings.percentile)
+        tokens.append(_pick(probs, settings.k_rew, settings.cdf_rew, noise[-2]))
         beams.append(tokens[-1])
-        value = maths.estimate(self._chances(beams, -1), self._values[-1], settings.percentile)
+        value = maths.estimate(self._probs(beams, -1), self._values[-1], settings.percentile)
         beams.append(torch.zeros_like(tokens[-1]))  # the model never reads V
         return torch.cat(tokens, 1), reward, value
 
-    def _observe(self, beams: Beams, luck: Tensor) -> Tensor:
+    def _observe(self, beams: Beams, noise: Tensor) -> Tensor:
         """Add the next observation. Returns which beams drew the stop token in place of its first value."""
         k, cdf, first = self._settings.k_obs, self._settings.cdf_obs, len(self._values[0])
         logits = beams.logits()
-        token = _pick(torch.cat([logits[:, :first], logits[:, -1:]], 1).softmax(-1), k, cdf, luck[0])
+        token = _pick(torch.cat([logits[:, :first], logits[:, -1:]], 1).softmax(-1), k, cdf, noise[0])
         beams.append(token.clamp(max=first - 1))
         for column in range(1, self._model.gpt.shape.observations):
-            beams.append(_pick(self._chances(beams, column), k, cdf, luck[column]))
+            beams.append(_pick(self._probs(beams, column), k, cdf, noise[column]))
         return token[:, 0] == first
 
-    def _chances(self, beams: Beams, column: int) -> Tensor:
+    def _probs(self, beams: Beams, column: int) -> Tensor:
         """Over the bins that the column has, so without the stop token."""
         return beams.logits()[:, : len(self._values[column])].softmax(-1)
 
 
-def _pick(chances: Tensor, k: int | None, cdf: float | None, uniforms: Tensor) -> Tensor:
+def _pick(probs: Tensor, k: int | None, cdf: float | None, uniforms: Tensor) -> Tensor:
     if k == 1:
-        return chances.argmax(-1, keepdim=True)
-    return maths.draw(maths.filtered(chances, k, cdf), uniforms)[:, None]
+        return probs.argmax(-1, keepdim=True)
+    return maths.draw(maths.filtered(probs, k, cdf), uniforms)[:, None]

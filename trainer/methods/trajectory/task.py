@@ -108,13 +108,13 @@ class TrajectoryTask:
         job, context, size = self._job, self._context, self._job.planning.batch_size
         assert job.environment
 
-        def goes_on(made: Any) -> bool:
+        def should_continue(made: Any) -> bool:
             return not context.stop_requested()
 
         records = []
         for share in context.shares(range(job.environment.episodes), size):
             for part in sliced(share, size):
-                records += play(self._policy, environment, job.seed, part, goes_on)
+                records += play(self._policy, environment, job.seed, part, should_continue)
         context.stop_point()
         records = context.ranks.concatenate(records)
         metrics = {
@@ -143,10 +143,10 @@ def play(
     environment: GymEnvironment,
     seed: int,
     numbers: Sequence[int],
-    goes_on: Callable[[Sequence[Any]], bool],
+    should_continue: Callable[[Sequence[Any]], bool],
     **options: Any,
 ) -> list[Record]:
-    """Episode n always has the same start and draws. `goes_on` sees the environments before each step."""
+    """Episode n always has the same start and draws. `should_continue` sees the environments before each step."""
     with ExitStack() as stack:
         made = [stack.enter_context(environment.make(**options)) for _ in numbers]
         starts = (randomness.seed_for(seed, "episode", number) for number in numbers)
@@ -154,9 +154,9 @@ def play(
         rewards: list[float | None] = [None] * len(numbers)
         memories = [Memory((seed, number)) for number in numbers]
         records: list[Record] = [{"episode": number, "return": 0.0, "steps": 0} for number in numbers]
-        while (active := [n for n, record in enumerate(records) if "terminated" not in record]) and goes_on(
-            made
-        ):
+        while (
+            active := [n for n, record in enumerate(records) if "terminated" not in record]
+        ) and should_continue(made):
             actions = policy.act_together(
                 [memories[n] for n in active], [observations[n] for n in active], [rewards[n] for n in active]
             )
