@@ -163,7 +163,7 @@ def test_the_error_of_a_collective_call_is_shown_when_no_rank_died(project, monk
             attempt.report_loss(Failure("NCCL error: no socket interface found", 1, 1))
 
         is_whole = end = lambda self, patience=0: False
-        last_words = staticmethod(lambda: torchrun.LOST)
+        last_error = staticmethod(lambda: torchrun.LOST)
 
     monkeypatch.setattr(leader, "Torchrun", Unreachable)
     with pytest.raises(RlkError, match=r"gave up .* rank 1: NCCL error: no socket interface found"):

@@ -74,7 +74,7 @@ class Remote:
         `data` is uploaded for it, `typed` is its standard input, and the files that it writes come to `out`.
         """
         from trainer.cli.terminal import say, show, transfer
-        from trainer.cluster.remote_command import visit
+        from trainer.cluster.remote_command import run_remotely
 
         def shown(stream: str, line: str) -> None:
             if stream == "stderr":
@@ -82,5 +82,5 @@ class Remote:
             elif not quiet:
                 show(line)
 
-        if code := visit(self._run, command, words, shown, transfer, self._gpus, data, out, typed):
+        if code := run_remotely(self._run, command, words, shown, transfer, self._gpus, data, out, typed):
             raise typer.Exit(code)

@@ -80,7 +80,7 @@ def list_runs(namespace: Namespace = None, context: KubeContext = None, as_json:
     from trainer.cluster.status import status_of
 
     api, cluster = connect(namespace, context)
-    statuses = [status_of(ClusterRun(api, name, cluster, say), visit_volume=False) for name in run_names(api)]
+    statuses = [status_of(ClusterRun(api, name, cluster, say), read_volume=False) for name in run_names(api)]
     if as_json:
         print(json.dumps([asdict(status) for status in statuses], indent=2))
     elif not statuses:
@@ -156,7 +156,7 @@ def cancel(name: RunName, namespace: Namespace = None, context: KubeContext = No
     from trainer.cluster.status import FINAL, status_of
 
     run = open_run(name, namespace, context)
-    if (found := status_of(run, visit_volume=False)).status in FINAL:
+    if (found := status_of(run, read_volume=False)).status in FINAL:
         print(f"nothing to cancel; {found}")
     else:
         run.cancel()

@@ -130,7 +130,7 @@ def resume(
 
     run = open_run(name, namespace, context)
     changed = bool(overrides or image or nodes) or gpus is not None
-    status = status_of(run, visit_volume=False)
+    status = status_of(run, read_volume=False)
     if status.status not in FINAL and changed:
         raise InputError(f"{name} is {status.status}; stop it first with `rlk cancel {name}`")
     if status.status not in ("stopped", "failed", "stopping") and not changed:
