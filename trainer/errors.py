@@ -7,6 +7,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """The exit codes of rlk's commands and of a pod's supervisor."""
+
     OK = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -28,7 +30,7 @@ class InputError(RlkError, ValueError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a misspelt name: the nearest valid one, or all of them."""
+    """Return the remedy for a misspelt name: the nearest valid one, or else a list of them all."""
     names = sorted(choices)
     if nearest := difflib.get_close_matches(word, names, n=1, cutoff=0.5):
         return f"did you mean '{nearest[0]}'?"
@@ -42,7 +44,7 @@ def first_line(error: BaseException) -> str:
 
 
 def require(module: str, extra: str, needed_for: str) -> None:
-    """Refuse early when an optional dependency is missing."""
+    """Raise `InputError` if a module is missing, and name the extra of rlk that installs it."""
     if importlib.util.find_spec(module) is None:
         raise InputError(
             f"{needed_for} needs the package '{module}'. "

@@ -1,4 +1,4 @@
-"""From a job and cluster settings to all that a submit will create. Needs no cluster."""
+"""Turn a job and cluster settings into all that a submit will create, without asking a cluster."""
 
 import base64
 import math
@@ -137,7 +137,7 @@ class RunPlan:
         return plan
 
     def keep_sizes(self, earlier: Mapping[str, str | int]) -> None:
-        """Take an earlier submit's pod memory, claim size and grace period, where they are left to `auto`."""
+        """Keep an earlier submit's pod memory, claim size and grace period, where the settings say `auto`."""
         sizes = self.submission.origin.sizes
         sizes |= {k: v for k, v in earlier.items() if k in sizes and attrgetter(k)(self.settings) == "auto"}
 

@@ -173,7 +173,10 @@ def _check_requests(plan: RunPlan, nodes: list[Manifest], say: Say) -> None:
 
 
 def _check_memory(plan: RunPlan, nodes: list[Manifest], say: Say) -> JobSizes:
-    """Plan for the largest of the nodes' GPUs. NVIDIA's feature discovery labels a node with their MiB."""
+    """Return a job's sizes on the largest of the nodes' GPUs, or raise `InputError` if it cannot fit.
+
+    NVIDIA's feature discovery labels a node with the MiB of its GPUs.
+    """
     settings, job = plan.settings, plan.local_job
     labels = (node["metadata"].get("labels", {}).get("nvidia.com/gpu.memory", "") for node in nodes)
     labelled = sorted(round(int(label) / 1024, 1) for label in labels if label.isdigit())
@@ -230,7 +233,7 @@ def choose_backend(api: Api, plan: RunPlan, say: Say) -> str:
 
 
 def not_managed(backend: Backend) -> str:
-    """Say that a back end's workloads would ignore their queue."""
+    """Return the message that Kueue does not manage a back end's kind of workload."""
     return f"Kueue is not set up to manage a {backend.title}, which would ignore its queue"
 
 
@@ -245,7 +248,7 @@ def _workload(plan: RunPlan, backend: Backend) -> Manifest:
 
 
 def _skips_the_queue(api: Api, workload: Manifest) -> bool:
-    """Return whether a dry run comes back unsuspended. Kueue suspends all that it manages."""
+    """Return whether Kueue would ignore a workload, which shows in a dry run that comes back unsuspended."""
     # Under another name, since a run that is being resumed still has its old workload.
     renamed = workload | {"metadata": workload["metadata"] | {"name": f"dry-run-{uuid.uuid4().hex[:6]}"}}
     try:

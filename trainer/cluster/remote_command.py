@@ -31,9 +31,10 @@ def run_remotely(
     out: Path | None = None,
     typed: str = "",
 ) -> int:
-    """Run `rlk COMMAND` beside the run, which may still be training, and return its exit code.
+    """Run `rlk COMMAND` in a pod beside the run, which may still be training, and return its exit code.
 
-    `show` gets the name of a stream and a line of it. `Remote.run` explains the last three arguments.
+    `show` gets the name of a stream and a line of it. The local file `data` is uploaded as the command's
+    `--data`, what it writes to `--out` is fetched into `out`, and `typed` is its standard input.
     """
     if data and not data.exists():
         raise InputError(f"--data: no such file: {data}")

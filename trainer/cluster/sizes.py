@@ -157,7 +157,7 @@ class JobSizes:
         }
 
     def choices(self, settings: ClusterSettings) -> dict[str, Choice]:
-        """Return every choice by its job key."""
+        """Return all that was chosen for the job, with the reason, by the dotted name of its setting."""
         own = {
             each.prefix + key: choice
             for each in self.stages

@@ -153,7 +153,7 @@ def _dead_node(run: ClusterRun, pod: Manifest) -> str:
 
 
 def _why_waiting(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) -> str | None:
-    """Say why not all of a run's pods are running, or return None if they are."""
+    """Return why not all of a run's pods are running, or None if they are."""
 
     def crashes() -> str | None:
         return pods.crashes(run.api, workload, everyone)

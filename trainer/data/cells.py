@@ -30,6 +30,8 @@ _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 
 @dataclass(frozen=True)
 class Dialect:
+    """The way in which a CSV or TSV file separates its cells, whether a program or a person wrote it."""
+
     separator: str
     is_spaced: bool = False  # whether a space follows each separator
 
@@ -90,7 +92,7 @@ class Dialect:
         ]
 
     def _are_rows(self, lines: list[Span], width: int) -> bool:
-        """Say whether the lines of one quoted row would each be a whole row, if the quotes were text."""
+        """Return whether the lines of one quoted row would each be a whole row, if the quotes were text."""
         if len(lines) < 2 or width < 2:
             return False
         split = [line.text.split(self.separator) for line in lines if line.text.strip()]
@@ -107,7 +109,7 @@ class Formatted(str):
 
 
 def shown(cell: Any) -> tuple[str, str | None]:
-    """Return the text of an openpyxl cell as its spreadsheet shows it, and any doubt about that."""
+    """Return an openpyxl cell's text as its spreadsheet shows it, and a notice if that may be wrong."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -136,7 +138,7 @@ def shown(cell: Any) -> tuple[str, str | None]:
 
 
 def _formatted(number: Decimal, formats: str) -> str | None:
-    """Apply one of Excel's number formats; None if it is not a usual one."""
+    """Return a number in one of Excel's number formats, or None if the format is not a usual one."""
     sections = re.sub(r"\[[A-Za-z]+\d*\]", "", formats).split(";")  # without colours
     own = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
     sign, number = "-" if number < 0 and not own else "", abs(number)

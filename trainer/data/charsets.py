@@ -113,7 +113,7 @@ class TextFile:
         self._has_told = False
 
     def lines(self, longest: int) -> Iterator[str]:
-        """Yield each line with the ending that it has in the file. One that is too long is refused."""
+        """Yield each line with the ending that it has in the file, and refuse one above `longest`."""
         # Not `splitlines`, which also breaks at form feeds and Unicode separators inside a row.
         with self._open(self._encoding or "latin-1") as text:  # in which each byte is one character
             for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):

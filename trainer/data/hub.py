@@ -1,4 +1,4 @@
-"""Load a data set from the hub. At a commit, it is copied once, and read from that copy ever after.
+"""Load a data set from the hub. A pinned commit is copied once, and read from that copy ever after.
 
 `datasets` asks the hub at every load, and on any error takes its newest cached revision, whichever that is.
 """

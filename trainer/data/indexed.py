@@ -17,6 +17,8 @@ _PROBED = 256
 
 
 class Indexed(Sequence[T]):
+    """A sequence that holds no items, and calls `get` with an item's number whenever it is read."""
+
     def __init__(self, length: int, get: Callable[[int], T]) -> None:
         self._numbers, self._get = range(length), get
 
@@ -33,12 +35,14 @@ class Indexed(Sequence[T]):
 
 
 def mapped(items: Sequence[S], change: Callable[[S], T]) -> Sequence[T]:
+    """Return the items with `change` applied to each."""
     if isinstance(items, Indexed):
         return Indexed(len(items), lambda number: change(items[number]))
     return list(map(change, items))
 
 
 def picked(items: Sequence[T], numbers: Sequence[int]) -> Sequence[T]:
+    """Return the items that have these numbers, in their order."""
     if isinstance(items, Indexed):
         kept = array("q", numbers)
         return Indexed(len(kept), lambda number: items[kept[number]])
@@ -46,13 +50,17 @@ def picked(items: Sequence[T], numbers: Sequence[int]) -> Sequence[T]:
 
 
 def joined(parts: Sequence[Sequence[T]]) -> Sequence[T]:
+    """Return the items of all the parts as one sequence."""
     if any(isinstance(part, Indexed) for part in parts):
         return expanded(parts, len, lambda part: part)
     return [item for part in parts for item in part]
 
 
 def expanded(items: Sequence[S], count: Callable[[S], int], make: Callable[[S], Sequence[T]]) -> Indexed[T]:
-    """What `make` gives for each item, end to end. `count` says how many that is, and is called once each."""
+    """Return the sequences that `make` gives for the items, joined end to end and made on demand.
+
+    `count` gives the length of an item's sequence without making it, and is called once for each item.
+    """
     starts = array("q", accumulate(map(count, items), initial=0))
 
     def get(number: int) -> T:
@@ -63,7 +71,7 @@ def expanded(items: Sequence[S], count: Callable[[S], int], make: Callable[[S], 
 
 
 def largest(items: Sequence[T]) -> list[T]:
-    """All of a list; otherwise those few that are likeliest to be too long for a model."""
+    """Return all of a list, or of an `Indexed` the few items that are likeliest to be too long."""
     return (
         heapq.nlargest(_PROBED, items, lambda item: len(str(item)))
         if isinstance(items, Indexed)

@@ -11,7 +11,8 @@ from trainer.spec.secrets import redact
 def notify(text: str) -> None:
     """Print a notice to stderr once, however often the process reads the file.
 
-    The user sees that of the command, which reads all data before it starts a rank. A rank's goes to its log.
+    The command reads all data before it starts a rank, so the user sees the command's notice. A rank's copy
+    of it goes to the rank's log.
     """
     escaped = "".join(each if each.isprintable() else repr(each)[1:-1] for each in redact(text))
     with suppress(OSError):

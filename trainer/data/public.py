@@ -214,7 +214,7 @@ def _tagged(tag: str, text: str) -> str:
 
 
 def _cell_with_headers(table: list[list[dict[str, Any]]], row: int, place: int) -> Iterator[str]:
-    """A cell's headers are those above it that share a column with it, and those to its left in its row."""
+    """Yield a cell's text, then the headers above it that share a column, and then those to its left."""
     start, end = _columns(table[row])[place]
     yield table[row][place]["value"]
     for above in table[:row]:
@@ -250,7 +250,7 @@ def fetch(missing: Sequence[Path]) -> Iterator[Path]:
 
 
 def _write(path: Path, content: Content) -> None:
-    """A file appears whole or not at all, since one that exists is never fetched again."""
+    """Write a file whole or not at all, since one that exists is never fetched again."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         partial = Path(folder, path.name)

@@ -47,9 +47,9 @@ class Span(NamedTuple):
 
 
 class Store:
-    """Records stay in their own file where they can be found again, and otherwise go to a temporary one.
+    """Keeps records out of memory, and reads any of them again on demand. `size` counts their bytes.
 
-    `size` counts the bytes of them all.
+    A record is read from its own file if it can be found there by offset, and else from a temporary file.
     """
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Store:
     def index(
         self, file: TextFile, spans: Iterable[Span], parse: Callable[[str, str], Any]
     ) -> Sequence[Placed]:
-        """Keep 24 bytes for each span. `parse` gets its text and its place whenever it is read."""
+        """Return the spans' records, at 24 bytes of memory each. `parse` makes one when it is read."""
         name, path = str(file.path), file.path.absolute()
         lines, starts, sizes, checksums = array("q"), array("q"), array("I"), array("I")
         verbatim, others = before_and_after(lambda _: file.is_verbatim, spans)
@@ -85,7 +85,7 @@ class Store:
         return Indexed(len(starts) + len(copied), get)
 
     def copy(self, records: Iterable[Placed]) -> Sequence[Placed]:
-        """Write the records to the temporary file, and keep 8 bytes for each."""
+        """Write records to the temporary file, and return them as a sequence that costs 8 bytes for each."""
         ends = array("q", [self._spool.seek(0, os.SEEK_END)])
         for placed in records:
             try:
@@ -149,7 +149,7 @@ def lines(path: Path, store: Store, encoding: str | None) -> Sequence[Placed]:
 
 
 def json_records(path: Path, store: Store, encoding: str | None) -> Sequence[Placed]:
-    """Read a JSON array or JSON Lines, whichever of the two the file's name says."""
+    """Read a JSON array or JSON Lines. The content decides which, and not the file's name."""
     file = TextFile(path, encoding)
     if file.first_character() != "[":
         return store.index(file, _filled_lines(file), _parsed)
@@ -178,7 +178,7 @@ def _cause(error: Exception) -> str:
 
 
 def checked(record: Any, where: str) -> Any:
-    """Return a parsed value, unless it is nested too deeply or holds text that no tokenizer can take."""
+    """Return a parsed value, or raise `InputError` if it is nested too deeply or holds a lone surrogate."""
     level = [record]
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []

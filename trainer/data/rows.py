@@ -33,14 +33,18 @@ _NOT_DATA = re.compile(
 
 
 class Row(dict[str, Any]):
+    """A row's values by their columns' names, with `where`, its file and line for messages."""
+
     def __init__(self, columns: Mapping[str, Any], where: str) -> None:
         super().__init__(columns)
         self.where = where
 
     def error(self, cause: str) -> InputError:
+        """Return an `InputError` that names the row's file and line before the cause."""
         return InputError(f"{self.where}: {cause}")
 
     def need(self, column: str) -> Any:
+        """Return a column's value, or raise an `InputError` that says how to name the column."""
         if column not in self:
             raise self.error(
                 f"no column '{column}' among {', '.join(self) or 'none'}; "
@@ -49,7 +53,7 @@ class Row(dict[str, Any]):
         return self[column]
 
     def spelling_of(self, column: str) -> str | None:
-        """The name that the row has for a column, whatever its case."""
+        """Return the row's own name for a column, whatever its case, or None if it has no such column."""
         return (
             column if column in self else next((name for name in self if plain(name) == plain(column)), None)
         )
@@ -155,7 +159,7 @@ def _from_the_hub(source: HubData) -> Sequence[Placed]:
 
 
 def _loaded(path: Path, loader: CodeRef) -> Sequence[Placed]:
-    """What a user's function makes of a file or folder of any kind."""
+    """Return the records that a user's loader makes of a file or folder of any kind."""
     function, name = loading.load(loader), loader.rpartition(":")[2]
     if not callable(function):
         raise InputError(f"data.loader: {loader} cannot be called")

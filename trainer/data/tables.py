@@ -143,7 +143,7 @@ def _recognised(cells: Iterable[str], known: Collection[str]) -> int:
 
 
 def _header_among(lines: Sequence[_Line[Any]], known: Collection[str]) -> int:
-    """Return which line is the header. What stands above it is a title."""
+    """Return the index of the header among a table's lines. What stands above it is a title."""
     top = range(min(len(lines), _MOST_TITLE_LINES + 1))
     best = max(top, key=lambda number: _recognised(lines[number][1], known))
     filled = [sum(bool(cell.strip()) for cell in line[1]) for line in lines[: best + 1]]

@@ -37,7 +37,7 @@ def setting(default: Any, description: str, *, on_resume: OnResume | None = None
 
 
 class Section(BaseModel):
-    """A mapping in a job file."""
+    """The base class of a mapping in a job file. It is frozen, and refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
     # Keys that stored jobs hold as null, and that the section no longer has.
@@ -47,7 +47,7 @@ class Section(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        """A field that only changes an inherited type or default keeps the rest of its declaration."""
+        """Let a field that only changes an inherited type or default keep the rest of its declaration."""
         for base in cls.__bases__:
             for name, inherited in base.model_fields.items() if issubclass(base, Section) else ():
                 if (own := cls.model_fields[name]).description is None:
@@ -106,34 +106,34 @@ class Ref(str):
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema(min_length=1))
 
     def companions(self, path: Path) -> list[Path]:
-        """Files beside this one that are read with it, and so must go wherever it goes."""
+        """Return the files beside this input that are read with it, and so must go wherever it goes."""
         return []
 
     def elsewhere(self) -> Path | None:
-        """Where the input is, if it is not at the path that this spells."""
+        """Return where the input lies, if that is not the path that this spells, and otherwise None."""
         return None
 
 
 class FileRef(Ref):
-    """A file or a folder."""
+    """A setting that names a file or a folder."""
 
     __slots__ = ()
 
 
 class DataRef(FileRef):
-    """A file, a folder, or a pattern such as `parts/*.jsonl`."""
+    """A setting that names a file, a folder, or a pattern such as `parts/*.jsonl`."""
 
     __slots__ = ()
 
 
 class CodeRef(Ref):
-    """`file.py:name`, or `module:name` for an installed module."""
+    """A setting that names code, as `file.py:name`, or as `module:name` for an installed module."""
 
     __slots__ = ()
 
 
 class ModelRef(Ref):
-    """A hub id, a folder, or `run:RUN`. A `revision` field beside it is pinned to a commit."""
+    """A setting that names a hub id, a folder, or `run:RUN`. A `revision` beside it is pinned to a commit."""
 
     __slots__ = ()
 
@@ -142,14 +142,14 @@ T = TypeVar("T")
 
 
 def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every section and value inside `value`, itself included."""
+    """Yield `value` and every section and value inside it, each with its key."""
     yield key, value
     for name, child in _children(value):
         yield from walk(child, (*key, name))
 
 
 def replace(value: T, key: Key, new: Any) -> T:
-    """A copy of `value` with `new` at `key`."""
+    """Return a copy of `value` that has `new` at `key`."""
     if not key:
         return new
     children = dict(_children(value))
@@ -161,6 +161,7 @@ def replace(value: T, key: Key, new: Any) -> T:
 
 
 def map_refs(value: T, change: Callable[[Key, Ref], str]) -> T:
+    """Return a copy of `value` in which each `Ref` is replaced by what `change` returns for it."""
     for key, ref in list(walk(value)):
         if isinstance(ref, Ref):
             value = replace(value, key, type(ref)(change(key, ref)))

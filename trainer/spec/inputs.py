@@ -29,7 +29,7 @@ def hash_json(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Input:
-    """What one setting names: a file, a folder, or a module with its imports."""
+    """The files that one setting names, with their hash: a file, a folder, or a module with its imports."""
 
     path: Path
     root: Path
@@ -72,15 +72,16 @@ class Inputs:
         return small
 
     def name_of(self, path: Path) -> str:
+        """Return the relative name under which a small input's file lies beside a copy of the job."""
         anchor = next(folder for folder in self._anchors if path.is_relative_to(folder))
         return (self._anchors[anchor] / path.relative_to(anchor)).as_posix()
 
     def small_files(self) -> dict[str, Path]:
-        """Each small file under the name that it travels by, which keeps the layout between neighbours."""
+        """Return each small file by the name that it travels under, which keeps neighbours together."""
         return dict(sorted((self.name_of(file), file) for item in self.small for file in item.files))
 
     def portable(self, job: Job) -> Job:
-        """The job, naming its small files as they will lie beside it."""
+        """Return the job with its small files named as they will lie beside a copy of it."""
 
         def rename(key: Key, ref: Ref) -> str:
             item = self.by_key.get(key)
@@ -89,11 +90,12 @@ class Inputs:
         return map_refs(job, rename)
 
     def hashes(self) -> dict[str, str]:
+        """Return each input's SHA-256, by the dotted name of its setting."""
         return {dotted(key): item.sha256 for key, item in self.by_key.items()}
 
 
 def _anchors(roots: Iterable[Path]) -> dict[Path, Path]:
-    """Give each outermost folder a name that says nothing of where it was."""
+    """Return a name under `inputs/` for each outermost root, which says nothing of where that folder was."""
     folders = set(roots)
     outermost = sorted(folder for folder in folders if not folders & set(folder.parents))
     if len(outermost) == 1:

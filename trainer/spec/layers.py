@@ -68,7 +68,7 @@ def _drop_alternative(section: dict[str, Any], key: Key, given: dict[str, Any]) 
 
 
 def parse_override(text: str) -> tuple[Key, Document]:
-    """Split `a.b=v`. A number in the key picks an item of a list."""
+    """Return the key and the value of an override `a.b=v`. A number in the key picks an item of a list."""
     name, equals, value = text.partition("=")
     if not equals or not all(name.split(".")):
         raise InputError(f"--set {name}: expected KEY=VALUE, such as optimizer.lr=1e-5")
@@ -79,7 +79,7 @@ def parse_override(text: str) -> tuple[Key, Document]:
 
 
 def sweep_points(sweeps: Sequence[str]) -> list[tuple[str, ...]]:
-    """The overrides of each point of a grid, whose axes are given as `a.b=1,2,3`."""
+    """Return the overrides for each point of a grid, whose axes are given as `a.b=1,2,3`."""
     axes = []
     for text in sweeps:
         name, _, listed = text.partition("=")
@@ -91,6 +91,7 @@ def sweep_points(sweeps: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def validate(schema: type[S], document: Document, prefix: Key = ()) -> S:
+    """Return a document as a `schema`, or raise an `InputError` with the file and line of each fault."""
     try:
         return schema.model_validate(document.value)
     except ValidationError as error:
@@ -112,7 +113,7 @@ def _describe(place: Place, key: Key, cause: str) -> str:
 
 
 def _key_of(details: ErrorDetails, value: Any) -> Key:
-    """Pydantic's location, less the names of the union members that it passed through."""
+    """Return the key that an error is about: pydantic's location, without the names of union members."""
     key: list[str | int] = []
     for part in details["loc"]:
         in_mapping = isinstance(value, dict) and part in value

@@ -1,4 +1,4 @@
-"""From a template's name or a file, plus overrides, to a validated job with absolute paths."""
+"""Turn a template's name or a job file, with overrides, into a validated job with absolute paths."""
 
 import copy
 import os
@@ -42,22 +42,27 @@ def _jobs_in(folder: Path) -> dict[str, Path]:
 
 
 def load(source: str | Path, overrides: Sequence[str], schemas: Schemas) -> Job:
+    """Read a job file or a template, apply the overrides, and return the validated job."""
     return resolve(read(source), overrides, schemas)
 
 
 def read(source: str | Path) -> Document:
+    """Return the settings of a job file or a template, with `extends` and `first` expanded."""
     return _read(_find(str(source), Path(), ""), ())
 
 
 def from_dict(value: dict[str, Any], label: str, folder: Path) -> Document:
-    """A job that was stored elsewhere than in a job file, such as a lock."""
+    """Return a document for a job that is stored outside a job file, as in a lock."""
     return Document(value, {(): Place(label, folder)})
 
 
 def resolve(
     document: Document, overrides: Sequence[str], schemas: Schemas, *, only: tuple[str, ...] = ("",)
 ) -> Job:
-    """Apply the overrides, validate, and find the inputs of the settings whose names start as in `only`."""
+    """Apply the overrides, and return the validated job with the paths of its inputs made absolute.
+
+    Only the inputs of settings whose dotted names start with an entry of `only` are looked for.
+    """
     for override in overrides:
         key, value = parse_override(override)
         key = _by_nesting(key, document, value.place_of(()))
@@ -238,7 +243,7 @@ def _given(document: Document, key: Key) -> Any:
 
 
 def _is_the_users(document: Document, key: Key) -> bool:
-    """Say whether a setting is given, even as null, by something other than a template or a recipe."""
+    """Return whether a setting is given, even as null, by something other than a template or a recipe."""
     section = _given(document, key[:-1])
     is_given = isinstance(section, dict) and key[-1] in section
     return is_given and document.place_of(key).folder not in (JOBS, RECIPES)
@@ -266,7 +271,7 @@ def _share_with_first(document: Document, key: Key, stage: Key = ()) -> None:
 
 
 def _share_model_with_first(document: Document, stage: Key) -> None:
-    """Stages train one model in turn, so they name the same one: the user's choice beats a template's."""
+    """Give a stage and the one before it the same model, preferring the user's choice to a template's."""
     own, inner = (*stage, "model", "name"), (*stage, "first", "model", "name")
 
     given = partial(_given, document)
@@ -287,7 +292,7 @@ def _share_model_with_first(document: Document, stage: Key) -> None:
 
 
 def copy_template(name: str, target: Path) -> list[Path]:
-    """Copy the YAML, comments included, and the folders that it names. Nothing is overwritten."""
+    """Copy a template and the folders that it names, and return the new files. Nothing is overwritten."""
     if name not in named_jobs():
         raise InputError(f"no template is called '{name}'; {suggest(name, named_jobs())}")
     source = named_jobs()[name]

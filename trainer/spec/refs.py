@@ -20,7 +20,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def split(ref: Ref) -> tuple[str, str]:
-    """The part that names a file, and what follows it: `:name` for code, otherwise nothing."""
+    """Return the part of a reference that names a file, and its suffix: `:name` for code, or else ""."""
     if isinstance(ref, CodeRef):
         source, colon, name = ref.rpartition(":")
         return source, colon + name
@@ -28,12 +28,13 @@ def split(ref: Ref) -> tuple[str, str]:
 
 
 def local_path(ref: Ref) -> Path | None:
-    """The file or folder of a located reference; None for a hub id, a module, or what is on a cluster."""
+    """Return a located reference's file or folder, or None for a hub id, a module or a cluster's file."""
     path = Path(split(ref)[0])
     return path if path.is_absolute() else None
 
 
 def is_remote(ref: Ref) -> bool:
+    """Return whether a reference names a cluster's volume or a cluster run."""
     return ref.startswith((ON_VOLUME, OF_RUN))
 
 
@@ -81,7 +82,7 @@ def _locate_export(ref: Ref, folder: Path) -> str:
 
 
 def import_root(file: Path) -> Path:
-    """The folder to put on `sys.path`: the file's own, or the one that holds its top package."""
+    """Return the folder to put on `sys.path` for a file: its own, or the one that holds its top package."""
     folder = file.parent
     while (folder / "__init__.py").is_file() and folder != folder.parent:
         folder = folder.parent
@@ -89,7 +90,7 @@ def import_root(file: Path) -> Path:
 
 
 def code_files(file: Path) -> list[Path]:
-    """A module, its package, and the modules and packages beside it that they import."""
+    """Return the files of a module, of its package, and of the modules beside it that they import."""
     root = import_root(file)
     found: set[Path] = set()
     pending = [file.relative_to(root).parts[0].removesuffix(".py")]
@@ -108,16 +109,17 @@ def code_files(file: Path) -> list[Path]:
 
 
 def holder(path: Path) -> Path:
-    """The folder that a file lies in, or that a pattern starts from."""
+    """Return the folder that a file lies in, or that a pattern starts from."""
     return next((folder for folder in path.parents if folder.exists()), path.parent)
 
 
 def exists(path: Path) -> bool:
+    """Return whether a path exists, or is a pattern that matches a file."""
     return path.exists() or bool(files_under(path))
 
 
 def files_under(path: Path) -> list[Path]:
-    """A file itself, a pattern's files, or a folder's without hidden ones and bytecode."""
+    """Return a file itself, a pattern's files, or a folder's files without hidden ones and bytecode."""
     if path.is_file():
         return [path]
     if not path.exists() and re.search(r"[*?[]", str(path)):
@@ -182,7 +184,7 @@ def _check_defines(file: Path, name: str) -> None:
 
 
 def is_adapter(folder: Path) -> bool:
-    """Say whether a folder holds an adapter, and no model of its own."""
+    """Return whether a folder holds a peft adapter, and no model of its own."""
     has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
     return (folder / ADAPTER_CONFIG).is_file() and not has_weights
 

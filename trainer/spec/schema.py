@@ -12,7 +12,10 @@ _STAGE = {"anyOf": [{"type": "string"}, {"$ref": "#"}]}
 
 
 def json_schema(schemas: Mapping[str, type[Job]], templates: Mapping[str, str]) -> dict[str, Any]:
-    """`templates` has the method of each. No key is required, since `extends` or a default may supply it."""
+    """Return a JSON Schema for the jobs of all methods. `templates` maps each template to its method.
+
+    No key is required, since `extends` or a default may supply it.
+    """
     named, shared = models_json_schema([(job, "validation") for job in schemas.values()])
     definitions, choices = _loosened(shared["$defs"]), []
     for method, job in schemas.items():
@@ -46,7 +49,7 @@ def json_schema(schemas: Mapping[str, type[Job]], templates: Mapping[str, str]) 
 
 
 def _loosened(node: Any) -> Any:
-    """Without required keys, several forms of a setting may fit, so one is enough."""
+    """Return a schema without required keys. Several forms of a setting may then fit, so any one will do."""
     if isinstance(node, list):
         return list(map(_loosened, node))
     if not isinstance(node, dict):

@@ -30,5 +30,5 @@ class Servers:
 
     @property
     def gpus(self) -> int:
-        """The GPUs that they take together."""
+        """The number of GPUs that a node's servers take together."""
         return self.count * self.gpus_each

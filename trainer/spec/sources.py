@@ -1,4 +1,4 @@
-"""Where a split's rows come from."""
+"""The settings that say where a split's rows come from, and how their files are read."""
 
 import re
 from typing import Annotated, Any
@@ -29,7 +29,7 @@ class HubData(Section):
 
 
 def form_of(given: Any) -> str:
-    """So that a mistake is explained for the form that was meant, and not for each."""
+    """Return which kind of source a value is, so that validation reports errors for that kind only."""
     if isinstance(given, dict | HubData):
         return "(hub)" if dict(given).keys() & {"dataset", "split"} else "(named)"
     return "(files)" if isinstance(given, list) else "(share)" if isinstance(given, int | float) else "(file)"
@@ -82,5 +82,5 @@ def encoding_setting() -> Any:
 
 
 def is_here(setting: Any) -> bool:
-    """Whether none of its files is only on a cluster."""
+    """Return whether a setting's files are all on this machine, and none only on a cluster."""
     return not any(isinstance(ref, Ref) and refs.is_remote(ref) for _, ref in walk(setting))

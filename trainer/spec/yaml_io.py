@@ -42,16 +42,19 @@ class Place:
 
 @dataclass
 class Document:
+    """Parsed settings, with the place at which each key was given."""
+
     value: Any = None
     places: dict[Key, Place] = field(default_factory=dict)
 
     def place_of(self, key: Key) -> Place:
-        """The place of `key`, or of the nearest section around it that was given."""
+        """Return the place of `key`, or else of the nearest section around it that was given."""
         while key not in self.places:
             key = key[:-1]
         return self.places[key]
 
     def section(self, name: str | int) -> "Document":
+        """Return the document of one entry of this mapping or list."""
         places = {key[1:]: place for key, place in self.places.items() if key[:1] == (name,)}
         return Document(self.value[name], {(): self.place_of((name,))} | places)
 
@@ -150,7 +153,7 @@ def parse(text: str, name: str, folder: Path, *, numbered: bool = True) -> Docum
 
 
 def dump(value: Any) -> str:
-    """Text that reads back as `value` under YAML 1.1 and 1.2 alike."""
+    """Return YAML text that reads back as `value` under YAML 1.1 and 1.2 alike."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -170,7 +173,7 @@ _PLAIN = "!plain"
 
 
 class _Loader(yaml.SafeLoader):
-    """Tags unquoted scalars, and leaves their type to `_typed`."""
+    """A loader that only tags unquoted scalars, and leaves their types to `_typed`."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:

@@ -1,1 +1,1 @@
-"""Starts torchrun, passes on stop requests, restarts a lost group, and picks the exit code."""
+"""The supervisor starts torchrun, passes on stop requests, restarts a lost group, and picks the exit code."""

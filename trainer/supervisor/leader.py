@@ -39,7 +39,7 @@ class Leader:
         pod_job: str | None = None,
         limits: PodLimits | None = None,
     ) -> None:
-        """`pod_job` names the submitted job when this is a pod, which Kubernetes may replace at any time."""
+        """In a pod, which Kubernetes may replace at any time, `pod_job` is the submitted job's hash."""
         self._run, self._place, self._signals, self._pod_job = run, place, signals, pod_job
         self._console = Console(run)
         self._lease, self._rendezvous = Lease(run.control), RendezvousState(run.control)
@@ -133,12 +133,15 @@ class Leader:
             self._console.say(f"{cause}; starting again from the newest checkpoint")
 
     def _end_earlier_attempts(self) -> None:
-        """Fence off their ranks. That also calls back the followers of a leader that has vanished."""
+        """Remove earlier attempts' folders, which ends their ranks, also those of a vanished leader."""
         for old in self._run.control.glob("attempt-*"):
             shutil.rmtree(old, ignore_errors=True)
 
     def _get_ready(self, load: Callable[[], Launch], pause: float) -> TrainSettings | None:
-        """Back off, wait for the followers, and prepare the run once. Return None if it has finished."""
+        """Back off, wait for the followers, and prepare the run if that has not been done.
+
+        Returns the job's `train` settings, or None if the run has finished.
+        """
         if pause and self._pod_job:
             cause = "" if self._train else f"the start before failed: {self._budget.cause}; "
             self._console.say(f"{cause}waiting {pause:g} seconds")

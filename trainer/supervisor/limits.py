@@ -74,7 +74,7 @@ class RestartBudget:
         return str(self._noted["cause"])
 
     def record_cause(self, cause: str) -> None:
-        """Record why this start has ended, or what to say if it ends without another word."""
+        """Record why this start has ended, or the cause to report if its supervisor dies."""
         self._note(cause=redact(cause))
 
     def refund(self) -> None:

@@ -24,7 +24,7 @@ SILENCE_SECONDS = 120.0  # above the minute for which NFS may show a stale file
 
 
 def polled(check: Callable[[], T]) -> Callable[[], T | None]:
-    """Return a function that looks at the volume if `POLL_SECONDS` have passed, and else returns None.
+    """Wrap `check` so that it runs at most once in `POLL_SECONDS`. A call that is skipped returns None.
 
     A volume that does not answer gives None too, since that says nothing about the run.
     """
@@ -95,7 +95,7 @@ class JoinRequest:
         self.heartbeat()
 
     def heartbeat(self) -> None:
-        """Write a heartbeat, at most once in `HEARTBEAT_SECONDS`. The next makes up for one that fails."""
+        """Write the request again, at most once in `HEARTBEAT_SECONDS`. A write that fails only warns."""
         if time.time() - self._beat_at < HEARTBEAT_SECONDS:
             return
         self._beat_at = time.time()
@@ -137,7 +137,7 @@ class Followers:
         return tickets
 
     def clear(self) -> None:
-        """Remove the requests, since a dead pod's looks like any other. A live follower posts its again."""
+        """Remove all requests, since a dead pod's looks like any other. A live follower posts a new one."""
         self.tickets()  # for the pods' names
         for path in self._paths.values():
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, as a supervisor hears them."""
+"""Turn SIGTERM, SIGHUP and Ctrl-C into a supervisor's request to stop, with a grace period."""
 
 import signal
 import time

@@ -114,7 +114,7 @@ class Torchrun:
         return all(map(_is_alive, self._ranks)) and self._process.poll() is None
 
     def ask_to_stop(self) -> None:
-        """Have the ranks save and leave. Unlike SIGTERM, this signal is one that no library takes over."""
+        """Ask the ranks to save and leave, by SIGUSR2, since a library may have taken over SIGTERM."""
         reaper.send(self._ranks - self._asked, signal.SIGUSR2)
         self._asked |= self._ranks
 

@@ -71,7 +71,7 @@ class Watch:
         return None
 
     def _explain(self, loss: str) -> str:
-        """Return the best account of a loss: how a rank died, or else what its peers made of it."""
+        """Return why the group was lost: how a rank died if that is known, or else the error of its peers."""
         attempt = self.attempt
         if attempt.has(Mark.FINISHED) or attempt.has(Mark.STOP) or attempt.first_failure():
             return loss
@@ -90,7 +90,7 @@ class Watch:
 
 
 def pass_on_a_stop(attempt: Attempt, torchrun: Torchrun, signals: Signals) -> bool:
-    """Pass any node's stop on to this node's ranks, and this node's to the others. Return if there is one."""
+    """Pass a stop on to this node's ranks and to the other nodes, and return whether there is one."""
     is_marked = attempt.has(Mark.STOP)
     if not (is_marked or signals.exit_code):
         return False
@@ -102,7 +102,10 @@ def pass_on_a_stop(attempt: Attempt, torchrun: Torchrun, signals: Signals) -> bo
 
 
 def log_stacks(attempt: Attempt, console: Console) -> str:
-    """Copy an attempt's stacks into the logs, and return a phrase on the most telling one, or ""."""
+    """Copy the stacks that `faulthandler` wrote into the logs, and return a phrase on where a rank was.
+
+    The phrase is empty if no rank wrote a stack.
+    """
     places = []
     for rank, text in attempt.stacks().items():
         console.keep(f"the stack of rank {rank}:\n{text}")

@@ -36,7 +36,7 @@ def run_attempt(attempt: Attempt, stop_after: int | None = None) -> None:
 
 
 class _Recorder:
-    """This listens to one rank's method, and writes the files."""
+    """Writes the first gradient of one rank's method, and the size of its optimisers' state."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._has_gradient = folder, False

@@ -31,7 +31,10 @@ def load(job: str | Path, *overrides: str) -> Job:
 
 
 def exact_settings(job: Path, sharding: str = "none") -> list[str]:
-    """Return the overrides for two exact steps in many pieces. Two terms would add alike in any order."""
+    """Return the overrides for two steps of an exact run, with each batch in several micro-batches.
+
+    A sum of only two terms would be the same in any order, and so would show nothing.
+    """
     settings = [
         "train={exact: true, steps: 2, batch_size: 5, micro_batch_size: 2, micro_batch_tokens: null}",
         f"train.sharding={sharding}",

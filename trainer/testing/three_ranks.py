@@ -53,7 +53,7 @@ def train(runs: Sequence[Run], path: Sequence[Path] = (), preload: Sequence[str]
 def train_in_turn(
     launches: Sequence[tuple[int, Sequence[Run]]], path: Sequence[Path] = (), preload: Sequence[str] = ()
 ) -> None:
-    """Do as `train` does for one launch after another, each with its own number of ranks."""
+    """Train several launches one after another, each given as its number of ranks and its runs."""
     env = {"PYTHONPATH": os.pathsep.join([*map(str, path), *sys.path]), "OMP_NUM_THREADS": "1"}
     env |= {"MASTER_ADDR": "127.0.0.1"} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     plan = json.dumps(launches, default=str)

@@ -1,4 +1,4 @@
-"""What the CLI does on the volume. This source is sent to a pod and run there with `python -c`.
+"""The operations that the CLI runs on the volume. This source is sent to a pod and run with `python -c`.
 
 It uses the standard library alone, so it works whichever rlk the image holds.
 """

@@ -1,4 +1,4 @@
-"""Read what a pod's status has to say."""
+"""Read from a pod's status and events which node it is, why it waits, and how it ended."""
 
 import json
 import re

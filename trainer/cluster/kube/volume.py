@@ -43,7 +43,7 @@ _SHARED_FIELDS = (
 
 
 class _Command(io.RawIOBase):
-    """A command in a pod, as a file. Only one message is held at a time."""
+    """The standard streams of a command in a pod, as a file that holds one WebSocket message at a time."""
 
     def __init__(self, socket: websocket.WebSocket, advance: Advance) -> None:
         self._socket, self._advance = socket, advance
@@ -215,7 +215,10 @@ def is_shared(claim: Manifest) -> bool:
 
 
 def with_fs_group(settings: ClusterSettings, claim: Manifest | None) -> ClusterSettings:
-    """Settle `volume.fs_group`: a disk belongs to root without it, and a shared claim holds others' files."""
+    """Return the settings with `volume.fs_group` decided, if it is unset and they name a claim.
+
+    A disk needs it, or else belongs to root. A shared claim must not have it, since it holds others' files.
+    """
     if settings.volume.fs_group is not None or not (claim and settings.volume.claim):
         return settings
     volume = settings.volume.model_copy(update={"fs_group": not is_shared(claim)})
@@ -262,7 +265,7 @@ def is_beside_another(pod: Manifest) -> bool:
 
 
 def _place_beside(spec: Manifest, holder: Manifest) -> None:
-    """Choose the node that has the disk. `nodeName` is refused on a pod that Kueue has gated."""
+    """Tie a pod to the node of `holder`, by affinity, since a pod that Kueue gates may have no `nodeName`."""
     node = {"key": "metadata.name", "operator": "In", "values": [holder["spec"]["nodeName"]]}
     spec.pop("nodeSelector", None)
     spec["affinity"] = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [{"matchFields": [node]}]}}}
@@ -283,7 +286,7 @@ def _prefer_selected_nodes(spec: Manifest) -> None:
 
 
 def _keep_to_gpu_zones(api: Api, spec: Manifest, resource: str) -> bool:
-    """Keep the pod, and so a new disk, where the GPUs are. Returns False if nothing says where that is."""
+    """Keep the pod, and so a new disk, in the GPUs' zones. Return False if those cannot be known."""
     if spec.get("nodeSelector") or _REQUIRED in spec.get("affinity", {}).get("nodeAffinity", {}):
         return True
     nodes = [node for node in api.find_if_allowed("Node") or () if gpus_of(node, resource)]

@@ -42,6 +42,8 @@ class BackboneOutput(NamedTuple):
 
 
 class Backbone(Protocol):
+    """What denoising needs of a flow-matching model. `model.loader` may return any object that has it."""
+
     network: nn.Module
     latent_shape: tuple[int, int, int]
     grid: tuple[int, int]  # the patches' rows and columns
@@ -50,23 +52,25 @@ class Backbone(Protocol):
     libraries: tuple[str, ...]
 
     def blocks(self) -> Iterable[nn.Module]:
-        """The parts of `network` that are gathered one at a time when it is sharded."""
+        """Return the parts of `network` that are gathered one at a time when it is sharded."""
 
     def check(self, rows: Sequence[Row]) -> None:
-        """Refuse a prompt that the model cannot read."""
+        """Raise `InputError` for a row whose prompt the model cannot read."""
 
     def encode(self, prompts: Sequence[str]) -> Condition: ...
 
     def no_prompt(self) -> Condition:
-        """One row: what guidance steers away from."""
+        """Return the condition of the empty prompt, as one row. Guidance steers away from it."""
 
     def predict(self, latents: Tensor, sigma: Tensor, condition: Condition) -> BackboneOutput: ...
 
     def decode(self, latents: Tensor) -> Tensor:
-        """[B, 1 or 3, H, W] pixels, from -1 to 1."""
+        """Return the images of B latents, as [B, 1 or 3, H, W] pixels from -1 to 1."""
 
 
 class StableDiffusion3:
+    """A diffusers pipeline of the Stable Diffusion 3 family, as a `Backbone`."""
+
     usual_guidance = 7.0
     libraries: tuple[str, ...] = ("diffusers",)
 
@@ -97,7 +101,7 @@ class StableDiffusion3:
         return self.pipeline.transformer.transformer_blocks
 
     def check(self, rows: Sequence[Row]) -> None:
-        """It reads any text."""
+        """Accept every row, since the model reads any text."""
 
     def encode(self, prompts: Sequence[str]) -> Condition:
         tokens, _, pooled, _ = self.pipeline.encode_prompt(
@@ -147,6 +151,8 @@ class FlowConfig:
 
 
 class FlowTransformer(nn.Module):
+    """The small class-conditional transformer on pixels that the method `flow` trains."""
+
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
@@ -195,6 +201,8 @@ class FlowTransformer(nn.Module):
 
 
 class FlowBackbone:
+    """A `FlowTransformer` as a `Backbone`, whose prompts are the names of its classes."""
+
     usual_guidance = 1.0
     libraries: tuple[str, ...] = ()
 

@@ -36,11 +36,13 @@ class Schedule(Protocol):
     def __call__(
         self, images: list[int], taken: int, sigma: Tensor, seen: BackboneOutput
     ) -> tuple[Tensor, Sequence[bool]]:
-        """For these images, `taken` steps in: the next noise levels, and whether each is the last."""
+        """Return each image's next noise level after `taken` steps, and whether it is its last."""
 
 
 @dataclass(frozen=True)
 class Fixed:
+    """A schedule whose noise levels are given in advance."""
+
     levels: Sequence[Sequence[float]]  # for each image, the noise level after each step
 
     @classmethod
@@ -100,7 +102,7 @@ class Denoiser:
     def denoise(
         self, prompts: Sequence[str], noise: Tensor, schedule: Schedule, watched: int = 0
     ) -> Denoised:
-        """The first `watched` images also keep their frames. A finished image leaves the batch."""
+        """Denoise each image until its schedule ends. The first `watched` also keep their frames."""
         result = Denoised(noise.clone(), {image: [] for image in range(min(watched, len(prompts)))})
         latents, size = result.latents, self._context.micro_batch_size
         condition, row_of = self._encode(prompts)
@@ -142,7 +144,7 @@ class Denoiser:
         self.backbone.predict(blank, blank.new_ones(1), self._no_prompt)
 
     def _encode(self, prompts: Sequence[str]) -> tuple[Condition, Tensor]:
-        """Each different prompt once, and for each of `prompts` its row there."""
+        """Encode each distinct prompt once. Return their condition, and each prompt's row in it."""
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         different, size = list(rows), self._context.micro_batch_size
         parts = [self.backbone.encode(part) for part in sliced(different, size)]

@@ -44,7 +44,11 @@ class FlowTask:
     def losses(
         self, split: str, rows: Sequence[int], key: tuple[int | str, ...], label_dropout: float = 0.0
     ) -> Iterator[Tensor]:
-        """For this rank's share of the rows, a micro-batch at a time. Each rank draws for all the rows."""
+        """Yield the losses of this rank's share of the rows, a micro-batch at a time.
+
+        Each rank draws the noise of all the rows, so that a row's noise does not depend on the number of
+        ranks.
+        """
         context, generator = self._context, randomness.generator(self._job.seed, *key)
         shape = (len(rows), *self.denoiser.backbone.latent_shape)
         drawn = generator.standard_normal(shape, np.float32), *generator.random((2, len(rows)), np.float32)
@@ -137,7 +141,7 @@ def _starting_network(job: FlowJob) -> FlowTransformer:
 
 
 def load_pixels(rows: Sequence[Row], config: FlowConfig, on_progress: Callable[[], None]) -> Tensor:
-    """[N, channels, size, size] bytes. An image is scaled to cover the square, and cut at the centre."""
+    """Return the rows' images as [N, channels, size, size] bytes, scaled and cropped to the centre square."""
     digits = _digits() if "digit" in rows[0] else []
     arrays = []
     for row in rows:
@@ -150,7 +154,7 @@ def load_pixels(rows: Sequence[Row], config: FlowConfig, on_progress: Callable[[
 
 
 def _plain(image: Image.Image) -> Image.Image:
-    """Upright, with 8 bits a channel, and on white where it is transparent."""
+    """Return an image upright, with 8 bits a channel, and on white where it is transparent."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # `convert` would clip these at 255
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

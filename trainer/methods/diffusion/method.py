@@ -61,7 +61,10 @@ class Diffusion(Method):
         return StepOutput(metrics, [episode.record() | {"advantage": value} for episode, value in paired])
 
     def _ppo_epochs(self, step: int, schedule: Learned, advantages: Tensor) -> list[dict[str, float]]:
-        """Minibatches are drawn from the whole step's episodes, and each rank scores those that it holds."""
+        """Update on each minibatch of each epoch, and return the metrics of the updates.
+
+        Minibatches are drawn from the whole step's episodes, and each rank scores those that it holds.
+        """
         job, settings, k = self.job, self.job.algorithm, self.job.algorithm.k
         shares = [
             [place * k + member for place in places for member in range(k)] for places in self.task.shares()

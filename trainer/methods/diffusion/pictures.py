@@ -1,4 +1,4 @@
-"""An evaluation's pictures, as PNG files' bytes."""
+"""Draw an evaluation's images and schedules as PNG files in memory."""
 
 import io
 import math
@@ -25,6 +25,7 @@ def thumbnail(image: Image.Image) -> Image.Image:
 
 
 def rows_of(rows: Sequence[Sequence[Image.Image]]) -> bytes:
+    """Return a PNG of images of one size, laid out in these rows."""
     width, height = (side + _GAP for side in rows[0][0].size)
     sheet = Image.new("RGB", (max(map(len, rows)) * width - _GAP, len(rows) * height - _GAP), "white")
     for y, row in enumerate(rows):
@@ -39,7 +40,7 @@ def grid(images: Sequence[Image.Image]) -> bytes:
 
 
 def curves(panels: Mapping[str, Sequence[Sequence[float]]]) -> bytes:
-    """A panel for each quantity, with a line for each image over its steps."""
+    """Return a PNG with a panel for each quantity, and in it a line for each image over its steps."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3 * len(panels), 2.8), dpi=90)

@@ -1,4 +1,4 @@
-"""The quality of images."""
+"""Score the quality of images by a job's rewards: closeness, a model, or a user's function."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from trainer.usercode.rewards import Scored, WeightedSum
 
 
 class Starts:
-    """Prompts with their starting noise."""
+    """The prompts and the starting noise of some images."""
 
     def __init__(self, rows: list[Row], noise: Tensor, denoiser: Denoiser) -> None:
         self.rows, self.prompts = rows, [row["prompt"] for row in rows]
@@ -25,6 +25,7 @@ class Starts:
         self._solutions: dict[int, Tensor] = {}
 
     def solution(self, steps: int) -> Tensor:
+        """Return the latents to which so many even steps lead from these starts."""
         if steps not in self._solutions:
             even = Fixed.even([steps] * len(self.rows))
             self._solutions[steps] = self.denoiser.denoise(self.prompts, self.noise, even).latents
@@ -32,7 +33,7 @@ class Starts:
 
 
 class ImageBatch:
-    """Finished [B, *latent_shape] latents to score, with `group_size` in a row from each start."""
+    """Finished [B, *latent_shape] latents to score. Each start has `group_size` consecutive ones."""
 
     def __init__(self, starts: Starts, group_size: int, latents: Tensor) -> None:
         self.starts, self.group_size, self.latents = starts, group_size, latents

@@ -190,7 +190,7 @@ ImageReward = Annotated[
 
 
 class DiffusionSampling(Section):
-    """What is None follows the backbone."""
+    """The guidance and the size of images. A setting that is None takes the backbone's own value."""
 
     guidance: NonNegative | None = setting(
         None, "The scale of classifier-free guidance, where 1 is none; null follows the backbone."
@@ -316,7 +316,7 @@ class DiffusionJob(Job):
         return ExportTraits(loading_needs_base=not self.first)
 
     def _classes(self) -> list[str]:
-        """The only prompts that the backbone knows. Empty if it reads any text, or if it is not here yet."""
+        """Return the only prompts that the backbone knows, or [] if it reads any text or is not here yet."""
         first: Any = self.first
         if first:
             is_known = not first.model.name and is_here(first.data.train)
@@ -335,7 +335,7 @@ class DiffusionJob(Job):
 
 
 def images_in(folder: Path) -> list[Row]:
-    """An image's class is the name of the subfolder that holds it. A row's `where` is its file."""
+    """Return a row for each image in a folder. Its prompt is its subfolder's name, and `where` its file."""
     from PIL import Image
 
     if not folder.is_dir():
@@ -401,7 +401,7 @@ def is_flow_export(folder: Path) -> bool:
 
 
 def check_pipeline(folder: Path) -> dict[str, Any]:
-    """The pipeline's index."""
+    """Return a folder's model_index.json, or raise `InputError` if it is not of Stable Diffusion 3."""
     index = files.read_json(folder / "model_index.json")
     if index.get("_class_name") != PIPELINE_TYPE:
         found = f"a {index['_class_name']}" if "_class_name" in index else "no model_index.json"

@@ -31,6 +31,8 @@ _POOLED_SIDE = 16
 
 
 class TimePredictor(nn.Module):
+    """The policy's network, which reads a backbone's features and gives the distribution of the action."""
+
     def __init__(self, backbone: Backbone, settings: ScheduleSettings) -> None:
         super().__init__()
         self.settings, self._grid, channels = settings, backbone.grid, settings.channels
@@ -59,7 +61,7 @@ class TimePredictor(nn.Module):
 
 @dataclass(frozen=True)
 class Choice:
-    """One step of one image."""
+    """The policy's action at one denoising step of one image, with the distribution that it came from."""
 
     action: float
     sigma: float  # after the step
@@ -71,7 +73,11 @@ class Choice:
 
 
 class Learned:
-    """With `uniforms` [images, most steps] it samples, and keeps what it saw. Without, it takes the mode."""
+    """The schedule that the policy chooses as images are denoised.
+
+    Given `uniforms` [images, most steps], it samples each action and keeps the policy's inputs for the
+    update. Without them it takes the mode.
+    """
 
     def __init__(self, predictor: TimePredictor, images: int, uniforms: np.ndarray | None = None) -> None:
         self._predictor, self._uniforms = predictor, uniforms
@@ -105,7 +111,7 @@ class Learned:
         self._inputs += other._inputs
 
     def log_ratios(self, images: Sequence[int]) -> Tensor:
-        """log rho of these images' episodes under the predictor as it is now. The backbone is not run."""
+        """Return log rho of these images' episodes under the current policy, without running the backbone."""
         inputs = [each for image in images for each in self._inputs[image]]
         policy = self._predictor(*(torch.stack(column) for column in zip(*inputs, strict=True)))
         choices = [(choice.action, choice.log_prob) for image in images for choice in self.choices[image]]
@@ -246,7 +252,7 @@ class ScheduleTask:
                 yield {"prompt": prompt} | found | {"text": text, "png": pictures.png(image)}
 
     def _evaluate(self, rows: list[Row], numbers: Sequence[int]) -> list[DenoisingEpisode]:
-        """Image number n of an evaluation has the same prompt and noise at every step of training."""
+        """Make and score some images. Image n has the same prompt and noise in every evaluation."""
         denoiser = self.denoiser
         noise = denoiser.noise([(self._job.seed, "evaluate", number) for number in numbers])
         starts = Starts([rows[number % len(rows)] for number in numbers], noise, denoiser)

@@ -16,7 +16,7 @@ _LARGEST_BLOCK = 2500  # pairs of words that are worth comparing
 
 
 class Edit(NamedTuple):
-    """The source's words [start, end) become `words`."""
+    """An edit that turns the source's words [start, end) into `words`."""
 
     start: int
     end: int
@@ -24,12 +24,12 @@ class Edit(NamedTuple):
 
 
 def distance(words: Sequence[str], other: Sequence[str]) -> int:
-    """In words; a substitution counts 2."""
+    """Return the edit distance between two sentences, in words. A substitution counts 2."""
     return Indel.distance(words, other)
 
 
 def _blocks(source: Sequence[str], target: Sequence[str]) -> Iterator[Edit]:
-    """The stretches between the words of a longest common subsequence."""
+    """Yield an edit for each stretch between the words of a longest common subsequence."""
     for is_equal, run in groupby(Indel.opcodes(source, target), lambda opcode: opcode.tag == "equal"):
         opcodes = list(run)
         if not is_equal:
@@ -38,7 +38,10 @@ def _blocks(source: Sequence[str], target: Sequence[str]) -> Iterator[Edit]:
 
 
 def marks(words: Sequence[str], reference: Sequence[str]) -> list[Mark]:
-    """Both begin with $START. An insertion is marked on the word before the gap."""
+    """Return what each word needs to become the reference. An insertion is marked on the word before it.
+
+    Both sentences begin with $START.
+    """
     found: list[Mark] = ["equal"] * len(words)
     for start, end, new in _blocks(words[1:], reference[1:]):
         if start == end:
@@ -49,12 +52,15 @@ def marks(words: Sequence[str], reference: Sequence[str]) -> list[Mark]:
 
 
 def edits(source: Sequence[str], target: Sequence[str]) -> list[Edit]:
-    """In order, each as small as one label: a word added, dropped, replaced or split, or two merged."""
+    """Return the edits from source to target, in order, each small enough for one label.
+
+    Such an edit adds, drops, replaces or splits one word, or merges two.
+    """
     return [edit for block in _blocks(source, target) for edit in _smallest(source, block)]
 
 
 def _smallest(source: Sequence[str], block: Edit) -> list[Edit]:
-    """The cheapest way through a block, in which similar words pair up."""
+    """Split a block into the cheapest series of small edits, in which similar words pair up."""
     old, new = source[block.start : block.end], block.words
     pairs_up = len(old) * len(new) <= _LARGEST_BLOCK
     best: dict[tuple[int, int], tuple[float, tuple[int, int]]] = {(0, 0): (0.0, (0, 0))}
@@ -73,7 +79,7 @@ def _smallest(source: Sequence[str], block: Edit) -> list[Edit]:
 
 
 def _moves(old: Sequence[str], new: Sequence[str], pairs_up: bool) -> Iterator[tuple[int, int, float]]:
-    """How many words each takes and gives, and its cost."""
+    """Yield each small edit that could come next, as its numbers of old and of new words, and its cost."""
     if old:
         yield 1, 0, 1.0
     if new:
@@ -89,7 +95,7 @@ def _moves(old: Sequence[str], new: Sequence[str], pairs_up: bool) -> Iterator[t
 
 
 def _labels_for(source: Sequence[str], edit: Edit) -> Iterator[str]:
-    """Those that make the edit, the most general first."""
+    """Yield the labels that make an edit, the most general first."""
     old, new = source[edit.start : edit.end], edit.words
     if not old:
         yield APPEND + new[0]
@@ -105,7 +111,7 @@ def _labels_for(source: Sequence[str], edit: Edit) -> Iterator[str]:
 
 
 def target_labels(source: Sequence[str], reference: Sequence[str], vocabulary: Vocabulary) -> list[str]:
-    """For $START and each word. A word that needs several edits gets the first."""
+    """Return the label to learn for $START and each word. A word that needs several edits gets the first."""
     found = [KEEP] * (len(source) + 1)
     for edit in reversed(edits(source, reference)):
         place = edit.start + (edit.end > edit.start)
@@ -114,7 +120,7 @@ def target_labels(source: Sequence[str], reference: Sequence[str], vocabulary: V
 
 
 def vocabulary_for(sentences: Iterable[Sentence], word_labels: int) -> Vocabulary:
-    """Every label without a word, and the commonest appends and replacements."""
+    """Return all wordless labels, and the `word_labels` commonest appends and replacements."""
     counts = Counter(
         next(_labels_for(sentence.source, edit))
         for sentence in sentences
@@ -130,7 +136,7 @@ def started(words: Sequence[str]) -> list[str]:
 
 
 def marked(source: Sequence[str], target: Sequence[str]) -> str:
-    """As a word diff: `He [-go-]{+goes+} home`."""
+    """Return a correction as a word diff, such as `He [-go-]{+goes+} home`."""
     shown, done = [], 0
     for start, end, new in _blocks(source, target):
         dropped = f"[-{' '.join(source[start:end])}-]" if end > start else ""

@@ -162,7 +162,7 @@ def _applied(words: Words, edits: list[GoldEdit]) -> Words | None:
 
 
 def references_beside(source: Path) -> list[Path]:
-    """dev.ref0, dev.ref1 and so on, for dev.src and for dev.spellchecked.src."""
+    """Return a source file's references: dev.ref0 and so on, for dev.src or dev.spellchecked.src."""
     return _references_of(source.with_suffix("")) or _references_of(source.with_suffix("").with_suffix(""))
 
 
@@ -201,6 +201,8 @@ def _records(file: Path, columns: Mapping[str, str], encoding: str | None) -> It
 
 @dataclass(frozen=True)
 class Text:
+    """Ordinary text cut into words as the corpora do, with what is needed to write it back as it was."""
+
     words: list[str]  # with straight quotes, as the model knows them
     written: list[str]
     gaps: list[str]  # before each word, and after the last
@@ -213,7 +215,7 @@ class Text:
         return cls([word[0] for word in found], [text[word.start() : word.end()] for word in found], gaps)
 
     def sentences(self) -> list[list[str]]:
-        """One ends at a full stop, a question mark or an exclamation mark that a space follows."""
+        """Return the words by sentence. A sentence ends at `.`, `?` or `!` if a space follows."""
         found: list[list[str]] = [[]]
         for word, gap_after in zip(self.words, self.gaps[1:], strict=True):
             found[-1].append(word)
@@ -222,7 +224,7 @@ class Text:
         return [sentence for sentence in found if sentence]
 
     def rewritten(self, edits: Sequence[tuple[int, int, Sequence[str]]]) -> str:
-        """Each edit turns the words [start, end) into others."""
+        """Return the text in its own spacing, after edits that turn words [start, end) into others."""
         pieces: list[tuple[int | None, str]] = []  # the place of the word that each stands for
         done = 0
         for start, end, words in [*edits, (len(self.words), len(self.words), ())]:
@@ -237,7 +239,11 @@ class Text:
         return self.gaps[0] + pieces[0][1] + "".join(spaced) + self.gaps[-1]
 
     def _gap(self, before: int | None, place: int | None, word: str) -> str:
-        """Between two pieces of the result."""
+        """Return the space before a word of the result.
+
+        `place` and `before` are the places in the original of this word and of the last, or None for a new
+        one.
+        """
         if place is not None and word == self.written[place]:
             is_mark = not word[0].isalnum() or _ATTACHES_LEFT.fullmatch(self.words[place])
             if before == place - 1 or (is_mark and place > 0):
@@ -255,7 +261,10 @@ class Text:
 
 
 def corrupted(file: Path, copies: int, encoding: str | None = None) -> list[Sentence]:
-    """The errors depend on the sentence alone, so that every seed is validated on the same ones."""
+    """Return copies of a file's correct sentences, with the errors that learners make most.
+
+    The errors depend on the sentence alone, so that every seed is validated on the same ones.
+    """
     sentences = []
     for line in read_text(file, encoding).split("\n"):
         words = Text.of(line).words
@@ -269,7 +278,7 @@ def corrupted(file: Path, copies: int, encoding: str | None = None) -> list[Sent
 
 
 def _with_errors(words: list[str], generator: random.Random) -> list[str]:
-    """One to three, of different kinds, so that a kind that fits many places does not crowd out the rest."""
+    """Return the words with one to three errors, each of another kind, so that no kind dominates."""
     by_kind: dict[str, list[tuple[int, list[str]]]] = {}
     for kind, place, new in _possible(words, generator):
         if new != [words[place]]:

@@ -14,7 +14,7 @@ from trainer.methods.gec.settings import ReinforceSettings
 
 
 def is_too_long(length: int, initial: int) -> bool:
-    """Both count $START."""
+    """Return whether a sentence has grown too far beyond its initial length. Both lengths count $START."""
     return length >= max(1.5 * initial, 10)
 
 
@@ -33,7 +33,7 @@ _CLOSENESS: dict[str, Callable[[Sequence[str], Sequence[str]], float]] = {
 
 
 class _Sentences(gymnasium.Space[Words]):
-    """$START and any words."""
+    """The space of observations, which are tuples of $START and any words."""
 
     def contains(self, x: Any) -> bool:
         return isinstance(x, tuple) and x[:1] == (START,) and all(isinstance(word, str) for word in x)
@@ -49,7 +49,7 @@ class _Sentences(gymnasium.Space[Words]):
 
 
 class CorrectionEnv(gymnasium.Env[Words, Sequence[int]]):
-    """An action is a label's number for each word; words past its end are kept.
+    """An episode corrects one sentence. An action has a label's number for each word, and keeps the rest.
 
     `info["marks"]` is the mask: what each word needs to become `info["reference"]`, which is drawn once an
     episode. `options={"sentence": n}` picks the sentence; otherwise they come in shuffled passes.

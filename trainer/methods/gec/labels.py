@@ -17,7 +17,7 @@ SWAP = "$MERGE_SWAP"
 
 @functools.lru_cache(maxsize=2**18)
 def _verb_form(was: str, becomes: str, word: str) -> str:
-    """A word that is not that form of a known verb stays as it is."""
+    """Return a verb of the form `was` in the form `becomes`. Any other word comes back as it is."""
     import lemminflect
 
     for lemma in lemminflect.getAllLemmas(word, "VERB").get("VERB", ()):
@@ -42,7 +42,10 @@ WORDLESS = (KEEP, DELETE, UNKNOWN, *MERGES, SPLIT, *TRANSFORMS)
 
 
 def apply_one(words: Sequence[str], place: int, label: str) -> list[str]:
-    """`words` begin with $START, which can only be appended to. A label that does not fit does nothing."""
+    """Return the words after one label is applied at a place. A label that does not fit does nothing.
+
+    The words begin with $START, which can only be appended to.
+    """
     word, end = words[place], place + 1
     if label.startswith(APPEND):
         new = [word, label.removeprefix(APPEND)]
@@ -64,7 +67,7 @@ def apply_one(words: Sequence[str], place: int, label: str) -> list[str]:
 
 
 def apply(words: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """From right to left, so that the places still to come stay valid."""
+    """Return the words after each one's label is applied, from right to left so that places stay valid."""
     result = list(words)
     for place in reversed(range(min(len(words), len(labels)))):
         if labels[place] != KEEP:
@@ -73,6 +76,8 @@ def apply(words: Sequence[str], labels: Sequence[str]) -> list[str]:
 
 
 class Vocabulary:
+    """The edit labels that a tagger can give, numbered from $KEEP as 0."""
+
     def __init__(self, labels: Iterable[str]) -> None:
         self.labels = list(dict.fromkeys([KEEP, *labels, UNKNOWN]))
         self.numbers = {label: number for number, label in enumerate(self.labels)}
@@ -85,7 +90,7 @@ class Vocabulary:
 
     @classmethod
     def read(cls, file: Path) -> "Vocabulary":
-        """A label on each line, as in GECToR's labels.txt."""
+        """Read a file with a label on each line, such as GECToR's labels.txt."""
         labels = []
         for number, line in enumerate(read_text(file).split("\n"), 1):
             label = line.strip()

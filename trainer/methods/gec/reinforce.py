@@ -46,7 +46,7 @@ def returns_of(rewards: Sequence[float], gamma: float) -> list[float]:
 
 
 def baselines(returns: Sequence[Sequence[float]]) -> list[float]:
-    """For each episode, the mean return of the others' states. Its own would bias the gradient."""
+    """Return each episode's baseline: the mean return of the others' states, as its own would add bias."""
     total, count = sum(map(sum, returns)), sum(map(len, returns))
     return [(total - sum(own)) / max(1, count - len(own)) for own in returns]
 
@@ -83,7 +83,7 @@ class Gec(TaggerMethod):
         return [episode for share in self.shares_of(step) for episode in self._play_side_by_side(step, share)]
 
     def _play_side_by_side(self, step: int, share: Sequence[tuple[int, int]]) -> list[CorrectionEpisode]:
-        """Each round reads every state that is still open, once."""
+        """Play some episodes together, so that a round tags all their unfinished sentences in one batch."""
         settings, vocabulary = self.job.algorithm, self.tagger.vocabulary
         environments, episodes, infos = [], [], []
         for place, number in share:
@@ -159,7 +159,7 @@ class Gec(TaggerMethod):
 def helpful(
     words: Sequence[str], place: int, mark: Mark, reference: Sequence[str], vocabulary: Vocabulary
 ) -> list[str]:
-    """The labels that the mark allows, and that alone bring the words closer to the reference.
+    """Return the labels that a word's mark allows, and that each bring the sentence closer to the reference.
 
     Only the reference's own words can do that, so the rest of the vocabulary is never tried.
     """
@@ -196,7 +196,11 @@ def search(
     may_keep: bool,
     only_closest: bool = False,
 ) -> list[int]:
-    """From right to left, each word judged after the edits to its right. `log_probs` is [words, labels]."""
+    """Return a label's number for each word, drawn by the policy from among the labels that help.
+
+    It goes from right to left, and judges each word after the edits to its right. `log_probs` is [words,
+    labels].
+    """
     action = [vocabulary.numbers[KEEP]] * len(log_probs)
     for place in reversed(range(len(log_probs))):
         if marks[place] == "equal":
@@ -211,5 +215,5 @@ def search(
 
 
 def draw(log_probs: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """From the softmax of each row, by the Gumbel-max trick."""
+    """Draw an index from the softmax of each row, by the Gumbel-max trick."""
     return (log_probs + generator.gumbel(size=log_probs.shape)).argmax(-1)

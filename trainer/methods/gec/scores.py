@@ -21,7 +21,7 @@ Lattice = dict[Node, dict[Node, bool]]  # the steps out of each node, and whethe
 
 
 def gleu(sentences: Sequence[Sentence], corrections: Corrections) -> float:
-    """The JFLEG metric (Napoles et al., 2016), averaged over draws of one reference for each sentence."""
+    """Return JFLEG's GLEU (Napoles et al., 2016), averaged over draws of one reference for each sentence."""
     generator, totals = np.random.default_rng(0), np.zeros((_DRAWS, 2 + 2 * len(_ORDERS)))
     for sentence, correction in zip(sentences, corrections, strict=True):
         counts = np.array([_gleu_counts(sentence.source, correction, each) for each in sentence.references])
@@ -45,14 +45,18 @@ def _gleu_counts(source: Sequence[str], correction: Sequence[str], reference: Se
 
 
 def google_gleu(sentences: Sequence[Sentence], corrections: Corrections) -> float:
-    """Wu et al. (2016). It ignores the source, so leaving a sentence alone scores well."""
+    """Return Google's GLEU (Wu et al., 2016). It ignores the source, so changing nothing scores well."""
     from nltk.translate.gleu_score import corpus_gleu
 
     return float(corpus_gleu([each.references for each in sentences], corrections))
 
 
 def edit_scores(sentences: Sequence[Sentence], corrections: Corrections) -> dict[str, float | None]:
-    """Each sentence is held to the reference that shares most edits with it, and then asks for fewest."""
+    """Return the precision, recall and F0.5 of the corrections' edits.
+
+    Each sentence is scored against the reference that shares most edits with it, or in a tie the one with
+    fewest.
+    """
     right = made = needed = 0
     for sentence, correction in zip(sentences, corrections, strict=True):
         ours, *theirs = (
@@ -177,7 +181,7 @@ def _gold_edits_from(
 
 
 def _is_one_edit(lattice: Lattice, start: Node, end: Node) -> bool:
-    """Say whether a path between two nodes changes something, and keeps few enough words."""
+    """Return whether some path between two nodes changes a word, and keeps few enough for one edit."""
     reached = {(start, 0, False)}
     while reached:
         reached = {

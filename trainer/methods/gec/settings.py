@@ -1,3 +1,5 @@
+"""The settings of `gec-sft` and `gec`."""
+
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -40,7 +42,7 @@ class Aligned(Section):
 
 
 class Clean(Section):
-    """Correct sentences, one a line, which rules give errors."""
+    """A file of correct sentences, one a line, to which rules add errors."""
 
     clean: FileRef = setting(..., "The file of correct sentences.")
     copies: Count = setting(8, "The number of copies of each sentence, most of which are given errors.")

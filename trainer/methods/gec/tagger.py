@@ -35,7 +35,7 @@ class Tagger:
         context: Context,
         new_vocabulary: Callable[[], Vocabulary],
     ) -> None:
-        """`new_vocabulary` is called only for a bare encoder."""
+        """Load a trained tagger, or a bare encoder, whose labels `new_vocabulary` is then called to give."""
         self._context, config = context, source.config()
         self._tokenizer = source.tokenizer(add_prefix_space=True)
         if self._tokenizer.cls_token is None:
@@ -73,10 +73,10 @@ class Tagger:
     def log_probs(
         self, states: Sequence[Sequence[str]], *, frozen: bool = False, key: tuple[int | str, ...] = ()
     ) -> list[Tensor]:
-        """For each state, [words, labels]: $START, and as many of its words as the encoder can read.
+        """Return each state's [words, labels] log-probabilities, for $START and the words that fit.
 
-        A word's vector is the mean of its pieces, and that of $START is the encoder's own first token.
-        With a `key`, a state's dropout masks depend only on that and on its words.
+        A word's vector is the mean of its pieces, and that of $START is the encoder's own first token. With a
+        `key`, a state's dropout masks depend only on that and on its words.
         """
         context = self._context
         encoded = self._tokenizer(
@@ -158,7 +158,7 @@ class Corrector:
         self._corpora = {split: _read_corpus(job, split, context) for split in splits}
 
     def correct(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
-        """A sentence is done when a round changes nothing, or would leave it empty or too long."""
+        """Return the corrected sentences. Each is done when a round leaves it the same, empty or too long."""
         states, active = list(map(alignment.started, sentences)), list(range(len(sentences)))
         for _ in range(self._rounds):
             changed = []

@@ -74,14 +74,17 @@ class TaggerMethod(Method):
         return _SENTENCES_IN_A_PASS[self.context.device.type]
 
     def shares_of(self, step: int) -> Iterator[Sequence[tuple[int, int]]]:
-        """Yield `Context.shares` of a step's places, each with the number of its sentence."""
+        """Yield this rank's shares of a step's batch, as pairs of a place in it and a sentence's number."""
         job = self._job
         rows = randomness.batch_rows(job.seed, step, job.train.batch_size, self.train_rows)
         self.context.note("data", [self.sentences[row].record() for row in rows])
         return self.context.shares(list(enumerate(rows)))
 
     def accumulate(self, mine: Sequence[Labelled], in_step: int, *, frozen: bool = False) -> None:
-        """loss = -mean(weight * sum over words of log p(label)), over all ranks' `in_step` states."""
+        """Add the gradient of this rank's states. `in_step` counts the states of all ranks.
+
+        loss = -mean(weight * sum over words of log p(label))
+        """
         job = self._job
         self.tagger.model.train(job.model.dropout > 0)
         is_keyed = job.model.dropout and job.model.keyed_dropout
@@ -126,7 +129,7 @@ def _some(sentences: list[Sentence]) -> list[Sentence]:
 
 
 def filtered(sentences: Sequence[Sentence], settings: SentenceFilter) -> list[Sentence]:
-    """Return the sentences that pass all but `solvable`. Every seed keeps the same correct ones."""
+    """Return the sentences that pass `data.filter`, apart from `solvable`. Every seed keeps the same ones."""
     passing = [sentence for sentence in sentences if _passes(sentence, settings)]
     correct = [number for number, each in enumerate(passing) if each.source in each.references]
     dropped = random.Random(0).sample(
@@ -144,7 +147,7 @@ def _passes(sentence: Sentence, settings: SentenceFilter) -> bool:
 
 
 def is_solvable(sentence: Sentence, vocabulary: Vocabulary) -> bool:
-    """Say whether rounds of the vocabulary's labels can turn a sentence into one of its references."""
+    """Return whether rounds of the vocabulary's labels can turn a sentence into one of its references."""
     return any(_reaches(sentence.source, reference, vocabulary) for reference in sentence.references)
 
 

@@ -39,7 +39,7 @@ class GymEnvironment:
     def of(
         cls, settings: "EnvironmentSettings", source: Mapping[str, Any], keep: int | None
     ) -> "GymEnvironment":
-        """`source` is what the data says of its environment. The job's settings come first."""
+        """Return the environment of a job's settings, filled in from `source`, what the data says of it."""
         name = settings.id or source.get("id")
         if not name:
             raise InputError("environment.id is needed, since the data does not name its environment")
@@ -86,4 +86,5 @@ class GymEnvironment:
 
 
 def within(space: Any, action: np.ndarray) -> np.ndarray:
+    """Return an action clipped to the bounds of its space, and in that space's type."""
     return np.clip(action, space.low, space.high).astype(space.dtype)

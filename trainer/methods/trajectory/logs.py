@@ -26,7 +26,7 @@ UNKNOWN = -1  # a token after a timeout, which the loss skips
 
 @dataclass(frozen=True)
 class Log:
-    """Episodes one after another, a row for each step."""
+    """Logged episodes, one after another, with a row for each step."""
 
     where: str
     observations: np.ndarray  # [rows, O]
@@ -64,7 +64,7 @@ class Log:
 
 
 def read(paths: Sequence[Path], keep_observations: int | None) -> Log:
-    """Every log in these files and folders, as one."""
+    """Read all the logs in these files and folders, and return them as one."""
     logs = []
     for path in paths:
         found = [file for file in refs.files_under(path) if file.suffix.lower() in _SUFFIXES]
@@ -97,7 +97,7 @@ def joined(logs: Sequence[Log], where: str, source: dict[str, Any]) -> Log:
 
 
 def from_arrays(arrays: Mapping[str, Any], where: str, keep_observations: int | None, extra: int = 0) -> Log:
-    """`extra` is how many more observations than steps there are."""
+    """Return the log in some named arrays. `extra` is how many more observations than steps they hold."""
     if "discrete_action" in arrays and np.asarray(arrays["discrete_action"]).any():
         raise InputError(f"{where}: its actions are discrete, and only continuous ones are supported")
     rewards = _numbers(arrays, "rewards", where)
@@ -126,7 +126,7 @@ def from_arrays(arrays: Mapping[str, Any], where: str, keep_observations: int | 
 
 
 def _numbers(arrays: Mapping[str, Any], name: str, where: str) -> np.ndarray:
-    """[rows, values]"""
+    """Return a named array as [rows, values] of finite floats, or raise `InputError` if it is not that."""
     if name not in arrays:
         raise InputError(f"{where}: has no '{name}', only {', '.join(list(arrays)[:12]) or 'nothing'}")
     try:
@@ -166,7 +166,7 @@ def _read_file(file: Path, keep_observations: int | None) -> Log:
 
 
 def _minari_source(file: Path) -> dict[str, Any]:
-    """The environment's id and settings. Its entry point names code, and so is never taken from data."""
+    """Return the environment's id and settings from Minari's metadata, but no entry point, which is code."""
     metadata = files.read_json(file.with_name("metadata.json"))
     source: dict[str, Any] = {}
     if "ref_min_score" in metadata and "ref_max_score" in metadata:
@@ -185,7 +185,10 @@ def _minari_source(file: Path) -> dict[str, Any]:
 
 
 def columns_of(log: Log, gamma: float, termination_penalty: float | None) -> list[np.ndarray]:
-    """V_t = r_(t+1) + gamma * r_(t+2) + ..., after the penalty has replaced each terminal's reward."""
+    """Return a log's columns: each value of the observation and the action, the reward, and V.
+
+    V_t = r_(t+1) + gamma * r_(t+2) + ..., after the penalty has replaced each terminal's reward.
+    """
     rewards = log.rewards.copy()
     if termination_penalty is not None:
         rewards[log.ends[log.terminated] - 1] = termination_penalty
@@ -199,7 +202,7 @@ def columns_of(log: Log, gamma: float, termination_penalty: float | None) -> lis
 
 
 class Windows:
-    """One starts at every step but an episode's last. Only the log's tokens are stored."""
+    """A log's training windows. One starts at every step but an episode's last, and is cut out on demand."""
 
     def __init__(self, log: Log, tokens: np.ndarray, length: int, stride: int, stop: int) -> None:
         self._tokens, self._ends, self._offsets = tokens, log.ends, stride * np.arange(length)
@@ -212,7 +215,7 @@ class Windows:
         return int(self._windows_so_far[-1])
 
     def __getitem__(self, numbers: Sequence[int]) -> np.ndarray:
-        """[windows, length * D], row after row."""
+        """Return some windows as [windows, length * D] tokens, transition after transition."""
         episodes = self._windows_so_far.searchsorted(numbers, side="right")
         rows = (np.asarray(numbers, int) + episodes)[:, None] + self._offsets
         is_real = rows < self._ends[episodes, None]

@@ -10,7 +10,7 @@ from trainer.methods.trajectory.settings import TokenSchedule
 
 
 def weighted_losses(logits: Tensor, targets: Tensor, column_weights: Tensor) -> Tensor:
-    """[B, T]. Target i is token i + 1 of its window, and has the weight of that token's column."""
+    """Return the [B, T] weighted cross-entropies. Target i is token i + 1, and has that column's weight."""
     losses = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1).float(), targets.flatten(), ignore_index=UNKNOWN, reduction="none"
     )
@@ -19,6 +19,7 @@ def weighted_losses(logits: Tensor, targets: Tensor, column_weights: Tensor) -> 
 
 
 def rate_multiplier(epochs_of_tokens: float, schedule: TokenSchedule) -> float:
+    """Return the factor on the learning rate: a linear warm-up, and then a cosine decay to a floor."""
     warmup = schedule.warmup_epochs
     if epochs_of_tokens < warmup:
         return epochs_of_tokens / warmup
@@ -27,12 +28,15 @@ def rate_multiplier(epochs_of_tokens: float, schedule: TokenSchedule) -> float:
 
 
 def scaled_epochs(reference_epochs: float, windows: int) -> int:
-    """As many updates as `reference_epochs` over a million windows."""
+    """Return the number of epochs that make as many updates as `reference_epochs` over a million windows."""
     return max(1, math.floor(1e6 / windows * reference_epochs))
 
 
 def filtered(probs: Tensor, k: int | None, cdf: float | None) -> Tensor:
-    """Keep the k likeliest, and drop the least likely while their sum stays below `cdf`. Not renormalised."""
+    """Zero all but the k likeliest tokens, and the least likely while their sum stays below `cdf`.
+
+    The result is not normalised again.
+    """
     if k is None and cdf is None:
         return probs
     rising, order = probs.sort(dim=-1, stable=True)
@@ -43,13 +47,13 @@ def filtered(probs: Tensor, k: int | None, cdf: float | None) -> Tensor:
 
 
 def draw(probs: Tensor, uniforms: Tensor) -> Tensor:
-    """A token for each row, by its inverse distribution function."""
+    """Draw a token for each row of probabilities, by its inverse distribution function."""
     sums = _running_sum(probs)
     return ((sums >= uniforms[:, None] * sums[:, -1:] * (1 - 1e-6)) & (probs > 0)).byte().argmax(-1)
 
 
 def estimate(probs: Tensor, values: Tensor, percentile: float | None) -> Tensor:
-    """The mean of the bins' values, or the value of the bin in which a percentile falls."""
+    """Return the mean of the bins' values for each row, or the value at a `percentile`."""
     if percentile is None:
         return probs @ values
     return values[draw(probs, probs.new_full(probs.shape[:1], percentile))]

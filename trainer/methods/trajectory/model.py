@@ -89,14 +89,14 @@ class Gpt(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[B, T] -> [B, T, bins + 1]: position i predicts token i + 1, with head i mod D."""
+        """Return [B, T, bins + 1] logits. Position i predicts token i + 1, with head i mod D."""
         length, columns = tokens.shape[1], self.shape.columns
         hidden = nn.functional.pad(self._hidden(tokens, 0, None), (0, 0, 0, -length % columns))
         logits = torch.einsum("bldw,dnw->bldn", hidden.unflatten(1, (-1, columns)), self.heads)
         return logits.flatten(1, 2)[:, :length]
 
     def next_logits(self, tokens: Tensor, start: int = 0, cache: Tensor | None = None) -> Tensor:
-        """For the token after these, which begin at position `start`. The cache holds those before."""
+        """Return the logits after tokens that begin at position `start`. The cache holds those before."""
         last = start + tokens.shape[1] - 1
         return self._hidden(tokens, start, cache)[:, -1] @ self.heads[last % self.shape.columns].T
 
@@ -125,7 +125,7 @@ class Gpt(nn.Module):
 
 @dataclass(frozen=True)
 class Bins:
-    """One column's. A column with tied values may have fewer bins than were asked for."""
+    """The bins that turn a column's numbers into tokens. Tied values may leave fewer than were asked for."""
 
     cuts: np.ndarray  # [bins - 1]: the least value of each bin but the first
     values: np.ndarray  # [bins]: what each token stands for
@@ -135,7 +135,7 @@ class Bins:
 
 
 def fit_bins(numbers: np.ndarray, count: int, binning: str, outlier: float | None = None) -> Bins:
-    """An `outlier` below all other values, such as the termination penalty, gets a bin to itself."""
+    """Return `count` bins for a column. An `outlier` below all other values gets a bin to itself."""
     ordered = np.sort(numbers).astype(np.float64)
     if outlier is not None and ordered[0] == np.float32(outlier) < ordered[-1]:
         others = ordered[ordered > ordered[0]]
@@ -153,7 +153,7 @@ def fit_bins(numbers: np.ndarray, count: int, binning: str, outlier: float | Non
 
 
 def encode_columns(bins: Sequence[Bins], columns: Sequence[np.ndarray]) -> np.ndarray:
-    """[rows, columns] tokens."""
+    """Return the [rows, columns] tokens of some columns of numbers, each by its own bins."""
     tokens = np.empty((len(columns[0]), len(columns)), np.int16)
     for place, (own, column) in enumerate(zip(bins, columns, strict=True)):
         tokens[:, place] = own.encode(column)

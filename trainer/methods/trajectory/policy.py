@@ -39,23 +39,23 @@ class PlanningPolicy:
 
     @classmethod
     def load(cls, folder: str | Path, device: str = "cpu", **planning: Any) -> "PlanningPolicy":
-        """From a run's `export` folder. Keywords replace the job's `planning` settings."""
+        """Load the policy from a run's `export` folder. Keywords replace the job's `planning` settings."""
         model = Model.load(Path(folder))
         model.gpt.to(device).eval()
         return cls(model, PlanningSettings(**model.planning.model_dump() | planning))
 
     def reset(self, seed: int = 0) -> None:
-        """Start an episode."""
+        """Start a new episode, whose random draws follow from `seed`."""
         self._memory = Memory((seed,))
 
     def act(self, observation: ArrayLike, reward: float | None = None) -> np.ndarray:
-        """`reward` is what the last action earned; without it, the model's own guess is remembered."""
+        """Return the next action. Without `reward`, what the last one earned, the model's guess is used."""
         return self.act_together([self._memory], [observation], [reward])[0]
 
     def act_together(
         self, memories: Sequence[Memory], observations: Sequence[ArrayLike], rewards: Sequence[float | None]
     ) -> np.ndarray:
-        """[E, A] actions for episodes that are at the same step."""
+        """Return the [E, A] next actions of E episodes that are at the same step."""
         own, size = self._model.bins, self._model.gpt.shape.observations
         seen = encode_columns(
             own[:size], list(np.stack([self.checked(each) for each in observations]).T)
@@ -150,9 +150,9 @@ class Planner:
 
     @torch.no_grad()
     def plan(self, prompts: Tensor, uniforms: Tensor) -> Tensor:
-        """[E, T] tokens that end in an observation, and [E, *draws] -> [E, horizon, A + 1].
+        """Return the action and reward tokens of each episode's best beam, as [E, horizon, A + 1].
 
-        The result has the action and reward tokens of each episode's best beam.
+        `prompts` are [E, T] tokens that end in an observation, and `uniforms` is [E, *draws].
         """
         settings, shape, gamma = self._settings, self._model.gpt.shape, self._model.gamma
         episodes, candidates = len(prompts), self.draws[2]
@@ -184,7 +184,10 @@ class Planner:
         return chosen[ranked[:, 0]].view(episodes, settings.horizon, shape.actions + 1)
 
     def _act(self, beams: Beams, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Add an action, a reward and V. The last two are scored by their unfiltered distributions."""
+        """Add an action, a reward and V to the beams.
+
+        Returns the action's and the reward's tokens, and estimates of r and V from unfiltered distributions.
+        """
         settings, shape, tokens = self._settings, self._model.gpt.shape, []
         for column in range(shape.observations, shape.columns - 2):
             tokens.append(_pick(self._probs(beams, column), settings.k_act, settings.cdf_act, noise[column]))
@@ -208,7 +211,7 @@ class Planner:
         return token[:, 0] == first
 
     def _probs(self, beams: Beams, column: int) -> Tensor:
-        """Over the bins that the column has, so without the stop token."""
+        """Return the next token's probabilities over a column's own bins, and so without the stop token."""
         return beams.logits()[:, : len(self._values[column])].softmax(-1)
 
 

@@ -1,3 +1,5 @@
+"""The settings of the method `trajectory`."""
+
 import os
 import re
 from pathlib import Path
@@ -224,7 +226,7 @@ class TrajectoryJob(Job):
         return logs.read([Path(file) for file in self.data.files(split)], self.data.keep_observations)
 
     def read_data(self) -> dict[str, list[dict[str, Any]]]:
-        """A row for each episode."""
+        """Check the logs and the environment, and return a row for each episode of each split."""
         for module in ("h5py", "gymnasium"):
             require(module, "control", "the method 'trajectory'")
         name = self.model.name

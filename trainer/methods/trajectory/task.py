@@ -89,7 +89,7 @@ class TrajectoryTask:
         save_gif(self._policy, self._environment, self._job.seed, file)
 
     def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
-        """Each row is the first observation of an episode of its own."""
+        """Yield an action for each row, which is taken as the first observation of an episode of its own."""
         for number, observation in enumerate([self._observation(row) for row in rows]):
             (action,) = self._policy.act_together([Memory((self._job.seed, number))], [observation], [None])
             text = " ".join(f"{value:.6g}" for value in action)
@@ -146,7 +146,10 @@ def play(
     should_continue: Callable[[Sequence[Any]], bool],
     **options: Any,
 ) -> list[Record]:
-    """Episode n always has the same start and draws. `should_continue` sees the environments before each step."""
+    """Play the numbered episodes side by side, and return their records.
+
+    Episode n always has the same start and draws. `should_continue` sees the environments before each step.
+    """
     with ExitStack() as stack:
         made = [stack.enter_context(environment.make(**options)) for _ in numbers]
         starts = (randomness.seed_for(seed, "episode", number) for number in numbers)
@@ -154,9 +157,9 @@ def play(
         rewards: list[float | None] = [None] * len(numbers)
         memories = [Memory((seed, number)) for number in numbers]
         records: list[Record] = [{"episode": number, "return": 0.0, "steps": 0} for number in numbers]
-        while (
-            active := [n for n, record in enumerate(records) if "terminated" not in record]
-        ) and should_continue(made):
+        while active := [n for n, record in enumerate(records) if "terminated" not in record]:
+            if not should_continue(made):
+                break
             actions = policy.act_together(
                 [memories[n] for n in active], [observations[n] for n in active], [rewards[n] for n in active]
             )
