@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support import example
+from tests.support.running import rlk_here
 from trainer.runs.directory import RunDirectory
 from trainer.testing import curve, rlk, three_ranks
 
@@ -45,7 +46,7 @@ def test_the_commands_take_it_as_one_of_their_own(tmp_path, tiny_models, monkeyp
     assert "trainer.sdk" in imported and "torch" not in imported
 
     manifests = yaml.safe_load_all(
-        rlk("render", job, "--gpus=0", "--set=requirements=[rlk-reinforce]").stdout
+        rlk_here("render", job, "--gpus=0", "--set=requirements=[rlk-reinforce]").stdout
     )
     (sent,) = (each["data"] for each in manifests if each and each["kind"] == "ConfigMap")
     assert json.loads(sent["launch.json"])["plugins"] == {"reinforce": "rlk-reinforce==0.1.0"}
@@ -56,7 +57,7 @@ def test_the_commands_take_it_as_one_of_their_own(tmp_path, tiny_models, monkeyp
     assert (first["baseline"], second["baseline"]) == (0, pytest.approx(first["reward"] / 2))
     assert (
         "match: 6 steps agree bit for bit"
-        in rlk("rerun", "run/run.lock.json", "--verify", "--out=again").stdout
+        in rlk_here("rerun", "run/run.lock.json", "--verify", "--out=again").stdout
     )
 
 

@@ -1,5 +1,6 @@
 """The tests that every method must pass, as a class to inherit, and assertions that two runs agree."""
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import ClassVar
@@ -77,6 +78,23 @@ class Conformance:
 
     @pytest.fixture(scope="class")
     @classmethod
+    def rerun(cls, unbroken: RunDirectory, tmp_path_factory: pytest.TempPathFactory) -> RunDirectory:
+        """Return a second run of a case, which is started from the lock of the first."""
+        folder = tmp_path_factory.mktemp("rerun")
+        return train(launch_from(Lock.read(unbroken.lock), unbroken.lock, folder / "files"), folder / "run")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def reseeded(cls, job: Path, tmp_path_factory: pytest.TempPathFactory) -> tuple[RunDirectory, list[str]]:
+        """Return a case's run with another seed, and the changes that its steps made too early."""
+        launch, faults = Launch(load(job, f"seed={load(job).seed + 1}")), list[str]()
+        attempt = running.prepared(launch, tmp_path_factory.mktemp("reseeded"))
+        assert attempt
+        running.run_attempt(attempt, None, partial(_watch_stop_points, faults))
+        return attempt.run, faults
+
+    @pytest.fixture(scope="class")
+    @classmethod
     def on_three_ranks(cls, job_folder: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
         """Return a folder with every case's first step on three ranks, as `SHARDING/CASE`.
 
@@ -99,11 +117,10 @@ class Conformance:
         return folder
 
     def test_two_runs_give_the_same_bits_and_another_seed_does_not(
-        self, job: Path, unbroken: RunDirectory, tmp_path: Path
+        self, unbroken: RunDirectory, rerun: RunDirectory, reseeded: tuple[RunDirectory, list[str]]
     ) -> None:
-        assert_same_bits(train(job, tmp_path / "again"), unbroken)
-        other = train(job, tmp_path / "other", f"seed={load(job).seed + 1}")
-        assert other.result()["weights_sha256"] != unbroken.result()["weights_sha256"]
+        assert_same_bits(rerun, unbroken)
+        assert reseeded[0].result()["weights_sha256"] != unbroken.result()["weights_sha256"]
 
     def test_stopped_and_resumed_equals_unbroken(
         self, job: Path, unbroken: RunDirectory, tmp_path: Path
@@ -113,16 +130,16 @@ class Conformance:
             assert not (tmp_path / "export").exists()
         assert_same_bits(train(job, tmp_path), unbroken)
 
-    def test_a_step_changes_no_part_while_it_can_still_be_stopped(self, job: Path, tmp_path: Path) -> None:
-        attempt = running.prepared(Launch(load(job, "train.until=3")), tmp_path)
-        assert attempt
-        running.run_attempt(attempt, None, _watch_stop_points)
+    def test_a_step_changes_no_part_while_it_can_still_be_stopped(
+        self, reseeded: tuple[RunDirectory, list[str]]
+    ) -> None:
+        assert not reseeded[1]
 
     @pytest.mark.parametrize("size", [1, 2])
     def test_gradient_is_the_same_for_any_micro_batch(
         self, job: Path, unbroken: RunDirectory, size: int, tmp_path: Path
     ) -> None:
-        run = gradients.train(job, tmp_path, f"train.micro_batch_size={size}", "train.until=1")
+        run = gradients.train(job, tmp_path, f"train.micro_batch_size={size}", stop_after=1)
         assert_same_gradient(run, unbroken)
 
     def test_gradient_and_evaluation_are_the_same_on_three_ranks(
@@ -151,15 +168,13 @@ class Conformance:
         exported = inference.open_export(load(job), unbroken, ["val"])
         assert exported.evaluate("val").metrics == pytest.approx(unbroken.result()["metrics"]["val"]["after"])
 
-    def test_rerun_from_the_lock_verifies(self, unbroken: RunDirectory, tmp_path: Path) -> None:
-        lock = Lock.read(unbroken.lock)
-        rerun = train(launch_from(lock, Path(unbroken.lock), tmp_path / "files"), tmp_path / "rerun")
-        comparison = compare(lock, Lock.read(rerun.lock))
+    def test_rerun_from_the_lock_verifies(self, unbroken: RunDirectory, rerun: RunDirectory) -> None:
+        comparison = compare(Lock.read(unbroken.lock), Lock.read(rerun.lock))
         assert (comparison.drift, comparison.check) == (None, "bit for bit")
 
 
-def _watch_stop_points(method: Method, context: Context) -> None:
-    """Make each step assert that a stop within it would save the state from before it."""
+def _watch_stop_points(faults: list[str], method: Method, context: Context) -> None:
+    """Have each step note in `faults` if a stop within it would not save the state from before it."""
     take_step = method.step
 
     def state() -> dict[str, torch.Tensor]:
@@ -175,7 +190,8 @@ def _watch_stop_points(method: Method, context: Context) -> None:
             changed = [
                 name for name, each in state().items() if name not in before or not each.equal(before[name])
             ]
-            assert not changed, f"{changed[0]} changed before the last point at which step {number} can stop"
+            if changed:
+                faults.append(f"{changed[0]} changed before the last point at which step {number} can stop")
 
         with mock.patch.object(context, "stop_point", stop_point):
             return take_step(number)

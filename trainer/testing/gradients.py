@@ -20,11 +20,11 @@ from trainer.runs.directory import RunDirectory
 from trainer.testing import running
 
 
-def train(job: Path, out: Path, *overrides: str) -> RunDirectory:
+def train(job: Path, out: Path, *overrides: str, stop_after: int | None = None) -> RunDirectory:
     """Train a new run on one rank in this process, and keep its first gradient."""
     attempt = running.prepared(Launch(running.load(job, *overrides)), out)
     assert attempt, f"{out} holds a finished run"
-    run_attempt(attempt)
+    run_attempt(attempt, stop_after)
     return attempt.run
 
 
