@@ -21,7 +21,6 @@ from .rl.advantages import gae as gae, leave_one_out as leave_one_out, standardi
 from .rl.kl import KlCoefficient as KlCoefficient, k3 as k3
 from .rl.losses import clipped_surrogate as clipped_surrogate
 from .runs.records import Record as Record
-from .spec.exports import ExportTraits as ExportTraits
 from .spec.fields import (
     CodeRef as CodeRef,
     Count as Count,
@@ -35,7 +34,7 @@ from .spec.fields import (
     Section as Section,
     setting as setting,
 )
-from .spec.job import Job as Job
+from .spec.job import ExportTraits as ExportTraits, Job as Job
 from .spec.sections import (
     ModelSettings as ModelSettings,
     OptimizerSettings as OptimizerSettings,

@@ -96,7 +96,7 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, *, as_json: b
     from trainer.cluster import settings
     from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
     from trainer.launch.prepare import checked_data
-    from trainer.spec.servers import Servers
+    from trainer.spec.cluster import Servers
 
     cluster = settings.load(job)
     count = gpus or max(

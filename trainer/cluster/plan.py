@@ -18,12 +18,11 @@ from trainer.launch.prepare import Launch
 from trainer.launch.submission import Submission
 from trainer.runs import changes, provenance
 from trainer.spec import refs, yaml_io
-from trainer.spec.cluster import ClusterSettings
+from trainer.spec.cluster import ClusterSettings, Servers
 from trainer.spec.fields import Ref, map_refs, walk
 from trainer.spec.inputs import Input, Inputs, hash_json
 from trainer.spec.job import Job
 from trainer.spec.secrets import refuse_secrets
-from trainer.spec.servers import Servers
 
 # Helm's limit. It also leaves room for the "-worker-99" that the operator adds to name a Service.
 LONGEST_NAME = 53

@@ -11,11 +11,10 @@ from trainer.errors import InputError
 from trainer.launch import hub
 from trainer.runs import changes
 from trainer.spec import refs
-from trainer.spec.cluster import LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS, ClusterSettings
+from trainer.spec.cluster import LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS, ClusterSettings, Servers
 from trainer.spec.fields import CodeRef, Ref, walk
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size
-from trainer.spec.servers import Servers
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import PairJob
 from trainer.text.memory import disk, planner, report, speed

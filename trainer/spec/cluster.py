@@ -1,10 +1,12 @@
-"""Where and how a job's pods run. None of this is part of a job's identity."""
+"""Where and how a job's pods run, which is no part of its identity, and how vLLM shares a node's GPUs."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from trainer.errors import InputError
 from trainer.spec.fields import Count, Natural, Positive, Section, setting
 
 LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS = 100, 360
@@ -19,6 +21,8 @@ _NOT_IN_POD = {
     "restartPolicy": "the back end decides which exit codes replace a pod",
     **dict.fromkeys(("hostname", "subdomain"), "the pods find each other by the back end's names"),
 }
+# The variable through which the ranks learn the sockets of their node's servers, with commas between them.
+SOCKETS = "RLK_VLLM_SOCKETS"
 
 
 def _as_text(value: Any) -> Any:
@@ -159,3 +163,29 @@ def _named_entries(section: Manifest, key: str) -> list[Manifest]:
     ):
         raise ValueError(f"{key} should be a list whose entries each have a name")
     return entries
+
+
+@dataclass(frozen=True)
+class Servers:
+    """The servers of one node: how many there are, and the GPUs of each."""
+
+    count: int = 0
+    gpus_each: int = 0
+
+    @classmethod
+    def within(cls, gpus: int, count: int | None, gpus_each: int) -> "Servers":
+        """Divide a node's `gpus`, of which the ranks get the rest. By default the servers take about half."""
+        if not gpus:
+            return cls(count or 1)
+        servers = cls(count or max(1, gpus // 2 // gpus_each), gpus_each)
+        if servers.gpus >= gpus:
+            raise InputError(
+                f"sampling.engine: vLLM takes {servers.gpus} of a node's {gpus} GPUs, which leaves none to "
+                "train on; use more GPUs, lower sampling.vllm.servers, or give a sampling.url"
+            )
+        return servers
+
+    @property
+    def gpus(self) -> int:
+        """The number of GPUs that a node's servers take together."""
+        return self.count * self.gpus_each

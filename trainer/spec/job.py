@@ -1,14 +1,14 @@
 """A job: the class that each method's own extends, with its stages."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from trainer.errors import InputError
-from trainer.spec.cluster import ClusterSettings
-from trainer.spec.exports import ExportTraits
+from trainer.spec.cluster import ClusterSettings, Servers
 from trainer.spec.fields import (
     FileRef,
     ModelRef,
@@ -23,8 +23,20 @@ from trainer.spec.fields import (
 )
 from trainer.spec.refs import OF_STAGE
 from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings, WandbSettings
-from trainer.spec.servers import Servers
 from trainer.spec.yaml_io import Key, dotted
+
+
+@dataclass(frozen=True)
+class ExportTraits:
+    """What `rlk eval` and `rlk predict` must know of an export before they load it."""
+
+    # Whether the model that training started from must be at hand: to load the export, and to score it.
+    loading_needs_base: bool = False
+    scoring_needs_base: bool = False
+    # Whether the input is a document with one prediction for each line, blank lines included.
+    line_for_line: bool = False
+    # The keys of a prediction that can be printed.
+    views: tuple[str, ...] = ("text",)
 
 
 def _check_requirement(text: str) -> str:

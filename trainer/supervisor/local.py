@@ -14,8 +14,7 @@ from trainer.assets import CHART
 from trainer.errors import Exit, InputError
 from trainer.launch.prepare import Launch, at_its_commits, check
 from trainer.runs.directory import RunDirectory
-from trainer.spec.cluster import LEAST_GRACE_SECONDS
-from trainer.spec.servers import SOCKETS, Servers
+from trainer.spec.cluster import LEAST_GRACE_SECONDS, SOCKETS, Servers
 from trainer.supervisor.leader import Leader
 from trainer.supervisor.signals import Signals
 from trainer.supervisor.torchrun import Placement

@@ -9,7 +9,7 @@ import pytest
 from tests.support import tiny
 from tests.support.running import build
 from trainer.engine.method import ServerError
-from trainer.spec.servers import Servers
+from trainer.spec.cluster import Servers
 from trainer.supervisor.local import local_servers
 from trainer.text.generation.generator import Request
 from trainer.text.generation.stop_strings import StopStrings

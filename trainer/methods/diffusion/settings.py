@@ -12,7 +12,6 @@ from trainer.data.rows import Row, read_rows
 from trainer.errors import InputError, require, suggest
 from trainer.runs import files
 from trainer.spec import refs
-from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
     CodeRef,
     Count,
@@ -25,7 +24,7 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Job
+from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings, OptimizerSettings, TrainSettings
 from trainer.spec.sources import Encoding, OneSource, columns_setting, encoding_setting, is_here
 from trainer.usercode.settings import PythonSettings, RewardSettings

@@ -10,7 +10,6 @@ from trainer.methods.gec import corpus
 from trainer.methods.gec.corpus import Corpus, corrupted
 from trainer.methods.gec.labels import Vocabulary
 from trainer.spec import refs
-from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
     Count,
     FileRef,
@@ -22,7 +21,7 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Job
+from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import Decay, ModelSettings, TrainSettings
 from trainer.spec.sources import Encoding, columns_setting, encoding_setting, is_here
 

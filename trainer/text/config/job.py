@@ -11,14 +11,13 @@ from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.errors import require, suggest
 from trainer.spec import refs
-from trainer.spec.exports import ExportTraits
+from trainer.spec.cluster import Servers
 from trainer.spec.fields import (
     CodeRef,
     setting,
 )
-from trainer.spec.job import Job
+from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
-from trainer.spec.servers import Servers
 from trainer.spec.sources import is_here
 from trainer.text.config.chat import as_a_users_turn, read_template
 from trainer.text.config.data import DataSettings

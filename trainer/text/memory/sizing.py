@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer.spec import fields
-from trainer.spec.servers import Servers
+from trainer.spec.cluster import Servers
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.memory.architecture import Architecture
 from trainer.text.memory.model_files import ModelFiles, RewardModel

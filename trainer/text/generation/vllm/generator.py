@@ -18,7 +18,7 @@ from trainer.engine.method import Context, StopRequestedError
 from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory
-from trainer.spec.servers import SOCKETS
+from trainer.spec.cluster import SOCKETS
 from trainer.text.config.job import TextJob
 from trainer.text.data.rendering import Renderer
 from trainer.text.generation.generator import Generator, Request, RequestOutput, SamplingParams
