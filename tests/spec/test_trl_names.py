@@ -7,8 +7,7 @@ import pytest
 from tests.support.running import load
 from trainer.errors import InputError
 from trainer.methods import SCHEMAS
-from trainer.spec.fields import section_in
-from trainer.spec.trl_names import OUR_NAMES
+from trainer.spec.fields import OUR_NAMES, section_in
 
 
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo"])

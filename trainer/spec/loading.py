@@ -13,10 +13,9 @@ from typing import Any
 from trainer.assets import JOBS, RECIPES
 from trainer.errors import InputError, suggest
 from trainer.spec import refs, yaml_io
-from trainer.spec.fields import FileRef, ModelRef, Ref, map_refs, replace, walk
+from trainer.spec.fields import RLOO_VARIANTS, FileRef, ModelRef, Ref, map_refs, replace, walk
 from trainer.spec.job import Job
 from trainer.spec.layers import overlay, parse_override, validate
-from trainer.spec.trl_names import RLOO_VARIANTS
 from trainer.spec.yaml_io import Document, Key, Place, dotted
 
 Schemas = Mapping[str, type[Job]]

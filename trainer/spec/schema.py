@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
+from trainer.spec.fields import RLOO_VARIANTS
 from trainer.spec.job import Job
-from trainer.spec.trl_names import RLOO_VARIANTS
 
 _STAGE = {"anyOf": [{"type": "string"}, {"$ref": "#"}]}
 
