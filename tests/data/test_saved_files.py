@@ -16,7 +16,7 @@ import pytest
 
 from trainer import methods
 from trainer.cli import jobs
-from trainer.data import notices, records, store
+from trainer.data import notices, records
 from trainer.data.indexed import Indexed
 from trainer.data.rows import read_rows
 from trainer.errors import InputError
@@ -203,15 +203,18 @@ def test_a_notice_holds_no_secret(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("ending", "compress"),
-    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstd)],
+    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstd), ("ZSTD", zstd)],
 )
-def test_compressed_shards_are_read_whole_or_refused(ending, compress):
+def test_compressed_shards_are_read_whole_or_refused(monkeypatch, ending, compress):
+    monkeypatch.setattr("subprocess.Popen", None)  # no helper program may be started
     write("all/1.jsonl", '"a"')
     shard = write(f"all/2.jsonl.{ending}", compress(b'"b"\n') + compress(b'"c"\n'))
     assert cells("all") == [["a"], ["b"], ["c"]]
-    write(shard, shard.read_bytes()[:-5])
-    with pytest.raises(InputError, match=rf"2\.jsonl\.{ending}: cannot be read"):
-        cells("all")
+    whole = shard.read_bytes()
+    for damaged in (whole[:-5], whole[:10] + b"\xff" * 30, b'"not compressed"'):
+        write(shard, damaged)
+        with pytest.raises(InputError, match=rf"2\.jsonl\.{ending}: cannot be read"):
+            cells("all")
 
 
 @pytest.mark.parametrize("source", ["all", "all/*", "all/**/*"])
@@ -241,8 +244,9 @@ def test_a_pattern_may_join_held_out_splits(capsys):
     assert "several splits (dev, test), which are read as one" in capsys.readouterr().err
 
 
-def test_a_reader_that_is_called_by_itself_returns_a_list():
-    assert records.lines(write("a.txt", "a\n\nb")) == [("a.txt:1", "a"), ("a.txt:3", "b")]
+def test_a_line_keeps_its_number_after_a_blank_one():
+    rows = read_rows(write("a.txt", "a\n\nb"), {}, "prompt")
+    assert [(row.where, row["prompt"]) for row in rows] == [("a.txt:1", "a"), ("a.txt:3", "b")]
 
 
 def test_a_validation_file_inside_the_training_folder_is_told(capsys):
@@ -264,7 +268,7 @@ def test_bad_links_are_refused(source, target, message):
 @pytest.mark.parametrize("form", ["jsonl", "csv", "txt", "txt.gz", "parquet"])
 def test_shards_that_are_large_together_are_not_held(monkeypatch, form):
     monkeypatch.setattr(records, "INDEXED_FROM_BYTES", 2**23)
-    monkeypatch.setattr(store, "_SPOOLED_FROM_BYTES", 1)
+    monkeypatch.setattr(records, "_SPOOLED_FROM_BYTES", 1)
     prompts = [f"{number} {'a' * 3000}" for number in range(100)]
     text = "\n".join(map(json.dumps, prompts) if form == "jsonl" else ["prompt"] * (form == "csv") + prompts)
     for shard in range(40):

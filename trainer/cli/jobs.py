@@ -37,7 +37,7 @@ def init(
     """Write an editable copy of a template or a recipe, with the files that come with it."""
     from trainer import methods
     from trainer.spec import loading, refs
-    from trainer.spec.copying import copy_template
+    from trainer.spec.loading import copy_template
 
     written = copy_template(template, path or Path(f"{template}.yaml"))
     has_data = all(map(refs.exists, loading.data_paths(written[0], (), methods.SCHEMAS)))
@@ -96,7 +96,7 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, *, as_json: b
     from trainer.cluster import settings
     from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
     from trainer.launch.prepare import checked_data
-    from trainer.spec.servers import Servers
+    from trainer.spec.cluster import Servers
 
     cluster = settings.load(job)
     count = gpus or max(

@@ -1,4 +1,4 @@
-"""From a job and cluster settings to all that a submit will create. Needs no cluster."""
+"""Turn a job and cluster settings into all that a submit will create, without asking a cluster."""
 
 import base64
 import math
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cluster import backends, image
-from trainer.cluster.kube import helm, patch
+from trainer.cluster.kube import helm
 from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
 from trainer.errors import InputError
 from trainer.launch import plugins
@@ -18,12 +18,11 @@ from trainer.launch.prepare import Launch
 from trainer.launch.submission import Submission
 from trainer.runs import changes, provenance
 from trainer.spec import refs, yaml_io
-from trainer.spec.cluster import ClusterSettings
+from trainer.spec.cluster import ClusterSettings, Servers
 from trainer.spec.fields import Ref, map_refs, walk
 from trainer.spec.inputs import Input, Inputs, hash_json
 from trainer.spec.job import Job
 from trainer.spec.secrets import refuse_secrets
-from trainer.spec.servers import Servers
 
 # Helm's limit. It also leaves room for the "-worker-99" that the operator adds to name a Service.
 LONGEST_NAME = 53
@@ -137,7 +136,7 @@ class RunPlan:
         return plan
 
     def keep_sizes(self, earlier: Mapping[str, str | int]) -> None:
-        """Take an earlier submit's pod memory, claim size and grace period, where they are left to `auto`."""
+        """Keep an earlier submit's pod memory, claim size and grace period, where the settings say `auto`."""
         sizes = self.submission.origin.sizes
         sizes |= {k: v for k, v in earlier.items() if k in sizes and attrgetter(k)(self.settings) == "auto"}
 
@@ -199,7 +198,7 @@ class RunPlan:
         # Merged here, since Helm would retype the user's text and numbers on the way through a mapping.
         rendered = {manifest["kind"]: manifest for manifest in helm.manifests(self.name, values)}
         spec = backends.named(self.settings.backend).pod_template(rendered)["spec"]
-        return values | {"podSpec": helm.as_json(patch.trainer_pod(spec, self.settings.pod))}
+        return values | {"podSpec": helm.as_json(helm.trainer_pod(spec, self.settings.pod))}
 
     def _values(self) -> dict[str, Any]:
         settings = self.settings

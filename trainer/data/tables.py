@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer.data import charsets
-from trainer.data.cells import Formatted, as_chat, as_texts, as_value, shown
+from trainer.data.cells import Dialect, Formatted, as_chat, as_texts, as_value, shown
 from trainer.data.charsets import TextFile, read_bytes, with_plain_newlines
-from trainer.data.delimited import Dialect
 from trainer.data.notices import excerpt, notify
-from trainer.data.records import MAX_LINE, line_spans
-from trainer.data.store import Placed, Span, Store
+from trainer.data.records import MAX_LINE, Placed, Span, Store, line_spans
 from trainer.errors import InputError
 
 T = TypeVar("T")
@@ -40,9 +38,9 @@ def separated(
     usual: str,
     known: Collection[str],
     numeric: Collection[str],
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    store: Store | None = None,
+    columns: Mapping[str, str],
+    encoding: str | None,
+    store: Store,
 ) -> Sequence[Placed]:
     """Read a CSV or TSV file. `columns` maps our names to the file's.
 
@@ -73,11 +71,11 @@ def separated(
     separator = max(tops, key=lambda mark: fitness(tops[mark]))
     if not (top := tops[separator]):
         return []
-    header = _Header(top, known, numeric, columns or {}, commas_are_decimal=separator == ";")
+    header = _Header(top, known, numeric, columns, commas_are_decimal=separator == ";")
     _, names, span = top[header.number]
     dialect = Dialect(separator, separator != "\t" and span.text.count(f"{separator} ") == len(names) - 1 > 0)
     below = islice(lines(dialect, span.line, len(header.names)), 1, None)
-    return (store or Store(gives_lists=True)).index(
+    return store.index(
         file,
         (span for _, _, span in header.rows_among(below)),
         lambda text, where: header.record(dialect.cells(text), where),
@@ -88,8 +86,8 @@ def workbook(
     path: Path,
     known: Collection[str],
     numeric: Collection[str],
-    columns: Mapping[str, str] | None = None,
-    store: Store | None = None,
+    columns: Mapping[str, str],
+    store: Store,
 ) -> Sequence[Placed]:
     """Read the one visible sheet of an xlsx file that holds data."""
     import openpyxl
@@ -119,15 +117,13 @@ def workbook(
     title = next(iter(ours or filled))
     if len(filled) > 1:
         notify(f"{path}: only the sheet '{title}' is read, of {', '.join(filled)}")
-    header, doubts = _Header(filled[title], known, numeric, columns or {}), _Doubts()
+    header, doubts = _Header(filled[title], known, numeric, columns), _Doubts()
     rows = list(header.rows_among(filled[title][header.number + 1 :]))
     for where, cells, own in rows:
         for column, doubt in own.items():
             doubts.add(doubt, where, cells[column])
     doubts.tell()
-    return (store or Store(gives_lists=True)).copy(
-        (where, header.record(cells, where)) for where, cells, _ in rows
-    )
+    return store.copy((where, header.record(cells, where)) for where, cells, _ in rows)
 
 
 def _sheet_lines(path: Path, sheet: Any) -> Iterator[_Line[dict[int, str]]]:
@@ -147,7 +143,7 @@ def _recognised(cells: Iterable[str], known: Collection[str]) -> int:
 
 
 def _header_among(lines: Sequence[_Line[Any]], known: Collection[str]) -> int:
-    """Return which line is the header. What stands above it is a title."""
+    """Return the index of the header among a table's lines. What stands above it is a title."""
     top = range(min(len(lines), _MOST_TITLE_LINES + 1))
     best = max(top, key=lambda number: _recognised(lines[number][1], known))
     filled = [sum(bool(cell.strip()) for cell in line[1]) for line in lines[: best + 1]]

@@ -1,7 +1,9 @@
-"""From a template's name or a file, plus overrides, to a validated job with absolute paths."""
+"""Turn a template's name or a job file, with overrides, into a validated job with absolute paths."""
 
 import copy
 import os
+import re
+import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count, product
@@ -10,11 +12,10 @@ from typing import Any
 
 from trainer.assets import JOBS, RECIPES
 from trainer.errors import InputError, suggest
-from trainer.spec import adapters, refs, yaml_io
-from trainer.spec.fields import FileRef, ModelRef, Ref, map_refs, replace, walk
+from trainer.spec import refs, yaml_io
+from trainer.spec.fields import RLOO_VARIANTS, FileRef, ModelRef, Ref, map_refs, replace, walk
 from trainer.spec.job import Job
 from trainer.spec.layers import overlay, parse_override, validate
-from trainer.spec.trl_names import RLOO_VARIANTS
 from trainer.spec.yaml_io import Document, Key, Place, dotted
 
 Schemas = Mapping[str, type[Job]]
@@ -40,22 +41,27 @@ def _jobs_in(folder: Path) -> dict[str, Path]:
 
 
 def load(source: str | Path, overrides: Sequence[str], schemas: Schemas) -> Job:
+    """Read a job file or a template, apply the overrides, and return the validated job."""
     return resolve(read(source), overrides, schemas)
 
 
 def read(source: str | Path) -> Document:
+    """Return the settings of a job file or a template, with `extends` and `first` expanded."""
     return _read(_find(str(source), Path(), ""), ())
 
 
 def from_dict(value: dict[str, Any], label: str, folder: Path) -> Document:
-    """A job that was stored elsewhere than in a job file, such as a lock."""
+    """Return a document for a job that is stored outside a job file, as in a lock."""
     return Document(value, {(): Place(label, folder)})
 
 
 def resolve(
     document: Document, overrides: Sequence[str], schemas: Schemas, *, only: tuple[str, ...] = ("",)
 ) -> Job:
-    """Apply the overrides, validate, and find the inputs of the settings whose names start as in `only`."""
+    """Apply the overrides, and return the validated job with the paths of its inputs made absolute.
+
+    Only the inputs of settings whose dotted names start with an entry of `only` are looked for.
+    """
     for override in overrides:
         key, value = parse_override(override)
         key = _by_nesting(key, document, value.place_of(()))
@@ -121,13 +127,13 @@ def _with_adapters_base(job: Job, document: Document, only: tuple[str, ...]) -> 
     if folder is None or "base" not in type(model).model_fields:
         return job
     given = dict(model)
-    if given["base"] and not adapters.is_adapter(folder):
+    if given["base"] and not refs.is_adapter(folder):
         raise InputError(
             f"{document.place_of((*key, 'base'))}: model.base has no effect, since {folder} holds no adapter"
         )
-    if given["base"] or not adapters.is_adapter(folder):
+    if given["base"] or not refs.is_adapter(folder):
         return job
-    base, revision = adapters.base_of(folder)
+    base, revision = refs.base_of(folder)
     job = replace(job, (*key, "base"), ModelRef(base))
     return replace(job, (*key, "base_revision"), revision) if given["base_revision"] == "main" else job
 
@@ -236,7 +242,7 @@ def _given(document: Document, key: Key) -> Any:
 
 
 def _is_the_users(document: Document, key: Key) -> bool:
-    """Say whether a setting is given, even as null, by something other than a template or a recipe."""
+    """Return whether a setting is given, even as null, by something other than a template or a recipe."""
     section = _given(document, key[:-1])
     is_given = isinstance(section, dict) and key[-1] in section
     return is_given and document.place_of(key).folder not in (JOBS, RECIPES)
@@ -264,7 +270,7 @@ def _share_with_first(document: Document, key: Key, stage: Key = ()) -> None:
 
 
 def _share_model_with_first(document: Document, stage: Key) -> None:
-    """Stages train one model in turn, so they name the same one: the user's choice beats a template's."""
+    """Give a stage and the one before it the same model, preferring the user's choice to a template's."""
     own, inner = (*stage, "model", "name"), (*stage, "first", "model", "name")
 
     given = partial(_given, document)
@@ -282,3 +288,25 @@ def _share_model_with_first(document: Document, stage: Key) -> None:
         for name, default in (("name", None), ("revision", "main")):
             value = given((*source[:-1], name)) or default
             overlay(document, Document(value, {(): document.place_of(source)}), (*target[:-1], name))
+
+
+def copy_template(name: str, target: Path) -> list[Path]:
+    """Copy a template and the folders that it names, and return the new files. Nothing is overwritten."""
+    if name not in named_jobs():
+        raise InputError(f"no template is called '{name}'; {suggest(name, named_jobs())}")
+    source = named_jobs()[name]
+    text = source.read_text()
+    copies = {target: source}
+    for folder in sorted(path for path in source.parent.iterdir() if path.is_dir()):
+        if re.search(rf"[\s\[{{]{re.escape(folder.name)}/", text):
+            files = refs.files_under(folder)
+            copies |= {target.parent / file.relative_to(source.parent): file for file in files}
+    for written, original in copies.items():
+        if written.exists() and (written == target or written.read_bytes() != original.read_bytes()):
+            raise InputError(
+                f"{written} exists already; move it, or name another file: rlk init {name} FOLDER/job.yaml"
+            )
+    for written, original in copies.items():
+        written.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, written)
+    return list(copies)

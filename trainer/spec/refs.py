@@ -1,7 +1,8 @@
-"""What a reference in a job points at: a path, a piece of code with its imports, or a hub model."""
+"""What a reference in a job points at: a path, code with its imports, a hub model or an adapter's base."""
 
 import ast
 import glob
+import json
 import os
 import re
 from pathlib import Path
@@ -15,10 +16,11 @@ OF_STAGE = "stage:"
 RUNS_FOLDER = Path("runs")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?\Z")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def split(ref: Ref) -> tuple[str, str]:
-    """The part that names a file, and what follows it: `:name` for code, otherwise nothing."""
+    """Return the part of a reference that names a file, and its suffix: `:name` for code, or else ""."""
     if isinstance(ref, CodeRef):
         source, colon, name = ref.rpartition(":")
         return source, colon + name
@@ -26,12 +28,13 @@ def split(ref: Ref) -> tuple[str, str]:
 
 
 def local_path(ref: Ref) -> Path | None:
-    """The file or folder of a located reference; None for a hub id, a module, or what is on a cluster."""
+    """Return a located reference's file or folder, or None for a hub id, a module or a cluster's file."""
     path = Path(split(ref)[0])
     return path if path.is_absolute() else None
 
 
 def is_remote(ref: Ref) -> bool:
+    """Return whether a reference names a cluster's volume or a cluster run."""
     return ref.startswith((ON_VOLUME, OF_RUN))
 
 
@@ -79,7 +82,7 @@ def _locate_export(ref: Ref, folder: Path) -> str:
 
 
 def import_root(file: Path) -> Path:
-    """The folder to put on `sys.path`: the file's own, or the one that holds its top package."""
+    """Return the folder to put on `sys.path` for a file: its own, or the one that holds its top package."""
     folder = file.parent
     while (folder / "__init__.py").is_file() and folder != folder.parent:
         folder = folder.parent
@@ -87,7 +90,7 @@ def import_root(file: Path) -> Path:
 
 
 def code_files(file: Path) -> list[Path]:
-    """A module, its package, and the modules and packages beside it that they import."""
+    """Return the files of a module, of its package, and of the modules beside it that they import."""
     root = import_root(file)
     found: set[Path] = set()
     pending = [file.relative_to(root).parts[0].removesuffix(".py")]
@@ -106,16 +109,17 @@ def code_files(file: Path) -> list[Path]:
 
 
 def holder(path: Path) -> Path:
-    """The folder that a file lies in, or that a pattern starts from."""
+    """Return the folder that a file lies in, or that a pattern starts from."""
     return next((folder for folder in path.parents if folder.exists()), path.parent)
 
 
 def exists(path: Path) -> bool:
+    """Return whether a path exists, or is a pattern that matches a file."""
     return path.exists() or bool(files_under(path))
 
 
 def files_under(path: Path) -> list[Path]:
-    """A file itself, a pattern's files, or a folder's without hidden ones and bytecode."""
+    """Return a file itself, a pattern's files, or a folder's files without hidden ones and bytecode."""
     if path.is_file():
         return [path]
     if not path.exists() and re.search(r"[*?[]", str(path)):
@@ -177,3 +181,27 @@ def _check_defines(file: Path, name: str) -> None:
     if not names & {name, "*"}:
         raise InputError(f"{file} defines no '{name}'; {suggest(name, names)}")
     code_files(file)  # its imports must parse too
+
+
+def is_adapter(folder: Path) -> bool:
+    """Return whether a folder holds a peft adapter, and no model of its own."""
+    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / ADAPTER_CONFIG).is_file() and not has_weights
+
+
+def base_of(folder: Path) -> tuple[str, str]:
+    """Return the hub id or the absolute path of an adapter's base model, and its revision."""
+    file = folder / ADAPTER_CONFIG
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file}: not valid JSON: {error}") from None
+    name = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    if not name or not isinstance(name, str):
+        raise InputError(f"{file}: the adapter names no base model; give it as model.base")
+    # A relative path was meant from where the adapter was trained, which is usually a folder above it.
+    start = next((above for above in folder.absolute().parents if (above / name).is_dir()), Path.cwd())
+    try:
+        return locate(ModelRef(name), start), config.get("revision") or "main"
+    except InputError as error:
+        raise InputError(f"{file}: the adapter's base model {error}; give it as model.base") from None

@@ -39,7 +39,7 @@ class Leader:
         pod_job: str | None = None,
         limits: PodLimits | None = None,
     ) -> None:
-        """`pod_job` names the submitted job when this is a pod, which Kubernetes may replace at any time."""
+        """In a pod, which Kubernetes may replace at any time, `pod_job` is the submitted job's hash."""
         self._run, self._place, self._signals, self._pod_job = run, place, signals, pod_job
         self._console = Console(run)
         self._lease, self._rendezvous = Lease(run.control), RendezvousState(run.control)
@@ -114,7 +114,7 @@ class Leader:
             if train is None:
                 self._console.print(f"{self._run.path} has already finished")
                 return Exit.OK
-            self._budget.blame(_unannounced("while the ranks ran"))
+            self._budget.record_cause(_unannounced("while the ranks ran"))
             attempt, cause = self._attempt(train.hang_timeout_minutes * 60)
             if attempt.has(Mark.FINISHED):
                 return Exit.OK
@@ -129,21 +129,24 @@ class Leader:
                 cause = "another node was stopped"
             elif attempt.has(Mark.SHRINKING):
                 self._budget.refund()  # a micro-batch can be halved only so often
-            self._budget.blame(cause)
+            self._budget.record_cause(cause)
             self._console.say(f"{cause}; starting again from the newest checkpoint")
 
     def _end_earlier_attempts(self) -> None:
-        """Fence off their ranks. That also calls back the followers of a leader that has vanished."""
+        """Remove earlier attempts' folders, which ends their ranks, also those of a vanished leader."""
         for old in self._run.control.glob("attempt-*"):
             shutil.rmtree(old, ignore_errors=True)
 
     def _get_ready(self, load: Callable[[], Launch], pause: float) -> TrainSettings | None:
-        """Back off, wait for the followers, and prepare the run once. Return None if it has finished."""
+        """Back off, wait for the followers, and prepare the run if that has not been done.
+
+        Returns the job's `train` settings, or None if the run has finished.
+        """
         if pause and self._pod_job:
             cause = "" if self._train else f"the start before failed: {self._budget.cause}; "
             self._console.say(f"{cause}waiting {pause:g} seconds")
             time.sleep(pause)
-        self._budget.blame(_unannounced("while it prepared the run"))
+        self._budget.record_cause(_unannounced("while it prepared the run"))
         if self._train is None:
             self._followers.clear()
         self._wait_for_followers()
@@ -153,22 +156,22 @@ class Leader:
 
     def _wait_for_followers(self) -> None:
         used = {None, *self._rendezvous.read().get("tickets", ())}
-        began, next_word = time.monotonic(), 5.0
+        began, next_notice = time.monotonic(), 5.0
 
         def are_all_here() -> bool:
-            nonlocal next_word
+            nonlocal next_notice
             self._check_lease()
             self._tickets = self._followers.tickets()
             absent = [self._followers.name(node) for node, ticket in self._tickets.items() if ticket in used]
-            if absent and (waited := time.monotonic() - began) > next_word:
-                next_word = waited + 60
+            if absent and (waited := time.monotonic() - began) > next_notice:
+                next_notice = waited + 60
                 self._console.say(f"waiting for {', '.join(absent)} of {self._place.nodes}")
             if absent:
                 self._limits.check_wait(waited, ", ".join(absent))
             return not absent
 
-        look = polled(are_all_here)
-        while not look():
+        poll = polled(are_all_here)
+        while not poll():
             time.sleep(TICK_SECONDS)
 
     def _attempt(self, hang_seconds: float) -> tuple[Attempt, str]:

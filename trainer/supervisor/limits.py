@@ -73,8 +73,8 @@ class RestartBudget:
         """Why the latest start ended."""
         return str(self._noted["cause"])
 
-    def blame(self, cause: str) -> None:
-        """Record why this start has ended, or what to say if it ends without another word."""
+    def record_cause(self, cause: str) -> None:
+        """Record why this start has ended, or the cause to report if its supervisor dies."""
         self._note(cause=redact(cause))
 
     def refund(self) -> None:

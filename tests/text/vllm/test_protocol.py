@@ -10,8 +10,8 @@ from tests.support import tiny
 from tests.support.running import build
 from tests.support.scoring import score
 from trainer.engine.method import ServerError
-from trainer.spec.servers import Servers
-from trainer.supervisor.servers import local_servers
+from trainer.spec.cluster import Servers
+from trainer.supervisor.local import local_servers
 from trainer.text.generation.generator import Request, StopStrings
 from trainer.text.models.distribution import Distribution
 from trainer.text.types import Group, Prompt

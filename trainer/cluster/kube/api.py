@@ -3,12 +3,12 @@
 import json
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import tenacity
 import urllib3
 import websocket
 import yaml
@@ -38,6 +38,16 @@ class ApiError(RlkError):
 
 class UnreachableError(RlkError):
     """The connection failed, or the server is in trouble. Trying again may help."""
+
+
+@contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Leave the block quietly if the API server refuses a request with one of these HTTP statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
 
 
 class Api:
@@ -71,21 +81,15 @@ class Api:
 
     def get(self, kind: str, name: str) -> Manifest | None:
         """Return the object with this kind and name, or None if there is none."""
-        try:
+        with ignoring(404):
             return self._json("GET", self._path(kind, name))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return None
 
     def get_if_allowed(self, kind: str, name: str) -> Manifest | None:
         """Return an object as `get` does, or None if the login may not read it."""
-        try:
+        with ignoring(403):
             return self.get(kind, name)
-        except ApiError as error:
-            if error.status == 403:
-                return None
-            raise
+        return None
 
     def find(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest]:
         """List the objects of a kind that match a label selector and a field selector."""
@@ -96,12 +100,9 @@ class Api:
 
     def find_if_allowed(self, kind: str, labels: str = "", fields: str = "") -> list[Manifest] | None:
         """List objects as `find` does, or return None if the kind is forbidden or not served."""
-        try:
+        with ignoring(403, 404):
             return self.find(kind, labels, fields)
-        except ApiError as error:
-            if error.status in (403, 404):
-                return None
-            raise
+        return None
 
     def create(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
         """Create an object, refusing unknown fields. With `dry_run`, the server only validates it."""
@@ -115,15 +116,12 @@ class Api:
         """
         # Foreground: a workload stays, marked as leaving, until its pods have saved and gone.
         policy = "Foreground" if manifest["kind"] in backends.BY_KIND else "Background"
-        try:
+        with ignoring(404):
             self._json(
                 "DELETE",
                 self._path(manifest["kind"], manifest["metadata"]["name"]),
                 [("propagationPolicy", policy), *([("gracePeriodSeconds", "0")] if force else [])],
             )
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     def may(self, verb: str, group: str, resource: str) -> bool:
         """Return whether the login may use `verb` on a resource, such as `pods/log`, in the namespace."""
@@ -218,17 +216,18 @@ class Api:
 
 def retry(action: Callable[[], Any], say: Callable[[str], None], seconds: float = 600) -> Any:
     """Call `action` until the cluster can be reached, for at most `seconds`, and return its result."""
-    deadline, told = time.monotonic() + seconds, False
-    while True:
-        try:
-            return action()
-        except UnreachableError as error:
-            if time.monotonic() > deadline:
-                raise
-            if not told:
-                told = True
-                say(f"{error}; trying again")
-            time.sleep(1)
+
+    def say_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            say(f"{state.outcome.exception()}; trying again")
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(UnreachableError),
+        wait=tenacity.wait_fixed(1),
+        stop=tenacity.stop_after_delay(seconds),
+        before_sleep=say_once,
+        reraise=True,
+    )(action)
 
 
 def _load_login(configuration: Any, context: str | None) -> tuple[str, str]:

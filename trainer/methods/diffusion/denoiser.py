@@ -1,19 +1,33 @@
-"""Euler steps from noise to an image, each image at its own noise levels."""
+"""Load a frozen backbone, and take Euler steps from noise to images, each at its own noise levels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from more_itertools import sliced
 from PIL import Image
 from torch import Tensor
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
-from trainer.methods.diffusion.backbone import Backbone, BackboneOutput, Condition
+from trainer.errors import InputError
+from trainer.methods.diffusion.backbone import (
+    Backbone,
+    BackboneOutput,
+    Condition,
+    FlowBackbone,
+    FlowTransformer,
+    StableDiffusion3,
+)
+from trainer.methods.diffusion.settings import DiffusionJob, is_flow_export
+from trainer.rl.alignment import align
+from trainer.spec.fields import CodeRef
+from trainer.usercode import loading
 
 _PATCHES_IN_A_PASS = 16384
 
@@ -22,11 +36,13 @@ class Schedule(Protocol):
     def __call__(
         self, images: list[int], taken: int, sigma: Tensor, seen: BackboneOutput
     ) -> tuple[Tensor, Sequence[bool]]:
-        """For these images, `taken` steps in: the next noise levels, and whether each is the last."""
+        """Return each image's next noise level after `taken` steps, and whether it is its last."""
 
 
 @dataclass(frozen=True)
 class Fixed:
+    """A schedule whose noise levels are given in advance."""
+
     levels: Sequence[Sequence[float]]  # for each image, the noise level after each step
 
     @classmethod
@@ -48,7 +64,7 @@ class Denoised:
     frames: dict[int, list[Tensor]] = field(default_factory=dict)  # of watched images, after each step
 
 
-class _GaveUpError(Exception):
+class _StoppedError(Exception):
     pass
 
 
@@ -76,7 +92,7 @@ class Denoiser:
         steps. So the ranks vote before each pass, and one that has finished runs idle passes until all have.
         The block must make no other collective call.
         """
-        with suppress(_GaveUpError):
+        with suppress(_StoppedError):
             yield
         while self._any_rank_has_a_pass(this_one=False):
             self._idle_pass()
@@ -86,7 +102,7 @@ class Denoiser:
     def denoise(
         self, prompts: Sequence[str], noise: Tensor, schedule: Schedule, watched: int = 0
     ) -> Denoised:
-        """The first `watched` images also keep their frames. A finished image leaves the batch."""
+        """Denoise each image until its schedule ends. The first `watched` also keep their frames."""
         result = Denoised(noise.clone(), {image: [] for image in range(min(watched, len(prompts)))})
         latents, size = result.latents, self._context.micro_batch_size
         condition, row_of = self._encode(prompts)
@@ -128,7 +144,7 @@ class Denoiser:
         self.backbone.predict(blank, blank.new_ones(1), self._no_prompt)
 
     def _encode(self, prompts: Sequence[str]) -> tuple[Condition, Tensor]:
-        """Each different prompt once, and for each of `prompts` its row there."""
+        """Encode each distinct prompt once. Return their condition, and each prompt's row in it."""
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         different, size = list(rows), self._context.micro_batch_size
         parts = [self.backbone.encode(part) for part in sliced(different, size)]
@@ -137,7 +153,7 @@ class Denoiser:
 
     def _guided(self, latents: Tensor, sigma: Tensor, condition: Condition) -> BackboneOutput:
         if self._context.stop_requested():
-            raise _GaveUpError
+            raise _StoppedError
         self._any_rank_has_a_pass(this_one=True)
         if self._guidance == 1:
             return self.backbone.predict(latents, sigma, condition)
@@ -146,3 +162,53 @@ class Denoiser:
         seen = self.backbone.predict(torch.cat([latents, latents]), torch.cat([sigma, sigma]), both)
         halves = (part.chunk(2) for part in seen)
         return BackboneOutput(*(none + self._guidance * (given - none) for none, given in halves))
+
+
+def folder_of(name: str, revision: str) -> Path:
+    """Return a backbone's local folder. The supervisor has downloaded it, so this does not go online."""
+    if Path(name).is_absolute():
+        return Path(name)
+    found = snapshot_download(
+        name, revision=revision, allow_patterns="model_index.json", local_files_only=True
+    )
+    return Path(found)
+
+
+def open_denoiser(folder: Path, job: DiffusionJob, context: Context) -> Denoiser:
+    """Load the frozen backbone in `folder`, shard it if the job asks, and return its denoiser."""
+    backbone = _load(folder, job, context)
+    backbone.network.requires_grad_(False)
+    align(backbone.network)
+    if context.shards:
+        for module in (*backbone.blocks(), backbone.network):
+            context.shards.shard(module)
+    else:
+        backbone.network.to(context.device)
+    guidance = backbone.usual_guidance if job.sampling.guidance is None else job.sampling.guidance
+    return Denoiser(backbone, guidance, context)
+
+
+def _load(folder: Path, job: DiffusionJob, context: Context) -> Backbone:
+    sampling = job.sampling
+    if job.model.loader:
+        return _from_the_loader(job.model.loader, folder, job, context)
+    if not is_flow_export(folder):
+        return StableDiffusion3(folder, sampling, context)
+    network = FlowTransformer.load(folder).to(context.device, context.dtype)
+    if {sampling.height, sampling.width} - {None, network.config.size}:
+        raise InputError(
+            f"sampling.height and sampling.width: this backbone only draws {network.config.size}"
+        )
+    if sampling.guidance not in (None, 1) and not network.config.guidable:
+        raise InputError("sampling.guidance needs a backbone trained with algorithm.label_dropout above 0")
+    return FlowBackbone(network)
+
+
+def _from_the_loader(loader: CodeRef, folder: Path, job: DiffusionJob, context: Context) -> Backbone:
+    backbone = loading.load(loader)(folder, job.sampling, context.device, context.dtype)
+    members = [*Backbone.__annotations__, *(name for name in vars(Backbone) if not name.startswith("_"))]
+    if missing := [name for name in members if not hasattr(backbone, name)]:
+        raise InputError(
+            f"model.loader: what {loader} returned is no Backbone; it lacks {', '.join(missing)}"
+        )
+    return backbone

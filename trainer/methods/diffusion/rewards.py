@@ -1,4 +1,4 @@
-"""The quality of images."""
+"""Score the quality of images by a job's rewards: closeness, a model, or a user's function."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from trainer.usercode.rewards import Scored, WeightedSum
 
 
 class Starts:
-    """Prompts with their starting noise."""
+    """The prompts and the starting noise of some images."""
 
     def __init__(self, rows: list[Row], noise: Tensor, denoiser: Denoiser) -> None:
         self.rows, self.prompts = rows, [row["prompt"] for row in rows]
@@ -25,6 +25,7 @@ class Starts:
         self._solutions: dict[int, Tensor] = {}
 
     def solution(self, steps: int) -> Tensor:
+        """Return the latents to which so many even steps lead from these starts."""
         if steps not in self._solutions:
             even = Fixed.even([steps] * len(self.rows))
             self._solutions[steps] = self.denoiser.denoise(self.prompts, self.noise, even).latents
@@ -32,11 +33,11 @@ class Starts:
 
 
 class ImageBatch:
-    """Finished [B, *latent_shape] latents to score, with `siblings` in a row from each start."""
+    """Finished [B, *latent_shape] latents to score. Each start has `group_size` consecutive ones."""
 
-    def __init__(self, starts: Starts, siblings: int, latents: Tensor) -> None:
-        self.starts, self.siblings, self.latents = starts, siblings, latents
-        self.rows = [row for row in starts.rows for _ in range(siblings)]
+    def __init__(self, starts: Starts, group_size: int, latents: Tensor) -> None:
+        self.starts, self.group_size, self.latents = starts, group_size, latents
+        self.rows = [row for row in starts.rows for _ in range(group_size)]
         self.scored = [Scored() for _ in self.rows]
 
     @functools.cached_property
@@ -48,7 +49,7 @@ ImageScorer = Callable[[ImageBatch], Sequence[float | None]]
 
 
 def closeness(settings: ClosenessSettings, batch: ImageBatch) -> list[float]:
-    solution = batch.starts.solution(settings.steps).repeat_interleave(batch.siblings, 0)
+    solution = batch.starts.solution(settings.steps).repeat_interleave(batch.group_size, 0)
     error = (batch.latents - solution).double().square().mean((1, 2, 3))
     return torch.exp(-error / settings.tolerance).tolist()
 
@@ -73,10 +74,10 @@ def quality_from(
         if entry.type == "python":
             return ImageFunction(entry, "reward", "image")
         # transformers takes seconds to import.
-        from trainer.methods.diffusion import image_reward, reward_models
+        from trainer.methods.diffusion import reward_models
 
         if entry.type == "image_reward":
-            score = image_reward.ImageRewardModel(entry, context).score
+            score = reward_models.ImageRewardModel(entry, context).score
         elif entry.type == "clip":
             score = reward_models.Clip(entry, context).score
         else:

@@ -1,3 +1,5 @@
+"""The settings of `gec-sft` and `gec`."""
+
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -5,11 +7,9 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from trainer.errors import require
 from trainer.methods.gec import corpus
-from trainer.methods.gec.corpus import Corpus
-from trainer.methods.gec.corrupting import corrupted
+from trainer.methods.gec.corpus import Corpus, corrupted
 from trainer.methods.gec.labels import Vocabulary
 from trainer.spec import refs
-from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
     Count,
     FileRef,
@@ -21,9 +21,9 @@ from trainer.spec.fields import (
     Section,
     setting,
 )
-from trainer.spec.job import Job
+from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import Decay, ModelSettings, TrainSettings
-from trainer.spec.sources import Encoding, encoding_setting, is_here
+from trainer.spec.sources import Encoding, columns_setting, encoding_setting, is_here
 
 
 class CorpusRef(FileRef):
@@ -41,7 +41,7 @@ class Aligned(Section):
 
 
 class Clean(Section):
-    """Correct sentences, one a line, which rules give errors."""
+    """A file of correct sentences, one a line, to which rules add errors."""
 
     clean: FileRef = setting(..., "The file of correct sentences.")
     copies: Count = setting(8, "The number of copies of each sentence, most of which are given errors.")
@@ -89,9 +89,7 @@ class CorpusData(Section):
     test: CorpusSources | None = setting(
         None, "The test sentences, which are scored only before and after training."
     )
-    columns: dict[str, str] = setting(
-        {}, "For each column that rlk reads, the name that it has in your files."
-    )
+    columns: dict[str, str] = columns_setting()
     encoding: Encoding | None = encoding_setting()
     filter: SentenceFilter = setting(SentenceFilter(), "Which training sentences are used.")
 

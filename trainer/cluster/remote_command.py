@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer.cluster import backends, preflight
-from trainer.cluster.kube import helm, volume_pod
-from trainer.cluster.kube.volume import volume_through
-from trainer.cluster.resume import plan_again
+from trainer.cluster.kube import helm
+from trainer.cluster.kube.volume import Transfer, is_beside_another, pod_manifest, volume_through
 from trainer.cluster.run import ClusterRun
-from trainer.cluster.submit import Transfer
+from trainer.cluster.submit import plan_again
 from trainer.errors import InputError
 from trainer.runs.files import PARTIAL
 from trainer.spec import masking
@@ -21,7 +20,7 @@ from trainer.spec.inputs import Input
 _QUEUE = "kueue.x-k8s.io/queue-name"
 
 
-def visit(
+def run_remotely(
     run: ClusterRun,
     command: str,
     words: Sequence[str],
@@ -32,13 +31,14 @@ def visit(
     out: Path | None = None,
     typed: str = "",
 ) -> int:
-    """Run `rlk COMMAND` beside the run, which may still be training, and return its exit code.
+    """Run `rlk COMMAND` in a pod beside the run, which may still be training, and return its exit code.
 
-    `show` gets the name of a stream and a line of it. `Remote.run` explains the last three arguments.
+    `show` gets the name of a stream and a line of it. The local file `data` is uploaded as the command's
+    `--data`, what it writes to `--out` is fetched into `out`, and `typed` is its standard input.
     """
     if data and not data.exists():
         raise InputError(f"--data: no such file: {data}")
-    pod, scratch = _manifest(run, gpus), run.folder / f".visit-{uuid.uuid4().hex[:8]}{PARTIAL}"
+    pod, scratch = _manifest(run, gpus), run.folder / f".command-{uuid.uuid4().hex[:8]}{PARTIAL}"
     given = [f"--data={scratch / 'in' / data.name}"] if data else []
     given += [f"--out={scratch / 'out'}"] if out else []
     with volume_through(run.api, pod, run.say) as volume:
@@ -72,7 +72,7 @@ def _manifest(run: ClusterRun, gpus: int | None) -> Manifest:
         )
         rendered = {each["kind"]: each for each in helm.manifests(run.name, plan.values())}
     spec = backends.named(plan.settings.backend).pod_template(rendered)["spec"]
-    pod = volume_pod.manifest(run.api, run.name, run.settings, run.say, for_gpus=False)
+    pod = pod_manifest(run.api, run.name, run.settings, run.say, for_gpus=False)
     waiting, trainer = pod["spec"]["containers"][0], spec["containers"][0]
     variables = [each for each in trainer["env"] if not each["name"].startswith(("PET_", masking.NAMED))]
     secrets = ",".join([*run.settings.secrets, run.settings.env.get(masking.NAMED, "")])
@@ -82,7 +82,7 @@ def _manifest(run: ClusterRun, gpus: int | None) -> Manifest:
     waiting["volumeMounts"] = [each for each in trainer["volumeMounts"] if each["name"] != "job"]
     pod["spec"]["volumes"] = [each for each in spec["volumes"] if each["name"] != "job"]
     pod["spec"] |= {name: spec[name] for name in ("priorityClassName", "runtimeClassName") if name in spec}
-    if gpus and volume_pod.is_beside_another(pod):
+    if gpus and is_beside_another(pod):
         run.say("the run's disk ties this pod to its node; if no GPU is free there, use --gpus 0")
     elif gpus:  # it must go where the run's GPUs are
         pod["spec"] |= {name: spec[name] for name in ("nodeSelector", "affinity") if name in spec}
