@@ -26,8 +26,7 @@ from trainer.gpu_test.workloads import REWARD, bias_stop_token
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.testing import tiny
-from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.architecture import Architecture, ModelFiles
 from trainer.text.memory.sizing import GIB, Sizing
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

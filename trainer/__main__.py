@@ -71,7 +71,7 @@ def main() -> None:
 
 def report(error: BaseException, details: str, attempt: Attempt, rank: int) -> None:
     """Tell the leader of the error that ends this rank: a loss or a crash restarts it, a failure does not."""
-    from trainer.engine.distributed.errors import PeerFailedError, in_one_line, is_peer_lost
+    from trainer.engine.distributed.ranks import PeerFailedError, in_one_line, is_peer_lost
     from trainer.engine.micro_batch import MicroBatchTooLargeError
 
     if isinstance(error, PeerFailedError):
@@ -88,13 +88,16 @@ def report(error: BaseException, details: str, attempt: Attempt, rank: int) -> N
 
 
 def _is_the_volumes(error: BaseException) -> bool:
-    """A checkpoint's error comes as text, since one rank tells it to the others."""
+    """Say whether an error is the volume's. A checkpoint's comes as text, as one rank tells the others."""
     is_quoted = any(os.strerror(number) in str(error) for number in (errno.ESTALE, errno.EIO))
     return is_transient(error) or (type(error) is RlkError and is_quoted)
 
 
 def _listen_for_a_stop() -> Callable[[], bool]:
-    """The supervisor passes on any node's stop as SIGUSR2, so that no rank has to ask the volume."""
+    """Return a function that says whether this rank has been asked to stop.
+
+    The supervisor passes on any node's stop as SIGUSR2, so that no rank has to ask the volume.
+    """
     received: list[int] = []
     for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, frame: received.append(number))
@@ -102,7 +105,7 @@ def _listen_for_a_stop() -> Callable[[], bool]:
 
 
 def _die_with_the_supervisor() -> None:
-    """Standard input is a pipe from the supervisor, which closes however the supervisor ends."""
+    """End this rank when its standard input closes, which it does however the supervisor ends."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -114,7 +117,7 @@ def _die_with_the_supervisor() -> None:
 
 
 def _log_to_a_file(run: RunDirectory, rank: int) -> Console:
-    """Whatever libraries and rewards print goes to the rank's log; only the console reaches the user."""
+    """Send all that libraries and rewards print to the rank's log, and return the user's console."""
     console = Console(run, os.fdopen(os.dup(1), "w", errors="backslashreplace"))
     # A process masks the secrets. A thread would lose a crash's last words, and could wait for the GIL.
     with run.rank_log(rank).open("ab") as log:
@@ -152,7 +155,7 @@ def _failure(error: BaseException, rank: int, details: str, run: RunDirectory) -
 
 def _gpu_trouble(error: BaseException, place: str) -> str | None:
     """Put an error of a GPU in one line, with settings that avoid it. A resume may change each of them."""
-    from trainer.engine.distributed.errors import in_one_line
+    from trainer.engine.distributed.ranks import in_one_line
 
     if type(error).__name__ == "DistBackendError":
         return f"NCCL failed {place}: {in_one_line(error)}"

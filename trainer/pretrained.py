@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from trainer.errors import InputError, first_line, suggest
-from trainer.rl.alignment import align
+from trainer.rl.tensors import align
 from trainer.spec import refs
 from trainer.spec.sections import ModelSettings
 

@@ -17,9 +17,14 @@ from .engine.randomness import (
 )
 from .errors import InputError as InputError, RlkError as RlkError
 from .pretrained import PretrainedSource as PretrainedSource
-from .rl.advantages import gae as gae, leave_one_out as leave_one_out, standardised as standardised
-from .rl.kl import KlCoefficient as KlCoefficient, k3 as k3
-from .rl.losses import clipped_surrogate as clipped_surrogate
+from .rl.maths import (
+    KlCoefficient as KlCoefficient,
+    clipped_surrogate as clipped_surrogate,
+    gae as gae,
+    k3 as k3,
+    leave_one_out as leave_one_out,
+    standardised as standardised,
+)
 from .runs.records import Record as Record
 from .spec.fields import (
     CodeRef as CodeRef,
@@ -53,8 +58,7 @@ from .text.data.packing import groups_of as groups_of
 from .text.data.pairs import Pair as Pair, PairDataset as PairDataset, sides_of as sides_of
 from .text.data.rendering import Renderer as Renderer
 from .text.data.scored_text import ids_to_score as ids_to_score, whole_text as whole_text
-from .text.eval.evaluator import Evaluator as Evaluator
-from .text.eval.exported import ExportedModel as ExportedModel
+from .text.eval.evaluator import Evaluator as Evaluator, ExportedModel as ExportedModel
 from .text.eval.likelihood import RAW as RAW, log_likelihoods as log_likelihoods, score_groups as score_groups
 from .text.generation.generator import (
     Generator as Generator,
@@ -70,8 +74,7 @@ from .text.learner import (
 )
 from .text.loader import ModelLoader as ModelLoader
 from .text.method import TextMethod as TextMethod
-from .text.models.distribution import Distribution as Distribution, Tokens as Tokens
-from .text.models.head import ModelOutput as ModelOutput
+from .text.models.head import Distribution as Distribution, ModelOutput as ModelOutput, Tokens as Tokens
 from .text.models.language_model import LanguageModel as LanguageModel, SupportsPredict as SupportsPredict
 from .text.models.score_head import (
     as_a_trunk as as_a_trunk,

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.running import load, prepared
-from trainer.engine.auto_settings import AutoSettings
 from trainer.engine.distributed.ranks import Ranks
+from trainer.engine.session import AutoSettings
 from trainer.launch.prepare import Launch
 from trainer.runs.lock import Lock
 

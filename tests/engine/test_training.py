@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests.support.running import build, curve, load, prepared, said, train, wait_until
 from trainer.__main__ import train as train_rank
 from trainer.engine import randomness
-from trainer.engine.checkpoint import folders, tensor_files
+from trainer.engine.checkpoint import folders, state
 from trainer.engine.optimizer import learning_rate
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import Launch
@@ -155,7 +155,7 @@ def test_a_full_disk_is_a_clear_error_that_leaves_the_last_checkpoint_good(proje
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RlkError, match="step-000006: the disk is full"):
-        patch.setattr(tensor_files, "write", fill_up)
+        patch.setattr(state, "write_tensors", fill_up)
         train("rloo.yaml", "run", "train.keep_last=1")
     assert [(path.name, checkpoints.damage(path)) for path in run.checkpoints.iterdir()] == [
         ("step-000002", None)

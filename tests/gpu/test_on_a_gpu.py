@@ -11,8 +11,8 @@ from tests.text.models.test_decoders import drawn
 from tests.text.models.test_paths import FAMILIES, GROUPS, WARM, gradient, one_by_one
 from trainer.engine import hardware
 from trainer.runs.directory import RunDirectory
+from trainer.text.loader import packed_attention_unsupported
 from trainer.text.models.language_model import Execution, LanguageModel
-from trainer.text.models.self_check import packed_attention_unsupported
 
 DEVICE = "cuda"
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch import tensor
 
-from trainer.rl.chunking import by_rows, dot
-from trainer.rl.kl import k3
-from trainer.rl.losses import clipped_surrogate
+from trainer.rl.maths import clipped_surrogate, k3
+from trainer.rl.tensors import by_rows, dot
 
 
 def test_the_surrogate_clips_only_a_move_that_gains_and_has_a_bound_on_each_side():

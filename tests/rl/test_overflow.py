@@ -6,8 +6,7 @@ import torch
 from trainer.methods.diffusion.maths import clipped_loss
 from trainer.methods.rloo.maths import losses
 from trainer.methods.rloo.settings import RlooSettings
-from trainer.rl.kl import k3
-from trainer.rl.losses import bounded_exp
+from trainer.rl.maths import bounded_exp, k3
 
 
 def test_ordinary_ratios_keep_their_bits():

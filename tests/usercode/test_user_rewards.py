@@ -11,15 +11,14 @@ import torch
 
 from tests.support.running import curve, load, rlk, said, train
 from trainer.data.rows import Row
-from trainer.engine.checkpoint import plain_data
+from trainer.engine.checkpoint import reward_state
 from trainer.engine.checkpoint.state import read_part
 from trainer.engine.method import RewardError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import check
 from trainer.runs import checkpoints
 from trainer.runs.directory import RunDirectory
-from trainer.text.rewards.batch import RewardBatch
-from trainer.text.rewards.python import PythonFunction
+from trainer.text.rewards.batch import PythonFunction, RewardBatch
 from trainer.usercode import function
 from trainer.usercode.rewards import WeightedSum
 from trainer.usercode.settings import PythonSettings
@@ -220,7 +219,7 @@ def test_a_reward_that_fails_on_one_rank_of_two_has_both_save(project):
     assert (run.result()["checkpoint"], said(run).count("rloo: ")) == (2, 1)
 
     saved = read_part(run.checkpoints / "step-000002", "reward_state")["json"]
-    states = [plain_data.loads(each["reward"]) for each in json.loads(saved.numpy().tobytes())]
+    states = [reward_state.loads(each["reward"]) for each in json.loads(saved.numpy().tobytes())]
     assert [sum(state["seen"].values()) for state in states] == [6, 6]
 
 
@@ -231,6 +230,6 @@ def test_a_state_keeps_its_types_without_a_pickle():
         (1, "a"): [Counter("aab"), deque([1.5], 3), defaultdict(list, a=[b"x"]), {3}, float("inf"), None],
         "tensor": torch.ones(2, dtype=torch.bfloat16),
     }
-    assert repr(plain_data.loads(plain_data.dumps(state))) == repr(state)
+    assert repr(reward_state.loads(reward_state.dumps(state))) == repr(state)
     with pytest.raises(TypeError, match="the type object"):
-        plain_data.dumps({"client": object()})
+        reward_state.dumps({"client": object()})

@@ -18,8 +18,7 @@ from trainer.spec.sections import checked_shard_size
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import PairJob
 from trainer.text.memory import disk, planner, report, speed
-from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.architecture import Architecture, ModelFiles
 from trainer.text.memory.planner import Plan
 from trainer.text.memory.remedies import remedies
 from trainer.text.memory.report import Choice

@@ -1,7 +1,7 @@
 """The training loop: resume, then step, evaluate and save until the end or a stop, then export."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,9 @@ from trainer.engine import hardware
 from trainer.engine.checkpoint.folders import damage, latest_valid_checkpoint
 from trainer.engine.checkpoint.reward_state import RewardStates
 from trainer.engine.checkpoint.state import copy_to_host, load_state, own_share, size_of
-from trainer.engine.distributed.checksum import checksum
 from trainer.engine.distributed.ranks import PeerFailedError
+from trainer.engine.distributed.sharding import checksum
 from trainer.engine.logging.run_writer import RunWriter, best_step, best_steps
-from trainer.engine.logging.unscored import UnscoredCheck
 from trainer.engine.method import Context, Method, RewardError, StepOutput, StopRequestedError
 from trainer.engine.micro_batch import MicroBatchSchedule
 from trainer.engine.optimizer import Optimizer
@@ -30,6 +29,8 @@ from trainer.spec.masking import masked
 
 # On a CPU, the copy that lets training go on during a save takes its memory from training.
 _LARGEST_COPY_ON_A_CPU = 2**28
+_PATIENCE_STEPS = 10
+_PREFIX = "rewards/"
 
 
 @dataclass(frozen=True)
@@ -276,3 +277,30 @@ class Loop:
         return Outcome(
             self.step, chosen, self._on_main(partial(self._writer.export, chosen, metrics)), metrics
         )
+
+
+class UnscoredCheck:
+    """Counts, for each source of reward, the training steps in a row in which it gave only None or NaN."""
+
+    def __init__(self, earlier: Iterable[Record] = ()) -> None:
+        self._idle: dict[str, int] = {}
+        self._has_scored = False
+        for record in earlier:
+            self._count(record)
+
+    def check(self, record: Record, steps: int, say: Callable[[str], None]) -> None:
+        """Raise if no source has scored by the tenth or last of `steps`, and warn of one that is as idle."""
+        self._count(record)
+        patience = min(_PATIENCE_STEPS, steps)
+        for name in [name for name, count in self._idle.items() if count == patience]:
+            cause = f"the reward '{name}' gave only None or NaN for {patience} steps"
+            if not self._has_scored:
+                raise RlkError(f"{cause}, and no sample has had a reward, so there is nothing to learn from")
+            say(f"warning: {cause}")
+
+    def _count(self, record: Record) -> None:
+        for key, value in record.items():
+            if key.startswith(_PREFIX):
+                name = key.removeprefix(_PREFIX)
+                self._idle[name] = self._idle.get(name, 0) + 1 if value is None else 0
+                self._has_scored |= value is not None

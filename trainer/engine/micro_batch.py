@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.engine.distributed.errors import PeerLostError
+from trainer.engine.distributed.ranks import PeerLostError
 from trainer.engine.method import Context
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory

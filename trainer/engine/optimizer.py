@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.distributed.buckets import GradientBuckets
-from trainer.engine.distributed.checksum import checksum
 from trainer.engine.distributed.integer_sum import SMALLEST, IntegerSum, squared_norm_of_shards, underflow
-from trainer.engine.distributed.sharding import from_local, is_sharded, local, local_shard
+from trainer.engine.distributed.sharding import checksum, from_local, is_sharded, local, local_shard
 from trainer.engine.method import Context
 from trainer.errors import RlkError
-from trainer.rl.chunking import dot
+from trainer.rl.tensors import dot
 from trainer.spec.job import Job
 from trainer.spec.sections import Extension, OptimizerSettings
 

@@ -22,8 +22,8 @@ from trainer.gpu_test.tracing import Launch, trace
 from trainer.methods.rloo.method import Rloo
 from trainer.runs import provenance, records
 from trainer.runs.directory import RunDirectory
-from trainer.text.generation.cuda_graphs import Recorder, Step
 from trainer.text.generation.generator import Request
+from trainer.text.generation.model_runner import Recorder, Step
 from trainer.text.generation.paged import PagedGenerator
 from trainer.text.generation.selection import kernel_shapes
 from trainer.text.kernels.checks import TOLERANCE, kernel_errors

@@ -109,7 +109,10 @@ def bias_stop_token(model: Any, mean_length: int) -> Any:
 
 
 def _tokenizer(vocabulary: int) -> Any:
-    """Each lower-case letter is a token, and 0 is the stop token. The others only a model writes."""
+    """Return a tokenizer with a token for each lower-case letter, and 0 as its stop token.
+
+    Its other tokens are only ever written by a model.
+    """
     words = [_STOP, *ascii_lowercase, *(f"_{n}" for n in range(1 + len(ascii_lowercase), vocabulary))]
     special = dict.fromkeys(("eos_token", "pad_token", "unk_token"), _STOP)
     return transformers.Qwen2Tokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[], **special)

@@ -13,9 +13,9 @@ from trainer.engine.method import Context
 from trainer.engine.optimizer import Optimizer
 from trainer.text.config.job import TextJob
 from trainer.text.data import packing
-from trainer.text.models.distribution import Distribution, Tokens
+from trainer.text.models.experts import balancing_coefficient, balancing_loss
+from trainer.text.models.head import Distribution, Tokens
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
-from trainer.text.models.routing import balancing_coefficient, balancing_loss
 from trainer.text.types import Group, LogProbs, Trajectory
 
 
@@ -234,7 +234,7 @@ class Learner:
         self._run(trajectories, learn, "train")
 
     def _may_stop(self) -> bool:
-        """A checkpoint after a stop must hold the weights from before the step."""
+        """Say whether the step has changed no weights yet, since a checkpoint after a stop holds the old."""
         step, versions = self._context.steps_done, [model.version for model in self._models]
         self._versions_at = {step: self._versions_at.get(step, versions)}
         return versions == self._versions_at[step]

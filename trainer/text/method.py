@@ -10,8 +10,7 @@ from trainer.engine.method import Context, Exported, LoadParts, Method, Stateful
 from trainer.engine.optimizer import Optimizer
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.packing import Order
-from trainer.text.eval.evaluator import Evaluator
-from trainer.text.eval.exported import ExportedModel
+from trainer.text.eval.evaluator import Evaluator, ExportedModel
 from trainer.text.generation.simple import LogitsHook
 from trainer.text.learner import Learner
 from trainer.text.loader import ModelLoader

@@ -14,8 +14,7 @@ from trainer.runs.changes import shown
 from trainer.runs.lock import PLANNED
 from trainer.text.config.job import TextJob
 from trainer.text.memory import planner, remedies, report
-from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.architecture import Architecture, ModelFiles
 from trainer.text.memory.planner import Plan
 from trainer.text.memory.sizing import TOKENS_PER_PASS, Sizing, with_settings
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from trainer.engine.checkpoint import tensor_files
+from trainer.engine.checkpoint import state
 from trainer.engine.distributed import ranks as ranks_module
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import local
@@ -92,14 +92,14 @@ def be_a_rank(rank):
 
     train(ranks, "frozen", *FSDP, "model.trainable_layers=1", "train.precision=bf16", on_built=note_types)
 
-    real = tensor_files.write
+    real = state.write_tensors
 
     def fill_up(tensors, path):
         if rank == 2 and "000002" in path.parent.name:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(tensors, path)
 
-    with patch.object(tensor_files, "write", fill_up):
+    with patch.object(state, "write_tensors", fill_up):
         try:
             train(ranks, "full", "train.save_every=1")
         except RlkError as error:

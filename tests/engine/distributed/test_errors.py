@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.__main__ import report
-from trainer.engine.distributed.errors import PeerLostError, detecting_lost_peers
+from trainer.engine.distributed.ranks import PeerLostError, detecting_lost_peers
 from trainer.engine.micro_batch import MicroBatchTooLargeError
 from trainer.runs.control.attempt import Attempt
 from trainer.runs.directory import RunDirectory

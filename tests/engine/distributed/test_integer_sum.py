@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from trainer.engine.distributed.checksum import checksum
 from trainer.engine.distributed.ranks import Ranks
+from trainer.engine.distributed.sharding import checksum
 from trainer.engine.method import Context
 from trainer.engine.optimizer import Optimizer
 from trainer.errors import RlkError

@@ -10,7 +10,7 @@ import pytest
 from tests.support.running import curve, load, prepared, said, train
 from tests.support.slow_volume import slow_volume
 from trainer.__main__ import train as train_rank
-from trainer.engine.logging.step_log import StepLog
+from trainer.engine.logging.run_writer import StepLog
 from trainer.engine.logging.trackers import Trackers
 from trainer.engine.method import StepOutput
 from trainer.engine.session import Session

@@ -6,11 +6,9 @@ import pytest
 import torch
 from torch import tensor
 
-from trainer.methods.actor_critic import masking, maths
-from trainer.methods.actor_critic.natural_gradient import conjugate_gradient
-from trainer.rl import losses
-from trainer.rl.advantages import gae, standardised
-from trainer.rl.kl import adapted_kl_coef
+from trainer.methods.actor_critic import maths, nlpo
+from trainer.methods.actor_critic.trpo import conjugate_gradient
+from trainer.rl.maths import adapted_kl_coef, entropy, gae, standardised
 
 
 def test_gae_of_a_completion_is_the_same_beside_a_longer_one():
@@ -54,9 +52,9 @@ def test_standardising_one_token_gives_zero():
 
 def test_entropy_and_kl_pass_over_tokens_that_cannot_be_drawn():
     scores = tensor([[0.75, 0.25, 0]]).log().requires_grad_()
-    entropy = losses.entropy(scores)
-    (100 * entropy).backward()
-    assert entropy.item() == pytest.approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25))
+    found = entropy(scores)
+    (100 * found).backward()
+    assert found.item() == pytest.approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25))
     slope = 100 * 0.75 * 0.25 * math.log(3)
     assert scores.grad[0].tolist() == pytest.approx([-slope, slope, 0], rel=1e-5)
     kl = maths.exact_kl(scores, tensor([[0.5, 0.5, 0]]).log())
@@ -82,7 +80,7 @@ def test_explained_variance():
     ],
 )
 def test_mask_keeps_the_shortest_prefix(top_p, min_tokens, always, expected):
-    allowed = masking.plausible(tensor([[0.5, 0.3, 0.15, 0.05]]), top_p, min_tokens, always)
+    allowed = nlpo.plausible(tensor([[0.5, 0.3, 0.15, 0.05]]), top_p, min_tokens, always)
     assert allowed[0].nonzero().flatten().tolist() == expected
 
 
@@ -93,11 +91,11 @@ def test_mask_of_a_large_vocabulary_equals_a_full_sort_and_survives_packing():
     in_order = (ordered.cumsum(1) - ordered <= 0.9) | (torch.arange(9001) < 100)
     expected = torch.zeros_like(in_order).scatter(1, order, in_order)
     assert expected.sum(1).max() > 4096 and expected.sum(1).min() == 100
-    assert torch.equal(masking.plausible(probabilities, 0.9, 100), expected)
-    packed = masking.pack(expected)
+    assert torch.equal(nlpo.plausible(probabilities, 0.9, 100), expected)
+    packed = nlpo.pack_mask(expected)
     assert (packed.shape, packed.dtype) == ((4, 1126), torch.uint8)
-    assert torch.equal(masking.unpack(packed, 9001), expected)
-    assert masking.count(packed) == expected.sum()
+    assert torch.equal(nlpo.unpack_mask(packed, 9001), expected)
+    assert nlpo.count_allowed(packed) == expected.sum()
 
 
 def test_conjugate_gradient_solves_and_gives_the_curvature_at_any_step():

@@ -4,9 +4,9 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.support.running import build, curve, said, train
-from trainer.methods.actor_critic import masking
-from trainer.methods.actor_critic.experience import groups_of
-from trainer.text.models.distribution import Tokens
+from trainer.methods.actor_critic import nlpo
+from trainer.methods.actor_critic.method import groups_of
+from trainer.text.models.head import Tokens
 from trainer.text.types import Group
 
 
@@ -36,7 +36,7 @@ def test_top_p_of_1_is_ppo(project):
 @torch.no_grad()
 def masks_under(model, method, groups):
     scores = method.distribution.scores(model.predict(groups).logits, Tokens.of(groups, "cpu").offsets)
-    return masking.plausible(scores.softmax(-1), 0.7, 3, always=[0, 1, 2, 5])
+    return nlpo.plausible(scores.softmax(-1), 0.7, 3, always=[0, 1, 2, 5])
 
 
 @pytest.mark.parametrize("model", ["gpt2", "t5"])
@@ -47,7 +47,7 @@ def test_sampling_follows_the_new_weights_after_a_refresh_and_not_before(project
     for step in range(1, 6):
         episodes = method.roll_out(step)
         groups = groups_of(episodes)
-        used = masking.unpack(torch.cat([episode.masks for episode in episodes]), 16)
+        used = nlpo.unpack_mask(torch.cat([episode.masks for episode in episodes]), 16)
         drawn = torch.tensor([token for episode in episodes for token in episode.completion.ids])
         assert used.gather(1, drawn[:, None]).all()
         assert torch.equal(used, masks_under(start if step <= 3 else at_refresh, method, groups))

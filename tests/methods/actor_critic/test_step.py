@@ -6,7 +6,7 @@ import torch
 from tests.support.running import build, load
 from trainer.errors import InputError
 from trainer.launch import hub
-from trainer.rl.kl import adapted_kl_coef
+from trainer.rl.maths import adapted_kl_coef
 
 ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatches=1")
 

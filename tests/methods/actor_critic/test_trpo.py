@@ -7,7 +7,7 @@ from tests.support.running import build
 from trainer.engine.method import StopRequestedError
 from trainer.errors import RlkError
 from trainer.methods.actor_critic import maths
-from trainer.methods.actor_critic.experience import Experience
+from trainer.methods.actor_critic.method import Experience
 
 
 def batch_of(method):

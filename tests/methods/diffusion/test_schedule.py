@@ -12,7 +12,7 @@ from trainer.methods.diffusion import maths
 from trainer.methods.diffusion.backbone import BackboneOutput, FlowBackbone
 from trainer.methods.diffusion.denoiser import Fixed
 from trainer.methods.diffusion.task import Learned
-from trainer.rl.advantages import leave_one_out
+from trainer.rl.maths import leave_one_out
 
 IMAGE = torch.linspace(-1, 1, 16).view(1, 1, 4, 4)
 

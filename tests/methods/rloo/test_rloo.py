@@ -10,7 +10,7 @@ from tests.support import tiny
 from tests.support.running import build, curve, said, train
 from trainer.methods.rloo import maths
 from trainer.methods.rloo.settings import RlooSettings
-from trainer.rl.advantages import leave_one_out
+from trainer.rl.maths import leave_one_out
 
 
 def advantages(*groups):

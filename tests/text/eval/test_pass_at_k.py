@@ -10,7 +10,7 @@ from more_itertools import chunked
 from tests.support.running import build, load, rlk_here, train
 from trainer.errors import InputError
 from trainer.runs.lock import Lock
-from trainer.text.eval.pass_at_k import pass_at_k, pass_metrics
+from trainer.text.eval.evaluator import pass_at_k, pass_metrics
 
 
 def test_it_is_the_share_of_subsets_with_a_pass_and_has_no_bias():

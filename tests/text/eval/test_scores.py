@@ -17,8 +17,7 @@ from trainer.errors import InputError
 from trainer.launch.hub import snapshot
 from trainer.text.config.references import final_number
 from trainer.text.config.scores import AnyMetric, AnyReward
-from trainer.text.eval.diversity import diversity
-from trainer.text.eval.metrics import Metrics
+from trainer.text.eval.metrics import Metrics, diversity
 from trainer.text.rewards import Rewards
 from trainer.text.rewards.batch import RewardBatch
 

@@ -11,8 +11,8 @@ from tests.text.models.test_paths import FAMILIES
 from trainer.errors import RlkError
 from trainer.text.config.model import LoraSettings, TextModelSettings
 from trainer.text.generation import model_runner, scheduler
-from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Request, SamplingParams
+from trainer.text.generation.model_runner import Recorder
 from trainer.text.generation.paged import EngineConfig, PagedGenerator
 from trainer.text.generation.simple import SimpleGenerator
 from trainer.text.kernels import load_kernels

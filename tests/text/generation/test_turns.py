@@ -10,8 +10,8 @@ from tests.support import tiny
 from tests.text.generation.test_paged import PARAMS, paged, simple
 from tests.text.models.test_paths import FAMILIES
 from trainer.text.generation import kv_cache, model_runner
-from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import Request
+from trainer.text.generation.model_runner import Recorder
 from trainer.text.types import Prompt
 
 SYSTEM = [1, *(6 + n % 7 for n in range(18))]

@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer.text.kernels import plain
-from trainer.text.kernels.noise import block_size, exponential_noise, splitmix64
+from trainer.text.kernels.plain import block_size, exponential_noise, splitmix64
 from trainer.text.kernels.types import LogitsProcessor
 
 CHANCES = torch.tensor([[0.05, 0.4, 0.1, 0.25, 0.2]])

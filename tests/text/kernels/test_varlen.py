@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.text.kernels import varlen
+from trainer.text.kernels import packed
 from trainer.text.kernels.attention import LayerAttentionConfig
-from trainer.text.kernels.tiles import Span, TiledAttention
+from trainer.text.kernels.packed import Span, TiledAttention
 
 CPU = torch.device("cpu")
 SPANS = [Span(range(5)), Span(range(5, 6), range(5)), Span(range(6, 12), range(5)), Span(range(12, 15))]
@@ -38,9 +38,9 @@ def without_enable_gqa(*given, scale, window_size):
     ("kernel", "window"), [(documented, None), (documented, 1), (documented, 3), (without_enable_gqa, None)]
 )
 def test_each_completion_sees_its_prompt_and_itself(kernel, window, monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(packed, "varlen_attn", kernel)
     parts = torch.randn(15, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16().split([4, 2, 2], 1)
-    attention, layer_config = varlen.VarlenAttention(SPANS, CPU), LayerAttentionConfig(0, 0.3, window, None)
+    attention, layer_config = packed.VarlenAttention(SPANS, CPU), LayerAttentionConfig(0, 0.3, window, None)
     expected = TiledAttention(SPANS, CPU).attend(*(each.float() for each in parts), layer_config)
     torch.testing.assert_close(attention.attend(*parts, layer_config).float(), expected, atol=0.02, rtol=0)
     assert "_tiles" not in vars(attention)

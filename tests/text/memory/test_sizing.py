@@ -15,10 +15,9 @@ from tests.support import tiny
 from tests.support.running import build
 from tests.text.memory.large import sizes, write_models
 from tests.text.models.test_paths import FAMILIES
-from trainer.text.memory.architecture import OWN_ATTENTION, Architecture
-from trainer.text.memory.model_files import ModelFiles
+from trainer.text.memory.architecture import OWN_ATTENTION, Architecture, ModelFiles
 from trainer.text.memory.sizing import Sizing
-from trainer.text.models import prepacked
+from trainer.text.models import cpu
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.types import Group
 
@@ -219,7 +218,7 @@ def test_adapted_experts_are_counted_with_the_copies_that_a_pass_keeps(project, 
     ids=["full", "lora", "top", "nf4"],
 )
 def test_the_state_in_bf16_is_what_a_method_holds(project, monkeypatch, settings):
-    monkeypatch.setattr(prepacked, "choose_precision", lambda device: "fp32")  # a GPU prepacks nothing
+    monkeypatch.setattr(cpu, "choose_precision", lambda device: "fp32")  # a GPU prepacks nothing
     shape = {"num_hidden_layers": 3, "intermediate_size": 384, "head_dim": 32}
     tiny.save(tiny.model("llama", **WIDER | shape), project / "models/wider")
     method = build("rloo.yaml", "model.name=models/wider", "sampling.engine=simple", *settings, dtype="bf16")

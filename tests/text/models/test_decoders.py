@@ -9,7 +9,7 @@ from tests.support import tiny
 from trainer.engine import randomness
 from trainer.text.generation.simple import sample
 from trainer.text.models.decoders import DecoderOutput
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 
 PROMPTS = [[1, 6, 7, 8], [1], [1, 9, 9]]

@@ -10,11 +10,11 @@ from tests.support import tiny
 from tests.support.scoring import score
 from trainer.engine import randomness
 from trainer.text.generation.simple import sample
+from trainer.text.loader import packed_attention_unsupported
 from trainer.text.memory.sizing import LOGITS_AT_ONCE
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.layout import pack
-from trainer.text.models.self_check import packed_attention_unsupported
 from trainer.text.types import Group
 
 # Unequal lengths, and EOS (which is also the pad id) inside a prompt and at the end of completions.

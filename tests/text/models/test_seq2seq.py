@@ -7,7 +7,7 @@ import torch
 from tests.support import tiny
 from tests.support.scoring import score
 from trainer.text.generation.simple import sample
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.types import Group
 

@@ -14,9 +14,9 @@ from tests.text.models.test_paths import FAMILIES, GROUPS
 from trainer import inference
 from trainer.errors import InputError, RlkError
 from trainer.pretrained import PretrainedSource
-from trainer.text.models.embeddings import grow_embeddings
+from trainer.text.loader import packed_attention_unsupported
 from trainer.text.models.language_model import Execution, LanguageModel
-from trainer.text.models.self_check import packed_attention_unsupported
+from trainer.text.models.parts import grow_embeddings
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 
 CPU = torch.device("cpu")

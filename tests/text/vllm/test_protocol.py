@@ -13,7 +13,7 @@ from trainer.engine.method import ServerError
 from trainer.spec.cluster import Servers
 from trainer.supervisor.local import local_servers
 from trainer.text.generation.generator import Request, StopStrings
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.types import Group, Prompt
 
 PROMPT = [1, 7, 8, 9]

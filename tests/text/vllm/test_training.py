@@ -15,13 +15,13 @@ from tests.support.scoring import score
 from trainer.engine.method import ServerError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import Launch
-from trainer.rl.losses import importance_weights
+from trainer.rl.maths import importance_weights
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.testing import assert_same_bits
 from trainer.testing.running import run_attempt
 from trainer.text.generation.vllm import server as client
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.types import Group
 
 LAG = "sampling.lag=1"

@@ -110,7 +110,10 @@ class IntegerSum:
 
 
 def _in_units(gradient: Tensor) -> Tensor:
-    """Scaling by a power of two is exact in any type of float, and the conversion rounds towards zero."""
+    """Return values as integers in the sum's units, rounded towards zero.
+
+    The scale is a power of two, so it is exact in any type of float.
+    """
     return (gradient * (1 / UNIT)).long()
 
 

@@ -1,11 +1,14 @@
 """The processes of a run, and everything that they do together.
 
 Every rank must make the same calls in the same order, also a rank with no rows in a step.
+
+An error that only follows from another rank's end restarts the group, and a rank's own fails the run.
 """
 
 import copy
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -18,13 +21,9 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer.engine.distributed.errors import (
-    PeerFailedError as PeerFailedError,
-    PeerLostError as PeerLostError,
-    detecting_lost_peers as _peers,
-    is_peer_lost as is_peer_lost,
-)
-
+# NCCL reports a peer's end as a remote, a system or even an internal error, but never as one of these.
+_OWN = re.compile(r"ncclUnhandledCudaError|ncclInvalidUsage|ncclInvalidArgument|CUDA error")
+_OF_THE_NETWORK = re.compile(r"gloo|nccl|socket|connection|broken pipe", re.IGNORECASE)
 T = TypeVar("T")
 
 # The supervisor's watchdog notices a hang; torch's own timeouts would only cut a slow reward short.
@@ -32,6 +31,43 @@ _NO_TIMEOUT = timedelta(days=7)
 _BUCKET = 2**26
 _SHORT = 120  # the most bytes that travel with their length, in one message
 _FAILED = -1  # the length by which a rank announces a failure
+
+
+class PeerLostError(Exception):
+    """Another rank is gone, or out of reach. It is reported as the cause only if no other is known."""
+
+
+class PeerFailedError(Exception):
+    """Another rank has called `announce_failure`. It is still there, so collective calls go on working."""
+
+
+def is_peer_lost(error: BaseException) -> bool:
+    """Return whether an error may only mean that another rank is gone.
+
+    FSDP makes collective calls of its own. Gloo's errors have no type, but name its source files.
+    """
+    if isinstance(error, dist.DistError):
+        return not _OWN.search(str(error))
+    from_gloo = type(error) is RuntimeError and "gloo/transport" in str(error)
+    return from_gloo or isinstance(error, PeerLostError)
+
+
+@contextmanager
+def detecting_lost_peers() -> Iterator[None]:
+    """Turn the network's errors in a collective call into `PeerLostError`, and let all others pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        is_untyped = type(error) is RuntimeError and _OF_THE_NETWORK.search(text) and not _OWN.search(text)
+        if is_untyped or is_peer_lost(error):
+            raise PeerLostError(text) from error
+        raise
+
+
+def in_one_line(error: BaseException) -> str:
+    """Return an error's whole text without its C++ stack. NCCL gives the cause in its last line."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())[:1000]
 
 
 def buckets_of(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -63,7 +99,7 @@ class Ranks:
         """Meet the other processes that torchrun started: over NCCL on GPUs, over Gloo on CPUs."""
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(torch.device(device_type), on_progress)
-        with _peers():
+        with detecting_lost_peers():
             if device_type == "cuda" and share_one_gpu():  # which NCCL refuses
                 dist.init_process_group("gloo", timeout=_NO_TIMEOUT)
                 return cls(torch.device("cuda", 0), on_progress)
@@ -97,7 +133,7 @@ class Ranks:
 
     def new_group(self, members: Sequence[Sequence[int]] | None = None) -> Any:
         """Return a new process group of all ranks, or that of the groups in `members` which has this rank."""
-        with _peers():
+        with detecting_lost_peers():
             if members is None:
                 return dist.new_group(timeout=_NO_TIMEOUT)
             return dist.new_subgroups_by_enumeration(list(map(list, members)), timeout=_NO_TIMEOUT)[0]
@@ -106,7 +142,7 @@ class Ranks:
         """Return the same ranks with a group of their own, whose exchanges may run beside these."""
         other = copy.copy(self)
         if self.world_size > 1:
-            with _peers():
+            with detecting_lost_peers():
                 other._cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
         return other
 
@@ -170,7 +206,7 @@ class Ranks:
     def _all_gather(self, content: bytes, size: int) -> list[memoryview]:
         gathered = torch.empty(self.world_size, size, dtype=torch.uint8)
         own = torch.from_numpy(np.frombuffer(bytearray(content.ljust(size, b"\0")), np.uint8))
-        with _peers():
+        with detecting_lost_peers():
             dist.all_gather(list(gathered), own, group=self._cpu_group)
         return [row.numpy().data for row in gathered]
 
@@ -205,12 +241,12 @@ class Ranks:
 
     def start_sum(self, bucket: torch.Tensor, group: Any = None) -> Any:
         """Start to sum one message in place, and return what `wait_for` takes."""
-        with _peers():
+        with detecting_lost_peers():
             return dist.all_reduce(bucket, group=group, async_op=True)
 
     def wait_for(self, sums: Sequence[Any]) -> None:
         """Wait for sums that were started."""
-        with _peers():
+        with detecting_lost_peers():
             for each in sums:
                 each.wait()
         self.on_progress()

@@ -16,6 +16,8 @@ from trainer.engine.distributed.ranks import Ranks
 
 _MESSAGE = 2**24
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4  # from malloc.h
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+_CHUNK = {"cpu": 2**18, "cuda": 2**26}
 
 
 class Shards:
@@ -159,3 +161,17 @@ def local_shard(like: Tensor, tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor) or not isinstance(like, DTensor):
         return local(tensor)
     return tensor[first_row(like) :][: len(local(like))]
+
+
+def checksum(tensors: Iterable[Tensor], ranks: Ranks) -> int:
+    """Return the sum of x^2 over the bits x of every entry, modulo 2^32. Every rank must call this.
+
+    A plain sum would miss two roundings in opposite directions. It is computed where the tensors lie.
+    """
+    sums = [torch.zeros((), dtype=torch.int32, device=ranks.device)]
+    for tensor in tensors:
+        if ranks.rank < shard_count(tensor):  # the other ranks hold copies
+            bits = local(tensor).detach().flatten().view(_INTEGERS[tensor.element_size()]).int()
+            parts = bits.split(_CHUNK[bits.device.type])
+            sums += [(part * part).sum(dtype=torch.int32).to(ranks.device) for part in parts]
+    return sum(ranks.gather(int(torch.stack(sums).sum()))) % 2**32

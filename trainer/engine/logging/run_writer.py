@@ -1,25 +1,28 @@
 """All that a stage writes into its directory while it trains. But for checkpoints, only rank 0 writes."""
 
+import statistics
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import rich.console
 import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from trainer.engine.checkpoint.folders import write_atomically, write_checkpoint
 from trainer.engine.checkpoint.state import State
 from trainer.engine.distributed.ranks import Ranks
-from trainer.engine.logging.progress import StepDisplay
-from trainer.engine.logging.step_log import StepLog
 from trainer.engine.logging.trackers import Trackers
 from trainer.engine.method import Method, StepOutput
 from trainer.errors import InputError, suggest
 from trainer.runs import checkpoints, files, records
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
+from trainer.runs.reporting import console
 from trainer.runs.reporting.card import model_card
 from trainer.runs.reporting.console import Console, numbers
 from trainer.spec.job import Job
@@ -166,3 +169,84 @@ class RunWriter:
 
         write_atomically(self._run.export, fill)
         return self._run.hash_export()
+
+
+class StepDisplay:
+    """Shows each step's primary metrics and the time left."""
+
+    def __init__(self, out: console.Console, headline: Sequence[str], step: int, steps: int) -> None:
+        self._out, self._steps = out, steps
+        self._names = (*headline, "tokens_per_second")
+        self._recent_seconds: deque[float] = deque(maxlen=20)
+        self._bar: Progress | None = None
+        if out.stream.isatty():
+            terminal = rich.console.Console(file=out.stream, highlight=False)
+            columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+            self._bar = Progress(*columns, console=terminal, redirect_stdout=False, redirect_stderr=False)
+            self._task = self._bar.add_task("", total=steps, completed=step)
+            out.show = lambda text: terminal.print(text, markup=False, emoji=False)
+            self._bar.start()
+
+    def show(self, record: Record) -> str:
+        """Show the record of a step that has just finished, and return its line for the log."""
+        self._recent_seconds.append(record["step_seconds"])
+        left = statistics.median(self._recent_seconds) * (self._steps - record["step"])
+        shown = {name: record[name] for name in self._names if name in record}
+        line = console.printable(console.step_line(record["step"], self._steps, shown, left))
+        if self._bar:
+            self._bar.update(self._task, completed=record["step"], description=line.partition("  ")[2])
+        else:
+            self._out.show(line)
+        return line
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._out.show = self._out.print
+
+
+class StepLog:
+    """Writes each step's metrics, samples and line of the log, and feeds the trackers.
+
+    The steps that end during one write go into the next together, so a slow volume builds up no backlog.
+    """
+
+    def __init__(
+        self, run: RunDirectory, trackers: Trackers, console: Console, fence: Callable[[], None]
+    ) -> None:
+        self._run, self._trackers, self._console, self._fence = run, trackers, console, fence
+        self._pending: deque[tuple[Record, StepOutput, str]] = deque()
+        self._error: Exception | None = None
+
+    def add(self, record: Record, report: StepOutput, line: str) -> None:
+        """Have a step written, and return at once. Raises the error of an earlier write."""
+        self._raise_if_failed()
+        self._pending.append((record, report, line))
+        files.write_behind(self._write)
+
+    def wait(self) -> None:
+        """Wait until the steps so far are written, and raise if one could not be."""
+        files.wait_for_writes()
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _write(self) -> None:
+        steps = [self._pending.popleft() for _ in range(len(self._pending))]
+        if not steps or self._error:  # to go on after an error would leave a gap
+            return
+        try:
+            self._fence()
+            self._run.train_samples.append(
+                {"step": record["step"]} | sample for record, report, _ in steps for sample in report.samples
+            )
+            self._run.metrics.append(record for record, _, _ in steps)
+            self._run.update_result(step=steps[-1][0]["step"])
+            self._console.keep("\n".join(line for _, _, line in steps))
+            for record, report, _ in steps:
+                self._trackers.log(record, report)
+            self._trackers.flush()
+        except Exception as error:
+            self._error = error

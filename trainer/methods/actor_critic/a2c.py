@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from trainer.methods.actor_critic import maths
-from trainer.methods.actor_critic.experience import Experience
-from trainer.methods.actor_critic.method import ActorCritic
+from trainer.methods.actor_critic.method import ActorCritic, Experience
 
 
 class A2c(ActorCritic):

@@ -15,7 +15,7 @@ so that one divisor serves every micro-batch and rank.
 import torch
 from torch import Tensor
 
-from trainer.rl.losses import clipped_surrogate
+from trainer.rl.maths import clipped_surrogate
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:

@@ -1,30 +1,121 @@
 """The step that the four methods share: sample, score each token, estimate advantages, then update."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from trainer.engine import randomness
 from trainer.engine.method import Context, StepOutput
 from trainer.methods.actor_critic import maths
-from trainer.methods.actor_critic.critic import Critic
-from trainer.methods.actor_critic.experience import Experience
 from trainer.methods.actor_critic.settings import ActorCriticJob
-from trainer.rl.advantages import gae, standardised
-from trainer.rl.kl import KlCoefficient
+from trainer.rl.maths import KlCoefficient, gae, standardised
 from trainer.text.learner import Figures, MicroBatch
+from trainer.text.loader import ModelLoader
 from trainer.text.method import TextMethod
-from trainer.text.models.distribution import Tokens
-from trainer.text.models.head import ModelOutput
+from trainer.text.models.head import ModelOutput, Tokens
+from trainer.text.models.language_model import LanguageModel
+from trainer.text.models.score_head import freeze_language_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.metrics import step_metrics
 from trainer.text.types import Group, Trajectory
 from trainer.usercode.rewards import mean
 
 Metrics = dict[str, float | None]
+
+
+def groups_of(episodes: Iterable[Trajectory]) -> list[Group]:
+    """Return each trajectory as a group of its own, which is what a model reads."""
+    return [Group.of([each]) for each in episodes]
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Trajectories, and [N] numbers for their tokens as those stood before the update.
+
+    Every rank holds all of it, so any rank can take any completion.
+    """
+
+    trajectories: Sequence[Trajectory]
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+    @property
+    def groups(self) -> list[Group]:
+        """The trajectories as a model reads them, each as a group of its own."""
+        return groups_of(self.trajectories)
+
+    @property
+    def tokens(self) -> Tokens:
+        """The N completion tokens, laid end to end."""
+        return Tokens.of(self.groups, self.log_probs.device)
+
+    @property
+    def token_count(self) -> int:
+        return len(self.log_probs)
+
+    def of(self, batch: MicroBatch) -> "Experience":
+        """Return the part that a micro-batch holds."""
+        return self.select([self.trajectories.index(each) for each in batch.trajectories])
+
+    def select(self, numbers: Sequence[int]) -> "Experience":
+        """Return the trajectories with these numbers, with their tokens' columns."""
+        lengths = [episode.action_count for episode in self.trajectories]
+
+        def of(column: Tensor) -> Tensor:
+            by_episode = column.split(lengths)
+            return torch.cat([by_episode[number] for number in numbers])
+
+        columns = (self.log_probs, self.values, self.advantages, self.returns)
+        return Experience([self.trajectories[number] for number in numbers], *map(of, columns))
+
+    def minibatches(self, epochs: int, count: int, *key: int | str) -> Iterator["Experience"]:
+        """Yield minibatches of whole completions, shuffled anew for each epoch and alike on every rank."""
+        for numbers in randomness.minibatches(len(self.trajectories), epochs, count, *key):
+            yield self.select(sorted(numbers))
+
+
+class Critic:
+    """A value head on `trunk`, its own copy of the starting model; or, if that is None, on the policy."""
+
+    loads_in_place = True
+
+    def __init__(self, loader: ModelLoader, policy: LanguageModel, *, separate: bool) -> None:
+        self.trunk = loader.load_policy(prepare=freeze_language_head) if separate else None
+        # From zero: on GPT-2's hidden states, a random head starts with values far larger than the rewards.
+        self.head = nn.Parameter(torch.zeros(1, policy.hidden_size, device=policy.device))
+
+    def values(self, groups: Sequence[Group], policy_hidden: Tensor | None) -> Tensor:
+        """Return the [N] values of the states before the tokens. A shared critic reads `policy_hidden`."""
+        hidden = self.trunk.predict(groups).hidden if self.trunk else policy_hidden
+        assert hidden is not None
+        return hidden.float() @ self.head[0]
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield the head's weight, and those of a separate trunk, by name."""
+        yield "critic.head", self.head
+        if self.trunk:
+            yield from self.trunk.named_parameters("critic.trunk.")
+
+    def refresh(self) -> None:
+        """Bring a separate trunk's compute copy up to date after its weights change."""
+        if self.trunk:
+            self.trunk.refresh()
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        trunk = self.trunk.state_dict() if self.trunk else {}
+        return {"head": self.head.detach()} | {f"trunk.{name}": value for name, value in trunk.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.head.detach().copy_(state["head"])
+        if self.trunk:
+            trunk = {name.removeprefix("trunk."): value for name, value in state.items() if name != "head"}
+            self.trunk.load_state_dict(trunk)
 
 
 class ActorCritic(TextMethod):

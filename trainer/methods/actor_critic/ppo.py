@@ -3,11 +3,9 @@
 from torch import Tensor
 
 from trainer.methods.actor_critic import maths
-from trainer.methods.actor_critic.experience import Experience
-from trainer.methods.actor_critic.method import ActorCritic, Metrics, averaged
+from trainer.methods.actor_critic.method import ActorCritic, Experience, Metrics, averaged
 from trainer.methods.actor_critic.settings import PpoJob, PpoSettings
-from trainer.rl.kl import k3
-from trainer.rl.losses import bounded_exp
+from trainer.rl.maths import bounded_exp, k3
 
 
 class Ppo(ActorCritic):

@@ -24,7 +24,7 @@ from trainer.methods.diffusion.settings import (
     check_pipeline,
     flow_config,
 )
-from trainer.rl.alignment import align
+from trainer.rl.tensors import align
 from trainer.runs import files
 
 # What the network is told of the prompts: tensors with one row for each.

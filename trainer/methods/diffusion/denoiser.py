@@ -25,7 +25,7 @@ from trainer.methods.diffusion.backbone import (
     StableDiffusion3,
 )
 from trainer.methods.diffusion.settings import DiffusionJob, is_flow_export
-from trainer.rl.alignment import align
+from trainer.rl.tensors import align
 from trainer.spec.fields import CodeRef
 from trainer.usercode import loading
 

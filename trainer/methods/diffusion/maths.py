@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Beta
 
-from trainer.rl.losses import bounded_exp, clipped_surrogate
+from trainer.rl.maths import bounded_exp, clipped_surrogate
 
 _EDGE = 1e-3
 # The reference imitates Stable Diffusion 3's usual schedule.

@@ -18,7 +18,7 @@ from trainer.methods.diffusion import maths
 from trainer.methods.diffusion.denoiser import folder_of, open_denoiser
 from trainer.methods.diffusion.settings import DiffusionJob, is_flow_export
 from trainer.methods.diffusion.task import DenoisingEpisode, Learned, ScheduleTask, summarise
-from trainer.rl.advantages import leave_one_out
+from trainer.rl.maths import leave_one_out
 from trainer.runs import files
 from trainer.usercode.rewards import mean
 

@@ -11,17 +11,16 @@ from torch import Tensor
 from trainer.engine import randomness
 from trainer.engine.method import Context, Exported, StepOutput
 from trainer.methods.ilql import maths
-from trainer.methods.ilql.guidance import Sweep
-from trainer.methods.ilql.heads import Guide, Heads, scale_of, values_at
+from trainer.methods.ilql.guidance import Guide, Heads, Sweep, scale_of, values_at
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.order import DataOrder
-from trainer.text.eval.exported import ExportedModel
+from trainer.text.eval.evaluator import ExportedModel
 from trainer.text.eval.likelihood import RAW
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
-from trainer.text.models.distribution import Tokens
+from trainer.text.models.head import Tokens
 from trainer.text.types import Group, trajectories_of
 
 _CALIBRATION_SAMPLES = 64

@@ -20,9 +20,7 @@ import torch
 from torch import Tensor
 
 from trainer.methods.rloo.settings import RlooSettings
-from trainer.rl.advantages import leave_one_out
-from trainer.rl.kl import k3
-from trainer.rl.losses import bounded_exp, clipped_surrogate
+from trainer.rl.maths import bounded_exp, clipped_surrogate, k3, leave_one_out
 
 
 def penalised(rewards: Tensor, log_probs: Tensor, reference_log_probs: Tensor, kl_coef: float) -> Tensor:

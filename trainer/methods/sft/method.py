@@ -12,8 +12,7 @@ from trainer.methods.sft.settings import SftJob
 from trainer.methods.sft.targets import Target, count_targets, targets_of
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.order import DataOrder
-from trainer.text.eval.evaluator import SupportsEvaluate
-from trainer.text.eval.exported import ExportedModel
+from trainer.text.eval.evaluator import ExportedModel, SupportsEvaluate
 from trainer.text.eval.likelihood import RAW, log_likelihoods
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod

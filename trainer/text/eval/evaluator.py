@@ -1,23 +1,28 @@
-"""Score a policy on a split of the data, and answer a user's prompts."""
+"""Score a policy in training, or an export, on a split of the data, and answer a user's prompts."""
 
+import math
+import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from more_itertools import chunked
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, StepOutput
+from trainer.pretrained import PretrainedSource
+from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import check_prompt, is_chat
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.eval.likelihood import Evaluation
 from trainer.text.eval.metrics import Metrics
-from trainer.text.eval.pass_at_k import pass_metrics
 from trainer.text.generation.simple import LogitsHook
 from trainer.text.loader import ModelLoader
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Policy
 from trainer.text.rollout.metrics import rollout_metrics
 from trainer.text.rollout.rollout import Rollout
@@ -146,3 +151,57 @@ class Evaluator:
 
 def _as_a_users_turn(row: Row) -> Row:
     return Row(row | {"prompt": [{"role": "user", "content": row["prompt"]}]}, row.where)
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """Return the share of all subsets of k out of a row's `samples` that hold one of those that `passed`.
+
+    This is the estimator of Chen et al. (2021).
+    """
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def pass_metrics(passed: Sequence[int], samples: int) -> dict[str, float | None]:
+    """Return pass@k for the powers of two and for `samples`, from each row's count of samples that passed.
+
+    `pass@k/se` is the standard error over the rows, which covers both the choice of rows and the sampling.
+    """
+    metrics: dict[str, float | None] = {}
+    for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}):
+        rows = [pass_at_k(samples, count, k) for count in passed]
+        metrics[f"pass@{k}"] = statistics.fmean(rows)
+        metrics[f"pass@{k}/se"] = statistics.stdev(rows) / math.sqrt(len(rows)) if rows[1:] else None
+    return metrics
+
+
+class ExportedModel:
+    """An exported `model`, ready to predict and to evaluate some splits. A method may replace `policy`."""
+
+    def __init__(self, job: TextJob, context: Context, folder: Path, splits: Iterable[str]) -> None:
+        source, start = sources_of_export(job, folder)
+        self.dataset = PromptDataset(job, context, splits, source)
+        self.loader = ModelLoader(job, context, self.dataset, start=start, trains=False)
+        job = self.loader.job
+        self.evaluator = Evaluator(
+            job, context, self.dataset, self.loader, Rollout(job, context, self.dataset)
+        )
+        self.model = self.loader.load_frozen()
+        self.loader.start_engine(self.model)
+        self.policy: Policy | LogitsHook = self.model
+
+    def evaluate(self, split: str) -> StepOutput:
+        return self.evaluator.evaluate(self.policy, split)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        return self.evaluator.predict(self.policy, rows)
+
+
+def sources_of_export(job: TextJob, folder: Path) -> tuple[PretrainedSource, PretrainedSource]:
+    """Return the exported model in `folder`, and the model that its run started from."""
+    run, start = RunDirectory(folder.parent), PretrainedSource.of(job.model)
+    # A small model's folder is kept inside the run, under a relative name.
+    kept = run.path / run.resolved_stages(job)[-1].model.name
+    exported = PretrainedSource(str(folder), trust_remote_code=job.model.trust_remote_code)
+    if start.base and (run.path / start.base).is_dir():
+        start = replace(start, base=str(run.path / start.base))
+    return exported, replace(start, name=str(kept)) if kept.is_dir() else start

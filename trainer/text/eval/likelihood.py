@@ -11,7 +11,7 @@ from more_itertools import chunked, divide, repeat_each
 from trainer.engine.method import Context
 from trainer.text.learner import MicroBatch
 from trainer.text.memory.sizing import TOKENS_PER_PASS
-from trainer.text.models.distribution import Distribution
+from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import SupportsPredict
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.types import Group, trajectories_of

@@ -1,13 +1,16 @@
 """Metrics: what an evaluation reports besides its rewards. Every rank has the whole split's completions."""
 
 import math
+import re
+import statistics
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
 
-from more_itertools import sliced
+from more_itertools import sliced, sliding_window
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
@@ -20,11 +23,9 @@ from trainer.text.config.scores import (
     PerplexitySettings,
 )
 from trainer.text.eval import likelihood
-from trainer.text.eval.cider import cider
-from trainer.text.eval.diversity import diversity
 from trainer.text.eval.likelihood import Evaluation
+from trainer.text.rewards.batch import PythonFunction
 from trainer.text.rewards.overlap import Sacrebleu, stripped
-from trainer.text.rewards.python import PythonFunction
 from trainer.usercode.rewards import mean
 from trainer.usercode.settings import PythonSettings
 
@@ -32,6 +33,9 @@ _BETWEEN_HEARTBEATS = 256
 
 # The split's figure, or several by name, and each completion's own if it has one.
 Measured = tuple[float | Mapping[str, float | None] | None, Sequence[float | None] | None]
+_ORDERS, _SIGMA = range(1, 5), 6.0
+Ngram = tuple[str, ...]
+_SEGMENT = 100
 
 
 @dataclass(frozen=True)
@@ -126,3 +130,63 @@ def _number(function: PythonFunction, value: Any) -> float | None:
 
 def _finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
+
+
+def cider(texts: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """Return each text's score against its references. Case and punctuation do not count.
+
+    CIDEr-D (Vedantam et al., 2015) weighs an n-gram by how rare it is among a split's references. The usual
+    package for it needs Java, and is no longer kept.
+
+        g(s)     = count of an n-gram in s * log(rows / rows whose references hold it)
+        sim(c,r) = min(g(c), g(r)) . g(r) / (|g(c)| |g(r)|) * exp(-(len(c) - len(r))^2 / (2 * 6^2))
+        CIDEr-D  = 10 * mean of sim(c, r) over n = 1..4 and the references r
+    """
+    worded = [list(map(_words, own)) for own in references]
+    rows_with = Counter(
+        gram
+        for own in worded
+        for gram in {g for words in own for n in _ORDERS for g in sliding_window(words, n)}
+    )
+
+    def tf_idf(words: list[str], n: int) -> dict[Ngram, float]:
+        counts = Counter(sliding_window(words, n))
+        return {
+            gram: count * math.log(len(texts) / max(1, rows_with[gram])) for gram, count in counts.items()
+        }
+
+    def similarity(ours: list[str], theirs: list[str], n: int) -> float:
+        penalty = math.exp(-((len(ours) - len(theirs)) ** 2) / (2 * _SIGMA**2))
+        return _clipped_cosine(tf_idf(ours, n), tf_idf(theirs, n)) * penalty
+
+    return [
+        10 * statistics.fmean(similarity(ours, theirs, n) for theirs in own for n in _ORDERS)
+        for ours, own in zip(map(_words, texts), worded, strict=True)
+    ]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def _clipped_cosine(ours: Mapping[Ngram, float], theirs: Mapping[Ngram, float]) -> float:
+    norms = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+    shared = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in ours.items() if gram in theirs)
+    return shared / norms if norms else 0.0
+
+
+def diversity(texts: Sequence[str]) -> dict[str, float | None]:
+    """Return the distinct share, entropy and count of unique 1- and 2-grams, and the texts' MSTTR."""
+    worded = [re.findall(r"\w+", text.lower()) for text in texts]
+    figures: dict[str, float | None] = {}
+    for n in (1, 2):
+        counts = Counter(tuple(words[at : at + n]) for words in worded for at in range(len(words) - n + 1))
+        total = counts.total()
+        bits = sum(count * math.log2(total / count) for count in counts.values())
+        figures[f"distinct_{n}"] = len(counts) / total if total else None
+        figures[f"entropy_{n}"] = bits / total if total else None
+        figures[f"unique_{n}"] = sum(count == 1 for count in counts.values())
+    # The mean segmental type-token ratio: unlike distinct_1, it does not fall as the set grows.
+    stream = [word for words in worded for word in words]
+    starts = range(0, len(stream) - _SEGMENT + 1, _SEGMENT)
+    return figures | {"msttr": mean(len(set(stream[at : at + _SEGMENT])) / _SEGMENT for at in starts)}

@@ -14,13 +14,13 @@ from trainer.errors import RlkError
 from trainer.text.generation.kv_cache import CacheShape
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.attention import Attention, LayerAttentionConfig
-from trainer.text.models.attention import PACKED_ATTENTION
+from trainer.text.models.cpu import prepack
 from trainer.text.models.head import LmHead
 from trainer.text.models.language_model import LanguageModel
+from trainer.text.models.layout import PACKED_ATTENTION
 from trainer.text.models.llama import JOINED_PROJECTIONS, LlamaTrunk, has_llama_blocks
 from trainer.text.models.lora import adapted_weights, merged_name
 from trainer.text.models.mixed_precision import fuse_gelu, without_weights
-from trainer.text.models.prepacked import prepack
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from os.path import commonprefix
 
 from trainer.errors import RlkError
 from trainer.text.generation.block_manager import BlockManager, Prefix, pages_needed
-from trainer.text.generation.cuda_graphs import Recorder
 from trainer.text.generation.generator import LocalGenerator, Request, SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
-from trainer.text.generation.model_runner import ModelRunner
+from trainer.text.generation.model_runner import ModelRunner, Recorder
 from trainer.text.generation.scheduler import Scheduler, prefix_of
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.types import PAGE_SIZE
@@ -141,7 +140,7 @@ class PagedGenerator(LocalGenerator):
         self.runner = None
 
     def _hand_requests_to_the_scheduler(self) -> None:
-        """A request with other parameters, or too long for the cache, waits until the batch is empty."""
+        """Queue the pending requests. One with other parameters, or too long, waits for an empty batch."""
         scheduler, pending = self._scheduler, self._pending
         is_idle = not (scheduler.running or scheduler.waiting)
         if pending and is_idle and not (scheduler.histories and self._can_join(pending[0])):

@@ -19,8 +19,8 @@ from trainer.errors import InputError, RlkError, first_line
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.block_manager import pages_for
-from trainer.text.generation.cuda_graphs import CudaGraphRecorder
 from trainer.text.generation.generator import MAX_GAP, Generator, Request, SamplingParams
+from trainer.text.generation.model_runner import CudaGraphRecorder
 from trainer.text.generation.paged import EngineConfig, PagedGenerator
 from trainer.text.generation.vllm.generator import VllmGenerator
 from trainer.text.kernels import OPERATIONS, Kernels, load_kernels, plain
@@ -297,7 +297,7 @@ def _attempt(trial: Trial, context: Context) -> str | None:
 
 
 def _device_works(device: torch.device) -> bool:
-    """After some errors, such as an illegal address, a process can do nothing more with its GPU."""
+    """Say whether the device still computes, which a GPU does not after an illegal address."""
     try:
         torch.zeros(1, device=device).item()
     except RuntimeError:

@@ -150,7 +150,7 @@ def _may_shard(asked: Sizing) -> bool:
 
 
 def _with_a_decode_batch(asked: Sizing) -> Sizing:
-    """A GPU decodes all of a step's sequences at once. An exact run pads its batch, so that stays small."""
+    """Settle the decode batch: on a GPU all of a step's sequences, but few in an exact run, which pads it."""
     job = asked.job
     if job.sampling.batch_size != "auto":
         return asked

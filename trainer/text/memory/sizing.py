@@ -9,8 +9,7 @@ from typing import Any
 from trainer.spec import fields
 from trainer.spec.cluster import Servers
 from trainer.text.config.job import PromptJob, TextJob
-from trainer.text.memory.architecture import Architecture
-from trainer.text.memory.model_files import ModelFiles, RewardModel
+from trainer.text.memory.architecture import Architecture, ModelFiles, RewardModel
 
 GIB = 2**30
 LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
@@ -303,7 +302,7 @@ class Sizing:
 
     @property
     def _has_reference(self) -> bool:
-        """With its adapters off the policy is its own reference, unless its embeddings are trained too."""
+        """Whether a reference is held apart, which with adapters it is only if embeddings train too."""
         return self.job.load().reference and (not self.job.model.lora or self._trains_embeddings)
 
     def _state(self) -> float:

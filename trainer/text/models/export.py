@@ -13,7 +13,7 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.model import ExportSettings
 from trainer.text.models.lora import expert_weights, name_targets_in_full
-from trainer.text.models.multimodal import is_multimodal, put_text_side
+from trainer.text.models.parts import is_multimodal, put_text_side
 
 ADAPTER_FOLDER = "adapter"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

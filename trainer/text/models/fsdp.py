@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.engine.distributed.sharding import Shards, full_tensors
-from trainer.text.models.blocks import all_blocks
+from trainer.text.models.cpu import prepack
 from trainer.text.models.layout import choose_rope_by_row
 from trainer.text.models.mixed_precision import copy_of
-from trainer.text.models.prepacked import prepack
+from trainer.text.models.parts import all_blocks
 
 T = TypeVar("T")
 

@@ -12,16 +12,15 @@ from trainer.engine.distributed.sharding import Shards
 from trainer.engine.hardware import to_device
 from trainer.errors import InputError
 from trainer.text.kernels import load_kernels
-from trainer.text.kernels.varlen import packed_attention
+from trainer.text.kernels.packed import packed_attention
 from trainer.text.models.decoders import Decoder, DecoderOutput, PlainDecoder, Seq2SeqDecoder, lay_out_seq2seq
+from trainer.text.models.experts import router_sums
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import LmHead, ModelOutput, is_separable
 from trainer.text.models.layout import Layout, choose_rope_by_row, copies_in_pack, pack, pad, scored_flags
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
-from trainer.text.models.quantization import Nf4Weights
-from trainer.text.models.routing import router_sums
-from trainer.text.models.stored import StoredWeights
+from trainer.text.models.stored import Nf4Weights, StoredWeights
 from trainer.text.types import Group
 
 

@@ -1,4 +1,7 @@
-"""Prompts with their completions, and the plain way to lay them out for one forward pass."""
+"""Lay prompts and completions out for one forward pass: as one packed row, or as padded rows.
+
+For a packed row, a transformers model hands each layer's tensors to the layout's `Attention`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,11 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface
 
 from trainer.engine.hardware import to_device
-from trainer.text.kernels.attention import Attention
-from trainer.text.kernels.tiles import Span, TiledAttention
+from trainer.text.kernels.attention import Attention, LayerAttentionConfig
+from trainer.text.kernels.packed import Span, TiledAttention
 from trainer.text.types import Group
+
+PACKED_ATTENTION = "rlk_planned"  # its name among transformers' attention implementations
 
 
 @dataclass(frozen=True)
@@ -111,3 +117,23 @@ def scored_flags(groups: Sequence[Group]) -> Tensor | None:
     if all(group.scored is None for group in groups):
         return None
     return torch.tensor([flag for group in groups for flags in group.flags() for flag in flags])
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    attention: Attention,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    scale = given.get("scaling") or query.shape[-1] ** -0.5
+    config = LayerAttentionConfig(module.layer_idx, scale, given.get("sliding_window"), given.get("softcap"))
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    return attention.attend(query, key, value, config)[None], None
+
+
+# No mask function is registered under this name, so transformers builds no mask.
+AttentionInterface.register(PACKED_ATTENTION, _attend)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from trainer.engine.distributed.sharding import take_gradient
-from trainer.text.models.attention import PACKED_ATTENTION
-from trainer.text.models.prepacked import prepack
+from trainer.text.models.cpu import prepack
+from trainer.text.models.layout import PACKED_ATTENTION
 
 T = TypeVar("T")
 

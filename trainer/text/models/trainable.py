@@ -12,15 +12,13 @@ from trainer.errors import InputError
 from trainer.text.config.model import TextModelSettings
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
-from trainer.text.models.blocks import decoder_blocks, recompute_blocks
-from trainer.text.models.embeddings import train_embeddings
 from trainer.text.models.export import Exporter
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict
 from trainer.text.models.lora import adapted_weights, with_adapters
 from trainer.text.models.mixed_precision import copy_of
-from trainer.text.models.multimodal import text_side
+from trainer.text.models.parts import decoder_blocks, recompute_blocks, text_side, train_embeddings
 from trainer.text.models.stored import StoredWeights
 from trainer.text.types import Group
 

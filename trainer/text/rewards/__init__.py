@@ -7,10 +7,9 @@ from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.text.config.scores import AnyReward
 from trainer.text.rewards import overlap, rules
-from trainer.text.rewards.batch import RewardBatch
+from trainer.text.rewards.batch import PythonFunction, RewardBatch
 from trainer.text.rewards.classifier import Classifier
-from trainer.text.rewards.math_answer import MathAnswer
-from trainer.text.rewards.python import PythonFunction
+from trainer.text.rewards.rules import MathAnswer
 from trainer.usercode import isolation
 from trainer.usercode.rewards import Scored, WeightedSum, mean, mean_of_each_source
 

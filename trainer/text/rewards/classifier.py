@@ -18,7 +18,7 @@ from trainer.text.config.scores import ClassifierSettings
 from trainer.text.data.chat_template import ChatTemplate
 from trainer.text.data.rendering import with_one_bos
 from trainer.text.data.scored_text import MARK, ids_to_score
-from trainer.text.models.prepacked import prepack
+from trainer.text.models.cpu import prepack
 from trainer.text.rewards.batch import RewardBatch
 
 

@@ -105,7 +105,7 @@ def _rows(message: Mapping[str, Tensor], name: str) -> Sequence[Tensor]:
 
 
 def _compressed(masks: Tensor | None) -> bytes:
-    """NLPO keeps a bit for every token of the vocabulary at every position, and nearly all of them are 0."""
+    """Return NLPO's masks compressed. They have a bit for each token of the vocabulary, nearly all 0."""
     if masks is None:
         return b""
     return zlib.compress(masks.cpu().contiguous().flatten().view(torch.uint8).numpy().data, level=1)

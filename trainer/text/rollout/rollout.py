@@ -162,7 +162,7 @@ class Rollout:
             self._toolbox.close()
 
     async def _complete(self, generator: Generator, start: Start) -> list[Trajectory]:
-        """The agent of a job without tools, which takes one turn."""
+        """Play a rollout of one turn. This is the agent of a job without tools."""
         request, continues = start.request, self._renderer.is_continued(start.row)
         completion = await generator.generate(request)
         trajectory = Trajectory(
@@ -178,7 +178,7 @@ class Rollout:
         return [trajectory]
 
     async def _call_tools(self, generator: Generator, start: Start) -> list[Trajectory]:
-        """The agent of a job with tools: the model writes, its tools answer, and it goes on from there."""
+        """Play a rollout with tools: the model writes, its tools answer, and it goes on from there."""
         env, conversation = (
             start.env,
             Conversation(self._job, self._dataset, start.row, start.group, start.request),

@@ -18,7 +18,7 @@ from torch import Tensor
 from trainer.engine.distributed.sharding import local, local_shard
 from trainer.engine.method import Context, Stateful
 from trainer.errors import RlkError
-from trainer.rl.losses import bounded_exp, importance_weights
+from trainer.rl.maths import bounded_exp, importance_weights
 from trainer.text.generation.generator import Generator
 from trainer.text.generation.simple import LogitsHook
 from trainer.text.loader import ModelLoader

@@ -22,7 +22,7 @@ from trainer.text.generation.generator import MAX_GAP, Generator, Request
 from trainer.text.generation.vllm import weights
 from trainer.text.generation.vllm.server import Probe, Server, Weights
 from trainer.text.memory.architecture import Architecture
-from trainer.text.models.distribution import Distribution, Tokens
+from trainer.text.models.head import Distribution, Tokens
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.types import Completion, Group
 

@@ -18,7 +18,7 @@ from trainer.engine.distributed.sharding import full_tensors
 from trainer.text.models.export import convert
 from trainer.text.models.lora import adapted_weights
 from trainer.text.models.mixed_precision import has_a_centred_head
-from trainer.text.models.multimodal import is_multimodal
+from trainer.text.models.parts import is_multimodal
 from trainer.text.models.trainable import TrainableModel
 
 NamedTensors = Iterable[tuple[str, Tensor]]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainer.text.kernels.fused.truncation import cutoffs, load_logits, row_block, row_constants
+from trainer.text.kernels.fused.sampling import cutoffs, load_logits, row_block, row_constants
 from trainer.text.kernels.types import LogitsProcessor
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on large tensors, a chunk at a time."""
+"""Compute on large tensors a chunk at a time, and give weights the alignment that a CPU rounds by."""
 
 from collections.abc import Callable
 
@@ -25,3 +25,14 @@ def by_rows(function: Callable[..., Tensor], logits: Tensor, *others: Tensor) ->
     rows = rows_per_chunk(logits)
     chunks = zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)
     return torch.cat([function(*chunk) for chunk in chunks])
+
+
+def align(module: torch.nn.Module) -> None:
+    """Copy those of a module's tensors that are not aligned as torch aligns its own.
+
+    A loader may leave weights in their mapped file, on one rank and not on several. On AMD's CPUs, the
+    rounding of MKL's products depends on the address.
+    """
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_cpu and tensor.data_ptr() % 64:
+            tensor.data = tensor.data.clone()
