@@ -70,9 +70,13 @@ docs: .venv/.installed-dev
 install: .venv/.installed-dev
 	@command -v helm >/dev/null || $(BIN)/python tools/fetch.py helm
 
-# Pin what is installed now. The local label is dropped, so that one pin serves torch's CPU and CUDA builds.
+# Pin what is installed now, and what the image adds to it: the CUDA libraries that PyPI's torch needs on Linux.
+# The local label is dropped, so that one pin serves torch's CPU and CUDA builds. 3.11.2 is Debian 12's Python.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/pip install --quiet --upgrade --target .tools/uv uv
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > .tools/installed.txt
+	.tools/uv/bin/uv pip compile pyproject.toml --quiet --extra dev --constraints .tools/installed.txt --no-header --no-annotate \
+		--python-version 3.11.2 --python-platform x86_64-manylinux_2_28 --output-file constraints.txt
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -c constraints.txt -e .

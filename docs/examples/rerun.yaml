@@ -1,4 +1,5 @@
-# Copy to .github/workflows/. It expects a committed run.lock.json, and `rlk[all] @ git+URL` in requirements.txt.
+# Copy to .github/workflows/. It expects a committed run.lock.json, `rlk[all] @ git+URL` in requirements.txt,
+# and a copy of rlk's constraints.txt, which holds every library at its tested version.
 name: Rerun
 
 on:
@@ -20,14 +21,14 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
-      - run: pip install -r requirements.txt
+      - run: pip install -c constraints.txt -r requirements.txt
       - run: rlk rerun "$LOCK" --verify --steps 3 --markdown "$GITHUB_STEP_SUMMARY" --junit rerun.xml
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: rerun
@@ -41,13 +42,13 @@ jobs:
     env:
       RUN: nightly-${{ github.run_id }}-${{ github.run_attempt }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
-      - uses: azure/setup-helm@v4
-      - run: pip install -r requirements.txt
+      - uses: azure/setup-helm@v5
+      - run: pip install -c constraints.txt -r requirements.txt
       - name: Log in
         env:
           CONTENT: ${{ secrets.KUBECONFIG }}
@@ -64,7 +65,7 @@ jobs:
         continue-on-error: true
         timeout-minutes: 5
         run: rlk logs "$RUN" --all > run.log
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: rerun
