@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from wandb.proto import wandb_internal_pb2
 
 from tests.support.running import curve, load, said, train
+from trainer.engine.logging import trackers
 from trainer.engine.method import RewardError
 from trainer.errors import InputError
 
@@ -153,6 +154,49 @@ def test_without_a_key_or_a_server_wandb_is_kept_offline(project, monkeypatch):
     monkeypatch.setattr(wandb, "init", init)
     run = train("rloo.yaml", "run", "report_to=[wandb]", "train.steps=1")
     assert "no W&B (no API key); `wandb sync`" in said(run) and list(run.path.glob("wandb/offline-run-*"))
+
+
+def with_a_server(monkeypatch, refusal):
+    """Stand in for a server, and return its rows. `refusal` gives the error of a start, if it fails."""
+    rows, real = [], wandb.init
+
+    def init(mode="online", **options):
+        if mode == "offline":
+            return real(mode=mode, **options)
+        if error := refusal(options):
+            raise error
+        return mock.Mock(
+            offline=False, step=0, log=lambda row, step, commit: rows.append(row | {"_step": step})
+        )
+
+    monkeypatch.setattr(wandb, "init", init)
+    return rows
+
+
+def test_a_server_that_comes_back_gets_the_whole_curve(project, monkeypatch):
+    monkeypatch.setattr(trackers, "_RETRY_SECONDS", 0)
+    errors = [wandb.errors.CommError("timed out")] * 2
+    rows = with_a_server(monkeypatch, lambda options: errors and errors.pop())
+    run = train("rloo.yaml", "run", "report_to=[wandb]", "train.save_every=2")
+    assert said(run).count("no W&B (timed out)") == said(run).count("W&B answers again") == 1
+    assert_wandb_has_the_curve(run, rows)
+
+
+def test_a_run_that_was_deleted_on_the_server_gets_a_new_id(project, monkeypatch):
+    ids = []
+
+    def refusal(options):
+        ids.append(options["id"])
+        if ids[1:] and ids[-1] == ids[0]:
+            (options["dir"] / "wandb").mkdir(exist_ok=True)
+            (options["dir"] / "wandb/debug-internal.log").write_text("run was previously created and deleted")
+            return wandb.errors.CommError("timed out")
+
+    rows = with_a_server(monkeypatch, refusal)
+    train("rloo.yaml", "run", "report_to=[wandb]", stop_after=3)
+    rows.clear()
+    assert_wandb_has_the_curve(train("rloo.yaml", "run", "report_to=[wandb]"), rows)
+    assert len(ids) == 3 and ids[0] == ids[1] != ids[2]
 
 
 def test_a_tracker_that_fails_does_not_fail_the_run(project, monkeypatch):

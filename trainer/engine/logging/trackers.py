@@ -3,9 +3,11 @@
 import html
 import io
 import json
+import math
 import os
 import sys
 import textwrap
+import time
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -28,6 +30,8 @@ Say = Callable[[str], None]
 _SAMPLES_SHOWN = 32
 _TRAINING_SAMPLES_EVERY = 10  # steps; W&B stores each table as a file of its own
 _PATIENCE_SECONDS = 30
+_RETRY_SECONDS = 600.0  # the first wait for a server that was out of reach; each later one is twice as long
+_DELETED = "previously created and deleted"
 _X_AXIS = "train/global_step"  # as in transformers and TRL
 
 
@@ -47,7 +51,7 @@ def _table(step: int, split: str, report: StepOutput) -> tuple[list[str], list[l
     """Return the first samples of an evaluation, or of every few training steps, as text."""
     is_due = split != "train" or step == 1 or step % _TRAINING_SAMPLES_EVERY == 0
     samples = report.samples[:_SAMPLES_SHOWN] if is_due else []
-    names = list(readable(samples[0])) if samples else []
+    names = list(dict.fromkeys(name for sample in samples for name in readable(sample)))
     values = ([sample.get(name) for name in names] for sample in samples)
     return names, [
         [each if isinstance(each, str) else json.dumps(each, default=str) for each in row] for row in values
@@ -55,6 +59,8 @@ def _table(step: int, split: str, report: StepOutput) -> tuple[list[str], list[l
 
 
 class _TensorBoard:
+    """Writes a run's metrics and media as TensorBoard's event files."""
+
     def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -98,33 +104,68 @@ class _WandB:
     """
 
     def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:
+        self._job, self._directory, self._say = job, run, say
+        self._state_file = run.control / "wandb.json"
+        self._retry_at, self._wait = math.inf, _RETRY_SECONDS
+        self._start()
+
+    def _start(self) -> None:
+        """Open the W&B run, offline if need be, and send it the records that it lacks."""
         import wandb
 
-        file = run.control / "wandb.json"
-        state = files.read_json(file) or {"id": uuid.uuid4().hex}
-        files.write_json(file, state)
-        naming: dict[str, Any] = job.wandb.model_dump()
-        naming["name"] = job.wandb.name or os.environ.get("WANDB_NAME", run.path.name)
-        start = partial(
-            wandb.init,
-            id=state["id"],
-            resume="allow",
-            dir=run.path,
-            config=job.to_dict(),
-            settings=wandb.Settings(
-                init_timeout=_PATIENCE_SECONDS,
-                finish_timeout=_PATIENCE_SECONDS,
-                api_key=WITHHELD.get("WANDB_API_KEY"),
-            ),
-            **naming,
+        try:
+            self._run = self._init_online()
+            self._retry_at = math.inf
+        except Exception as error:  # no key, or no server
+            self._run = self._init(mode="offline")
+            if self._retry_at == math.inf:
+                cause, folder = str(error).strip().partition("\n")[0], self._directory.path / "wandb"
+                self._say(f"warning: no W&B ({cause}); `wandb sync` can send {folder} later")
+            if not isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError):
+                self._retry_at, self._wait = time.monotonic() + self._wait, 2 * self._wait
+        self._catch_up()
+
+    def _init_online(self) -> Any:
+        """Open the run on the server, under a new id if it has been deleted there."""
+        try:
+            return self._init()
+        except Exception as error:
+            # W&B asks again until it times out, and leaves the server's answer in its log alone.
+            log = self._directory.path / "wandb" / "debug-internal.log"
+            if _DELETED not in str(error) + (log.read_text(errors="replace") if log.is_file() else ""):
+                raise
+        self._say("the W&B run has been deleted, so a new one gets the whole curve")
+        files.write_json(self._state_file, {"id": uuid.uuid4().hex})
+        return self._init()
+
+    def _init(self, **options: str) -> Any:
+        import wandb
+
+        state = files.read_json(self._state_file) or {"id": uuid.uuid4().hex}
+        files.write_json(self._state_file, state)
+        naming: dict[str, Any] = self._job.wandb.model_dump()
+        naming["name"] = self._job.wandb.name or os.environ.get("WANDB_NAME", self._directory.path.name)
+        settings = wandb.Settings(
+            init_timeout=_PATIENCE_SECONDS,
+            finish_timeout=_PATIENCE_SECONDS,
+            api_key=WITHHELD.get("WANDB_API_KEY"),
         )
         try:
-            self._run = start()
-        except Exception as error:  # no key, or no server
+            return wandb.init(
+                id=state["id"],
+                resume="allow",
+                dir=self._directory.path,
+                config=self._job.to_dict(),
+                settings=settings,
+                **naming | options,
+            )
+        except Exception:
             wandb.teardown()  # or its service holds on to the run's id, and refuses it
-            self._run = start(mode="offline")
-            cause = str(error).strip().partition("\n")[0]
-            say(f"warning: no W&B ({cause}); `wandb sync` can send {run.path}/wandb later")
+            raise
+
+    def _catch_up(self) -> None:
+        """Send the records of metrics.jsonl that the run lacks."""
+        run, state = self._directory, files.read_json(self._state_file)
         self._run.define_metric(_X_AXIS)
         self._run.define_metric("*", step_metric=_X_AXIS)
         self._rows = Records(run.control / "wandb-rows.jsonl", ("step", "of"))
@@ -140,7 +181,7 @@ class _WandB:
             if (record["step"], record["split"]) not in self._sent:
                 samples = islice(run.predictions(record["split"], record["step"]), _SAMPLES_SHOWN)
                 self.log(record["step"], record["split"], _scalars(record), StepOutput({}, list(samples)))
-        self.flush()
+        self._record_rows()
 
     def log(self, step: int, split: str, scalars: dict[str, float], report: StepOutput) -> None:
         import wandb
@@ -160,14 +201,26 @@ class _WandB:
         self._next += 1
 
     def flush(self) -> None:
-        """Record which rows have gone out. W&B sends each by itself."""
+        """Record the rows that have gone out, and try a server that was out of reach again if that is due."""
+        import wandb
+
+        self._record_rows()
+        if time.monotonic() >= self._retry_at:
+            self._run.finish()
+            wandb.teardown()
+            files.wait_for_writes()  # so that metrics.jsonl has all that was logged offline
+            self._start()
+            if not self._run.offline:
+                self._say("W&B answers again, and has been sent the whole curve")
+
+    def _record_rows(self) -> None:
         self._rows.append(self._unrecorded)
         self._unrecorded.clear()
 
     def close(self, error: BaseException | None) -> None:
         is_stopped = isinstance(error, StopRequestedError)
         try:
-            self.flush()
+            self._record_rows()
         finally:
             if is_stopped:
                 self._run.mark_preempting()
