@@ -52,5 +52,6 @@ def test_the_quick_commands_run(tmp_path, monkeypatch):
 
 def test_the_guides_files_make_a_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     write_files("your-own-job.md")
     assert json.loads(rlk("check", "job.yaml", "--json").stdout)["rows"] == {"train": 3, "val": 1}

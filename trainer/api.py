@@ -20,10 +20,9 @@ from typing import TYPE_CHECKING, Any
 from trainer import methods
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import Launch, checked_data
+from trainer.launch.upgrade import typed_in
 from trainer.runs.directory import RunDirectory
-from trainer.runs.provenance import origin_of
 from trainer.spec import loading, secrets
-from trainer.spec.inputs import Inputs
 from trainer.spec.job import Job
 from trainer.supervisor.local import run_here
 
@@ -80,14 +79,16 @@ def load(job: str | Path, overrides: Mapping[str, Any] | Sequence[str] = ()) -> 
         overrides = [
             f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in overrides.items()
         ]
-    loaded = loading.load(job, overrides, methods.SCHEMAS)
+    document = loading.read(job)
+    loaded = loading.resolve(document, overrides, methods.SCHEMAS)
+    loaded._typed = typed_in(document)
     secrets.refuse_secrets(loaded)
     return loaded
 
 
 def run(job: Job, out: str | Path, procs: int | None = None) -> Result:
     """Train on this machine, or resume. Call it from the main thread, which hears Ctrl-C."""
-    run_here(Launch(job, origin_of(Inputs(job))), Path(out), procs)
+    run_here(Launch.of(job), Path(out), procs)
     found = RunDirectory(Path(out)).result()
     return Result(
         found["status"], found["step"], found.get("metrics", {}), found.get("weights_sha256"), Path(out)
@@ -124,7 +125,7 @@ def plan(
     shape = Topology.of(gpus, nodes, chosen.gpus_per_node)
     for stage in job.stages():
         checked_data(stage)
-    return RunPlan.of(Launch(job, origin_of(Inputs(job))), chosen, shape, name, stem)
+    return RunPlan.of(Launch.of(job), chosen, shape, name, stem)
 
 
 def _say(text: str) -> None:

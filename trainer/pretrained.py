@@ -1,27 +1,22 @@
-"""Load from a hub id or a folder. The supervisor has downloaded every model, so nothing here goes online."""
+"""Load from a hub id or a folder. The supervisor has downloaded every model, so nothing here goes online.
+
+Only the methods that load weights import torch, since `rlk check` reads tokenizers and configurations here.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from trainer.errors import InputError, first_line, suggest
-from trainer.rl.alignment import align
 from trainer.spec import adapters
 from trainer.spec.sections import ModelSettings
+
+if TYPE_CHECKING:
+    import torch
 
 transformers.logging.disable_progress_bar()
 
@@ -73,6 +68,7 @@ class PretrainedSource:
         return found
 
     def config(self) -> Any:
+        """Load the model's configuration, with the job's changes."""
         config, unused = self.lineage()[-1]._load(
             AutoConfig, "configuration", return_unused_kwargs=True, **self.config_changes
         )
@@ -81,17 +77,18 @@ class PretrainedSource:
         return config
 
     def tokenizer(self, **options: Any) -> Any:
+        """Load the tokenizer that the job names, or else the model's own."""
         return (self.other_tokenizer or self._holder_of("tokenizer*"))._load(
             AutoTokenizer, "tokenizer", **options
         )
 
     def image_processor(self) -> Any:
-        from transformers import AutoImageProcessor
-
+        """Load the image processor of a model that reads images."""
         # The pixels must not depend on whether torchvision happens to be installed.
-        return self._load(AutoImageProcessor, "image processor", backend="pil")
+        return self._load(transformers.AutoImageProcessor, "image processor", backend="pil")
 
     def generation_config(self) -> GenerationConfig:
+        """Load the model's generation defaults, which are empty if it has none."""
         source = self._holder_of("generation_config.json")
         try:
             return GenerationConfig.from_pretrained(
@@ -100,33 +97,40 @@ class PretrainedSource:
         except OSError:
             return GenerationConfig()
 
-    def language_model(self, device: torch.device) -> Any:
+    def language_model(self, device: "torch.device") -> Any:
         """Load the causal or encoder-decoder language model, in fp32."""
         config = self.config()
         if config.is_encoder_decoder:
-            return self.model(AutoModelForSeq2SeqLM, device)
-        is_whole = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
-            type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+            return self.model(transformers.AutoModelForSeq2SeqLM, device)
+        is_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             or any(".language_model." in name for each in self.lineage()[:-1] for name in each._adapter())
         )
-        auto_class = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+        auto_class = (
+            transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+        )
         return self.model(
             auto_class, device, unused=() if self.needs_language_head else ("lm_head", "embed_out")
         )
 
-    def multimodal_model(self, dtype: torch.dtype) -> Any:
+    def multimodal_model(self, dtype: "torch.dtype") -> Any:
         """Load a multimodal model on the CPU with all its parts, some of which `language_model` may omit."""
-        return self.model(AutoModelForImageTextToText, torch.device("cpu"), dtype)
+        return self.model(transformers.AutoModelForImageTextToText, "cpu", dtype)
 
     def model(
         self,
         auto_class: Any,
-        device: torch.device,
-        dtype: torch.dtype = torch.float32,
+        device: "torch.device | str",
+        dtype: "torch.dtype | None" = None,
         unused: tuple[str, ...] = (),
         **options: Any,
     ) -> Any:
-        """Load the model in evaluation mode, so without dropout. Only `unused` weights may be missing."""
+        """Load the model without dropout, by default in fp32. Only the `unused` weights may be missing."""
+        import torch
+
+        from trainer.rl.alignment import align
+
+        device, dtype = torch.device(device), dtype or torch.float32
         if self.random_weights:
             options |= {"dtype": dtype, "trust_remote_code": self.trust_remote_code}
             return auto_class.from_config(self.config(), **options).to(device).eval()
@@ -143,7 +147,8 @@ class PretrainedSource:
         if getattr(model, "quantization_method", None) == "bitsandbytes" and device.type != "meta":
             model = model.dequantize(dtype)  # packed weights can be neither trained nor merged
         for adapter in reversed(adapted):
-            model = adapter._merged_into(model.eval())
+            with torch.no_grad():
+                model = adapter._merged_into(model.eval())
         align(model.to(device))
         return model.eval()
 
@@ -152,17 +157,17 @@ class PretrainedSource:
         *adapted, base = self.lineage()
         return next((each for each in adapted if any(each.folder().glob(pattern))), base)
 
-    def _adapter(self) -> dict[str, torch.Tensor]:
+    def _adapter(self) -> "dict[str, torch.Tensor]":
         import peft  # it takes seconds to import
 
         if not any(self.folder().glob("adapter_model.*")):  # peft would go on to ask the hub
             raise InputError(f"the adapter {self.name} has no adapter_model.safetensors")
         return peft.load_peft_weights(str(self.folder()), device="cpu")
 
-    @torch.no_grad()
     def _merged_into(self, model: Any) -> Any:
         """Merge this adapter into a model. peft only warns of weights that do not fit, so this checks."""
         import peft
+        import torch
 
         folder, problem = str(self.folder()), f"the adapter {self.name} does not fit {model.name_or_path}"
         frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
@@ -206,7 +211,7 @@ class PretrainedSource:
             raise InputError(f"cannot load the {what} of {self.name}: {cause}") from error
 
 
-def _fit_embeddings(model: Any, adapter: dict[str, torch.Tensor]) -> None:
+def _fit_embeddings(model: Any, adapter: "dict[str, torch.Tensor]") -> None:
     """Resize a model's embeddings to those that an adapter brings for its added tokens."""
     embeddings = model.get_input_embeddings()
     layer = next(name for name, module in model.named_modules() if module is embeddings)

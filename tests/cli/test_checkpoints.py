@@ -94,3 +94,17 @@ def test_a_push_uploads_the_model_with_its_card_and_replaces_an_earlier_one(proj
         assert "me/open is public" in rlk_here("export", "run", "--push=open", code=2).stderr
         assert not server.repositories["me/open"]["files"]
         assert "is private" in rlk_here("export", "run", "--push=team/model", "--public", code=2).stderr
+
+
+def test_eval_scores_every_named_set_and_overwrites_no_other_predictions(project):
+    for name, text in (("a", "a b"), ("b", "c d")):
+        Path(name).mkdir()
+        Path(name, "test.txt").write_text(text)
+    run = train("rloo.yaml", "run", "train.steps=1", "data.val={one: a/test.txt, two: b/test.txt}")
+    scores = json.loads(rlk_here("eval", "run", "--json").stdout)
+    for split in ("val.one", "val.two"):
+        assert scores[f"{split}/reward"] == pytest.approx(run.result()["metrics"][split]["after"]["reward"])
+    for name in "aba":
+        rlk_here("eval", "run", f"--data={name}/test.txt")
+    saved = {file.stem: json.loads(file.read_text())["prompt"] for file in (run.samples / "eval").iterdir()}
+    assert saved == {"val.one": "a b", "val.two": "c d", "test": "a b", "test-2": "c d"}

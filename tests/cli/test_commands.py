@@ -33,7 +33,8 @@ def test_torch_is_not_imported(arguments, monkeypatch):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported
-    assert not imported & {"torch", "transformers"}
+    assert not any(name.startswith("torch.") for name in imported)
+    assert "check" in arguments or not imported & {"torch", "transformers"}  # which reads a cached tokenizer
 
 
 @pytest.mark.parametrize("template", loading.templates())

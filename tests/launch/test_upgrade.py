@@ -1,11 +1,16 @@
 """A command that started a run before a template or the loader changed still resumes it."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.running import load, said, train
+from trainer import api
 from trainer.errors import InputError
+from trainer.launch import upgrade
+from trainer.launch.prepare import Launch
 from trainer.launch.upgrade import _TEMPLATES
-from trainer.runs.lock import value_at
+from trainer.runs.lock import Lock, value_at
 from trainer.testing import assert_same_bits
 
 PPO = (
@@ -58,3 +63,37 @@ def test_the_table_of_changes_has_each_templates_present_values(template):
     assert {name: value_at(job, name) for name in changes} == {
         name: now for name, (_, now) in changes.items()
     }
+
+
+def test_a_lock_that_knows_what_was_typed_needs_no_table(project, monkeypatch):
+    template = Path("templates/mine.yaml").absolute()
+    template.parent.mkdir()
+    monkeypatch.setattr(upgrade, "JOBS", template.parent)
+    Path("job.yaml").write_text("extends: templates/mine.yaml\ndata: {val: null}\n")
+
+    def release(settings):
+        template.write_text(f"extends: ../rloo.yaml\n{settings}\n")
+
+    def run(*typed, stop_after=None):
+        return train(Launch.of(api.load("job.yaml", typed)), "run", stop_after=stop_after)
+
+    release("sampling: {temperature: 0.5}\nalgorithm: {clip_low: 0.1}")
+    run("seed=3", stop_after=1)
+    release("sampling: {temperature: 0.9}\nalgorithm: {epochs: 2}")
+    for typed in (["seed=3", "sampling.temperature=0.9"], []):  # each is a change of the user's own
+        with pytest.raises(InputError, match="holds a run of a different job"):
+            run(*typed)
+    run("seed=3", stop_after=2)
+    longer = run("seed=3", "train.steps=7")
+    job = Lock.read(longer.lock).job
+    assert (job["sampling"]["temperature"], job["algorithm"]["clip_low"], job["algorithm"]["epochs"]) == (
+        0.5,
+        0.1,
+        1,
+    )
+    assert longer.result()["step"] == 7
+
+
+def test_what_was_typed_is_told_from_a_templates_settings():
+    typed = Launch.of(api.load("rloo", {"optimizer.lr": 0.1, "model.lora": {}})).origin.typed
+    assert typed == ["extends:rloo", "model.lora", "optimizer.lr"]

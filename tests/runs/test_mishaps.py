@@ -98,6 +98,16 @@ def test_a_mended_stage_with_a_checkpoint_is_given_the_command_that_goes_on(proj
     assert run.result()["weights_sha256"] == unbroken.result()["weights_sha256"]
 
 
+@pytest.mark.parametrize(("length", "steps"), [(TWO, [1, 2]), ("train.steps=3", [3])])
+def test_another_rate_on_a_finished_run_is_given_a_command_that_trains(project, length, steps):
+    train("rloo.yaml", "run", TWO, "data.val=null")
+    changed = length, "data.val=null", "optimizer.lr=0.01"
+    with pytest.raises(InputError, match="with the changed job") as refusal:
+        train("rloo.yaml", "run", *changed)
+    words = shlex.split(str(refusal.value).splitlines()[-1])
+    assert [record["step"] for record in curve(train("rloo.yaml", words[4], *changed, *words[6::2]))] == steps
+
+
 def test_a_damaged_export_is_not_handed_on_and_is_made_again(project):
     run = train("rloo.yaml", "run", TWO)
     file = run.export / "model.safetensors"

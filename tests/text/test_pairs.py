@@ -113,3 +113,15 @@ def test_of_a_large_file_a_step_goes_without_such_pairs_even_if_none_is_left(
 def test_a_bad_row_is_named(project, row, cause):
     with pytest.raises(InputError, match=cause):
         load("dpo.yaml", write([row])).read_data()
+
+
+def test_a_margin_may_have_a_decimal_comma(project):
+    Path("pairs.csv").write_text("prompt;chosen;rejected;margin\na;b;c;0,5\na;c;d;\n")
+    rows = load("reward-model.yaml", "data={train: pairs.csv, val: null}").read_split("train")
+    assert [row["margin"] for row in rows] == [0.5, 0]
+
+
+def test_a_question_that_only_one_answer_repeats_is_not_taken_for_the_prompt(project):
+    Path("pairs.jsonl").write_text('{"question": "a b", "chosen": "a b c", "rejected": "d"}')
+    with pytest.raises(InputError, match="do not hold the column 'question'"):
+        load("dpo.yaml", "data={train: pairs.jsonl, val: null}").read_split("train")

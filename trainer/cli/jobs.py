@@ -1,12 +1,17 @@
 """Commands about job files: templates, init, data, check, schema."""
 
 import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trainer.cli.options import AsJson, JobName, Overrides, Sweep, load_sweep, template_names
+from trainer.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from trainer.spec.job import Job
@@ -75,12 +80,18 @@ def check(
             min=1, metavar="GIB", help="The memory of each. [default: cluster.gpu_memory_gib, or 80]"
         ),
     ] = None,
+    show: Annotated[
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Print the first N rows as the model will read them.", show_default=False
+        ),
+    ] = 0,
     as_json: AsJson = False,
     sweep: Sweep = None,
 ) -> None:
-    """Validate a job's settings, data and reward files, and plan its sizes, without loading a model."""
+    """Validate a job's settings, data and reward files, render its rows, and plan its sizes."""
     jobs = load_sweep(job, overrides, sweep)
-    found = {point: _check(each, gpus, gpu_memory, as_json=as_json) for point, each in jobs.items()}
+    found = {point: _check(each, gpus, gpu_memory, show, as_json=as_json) for point, each in jobs.items()}
     if as_json:
         records = [record | {"set": point} for point, record in found.items()] if sweep else found[()]
         print(json.dumps(records, indent=2))
@@ -89,13 +100,16 @@ def check(
         print("\n  ".join([" ".join(point), *lines]) if sweep else "\n".join(lines))
 
 
-def _check(job: "Job", gpus: int | None, gpu_memory: float | None, *, as_json: bool) -> Any:
+def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *, as_json: bool) -> Any:
     """Check one job, and return a record of it or the lines to print."""
     import hashlib
 
     from trainer.cluster import settings
     from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
     from trainer.launch.prepare import checked_data
+    from trainer.runs.lock import method_title
+    from trainer.runs.reporting.console import printable
+    from trainer.spec.secrets import redact
     from trainer.spec.servers import Servers
 
     cluster = settings.load(job)
@@ -110,16 +124,83 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, *, as_json: b
     sizes, data = JobSizes.of(job, machines, [each.get("train") for each in every]), every[-1]
     if gpus:
         sizes.refuse_if_impossible()
-    rows = {split: len(rows) for split, rows in data.items()}
+    rows, title = {split: len(rows) for split, rows in data.items()}, method_title(job.to_dict())
+    tokens = [_render_rows(stage, own, show) for stage, own in zip(job.stages(), every, strict=True)]
+    if show and not any(each["shown"] for each in tokens):
+        raise InputError(f"--show: {tokens[-1]['summary'] or f'the method {title} reads no tokens'}")
     if as_json:
         digest = hashlib.sha256()
         for split, own in data.items():
             for row in own:
                 digest.update(json.dumps([split, row], sort_keys=True, default=str).encode())
-        found = {"method": job.method, "rows": rows, "sha256": digest.hexdigest()}
+        found = {"method": title, "rows": rows, "sha256": digest.hexdigest(), "tokens": tokens}
         return found | sizes.record(cluster)
-    verdict = ", ".join([f"ok: {job.method}", *(f"{count} {split} rows" for split, count in rows.items())])
-    return [verdict, *(sizes.lines(cluster) if gpus else [*sizes.memory_lines(), *sizes.warnings()])]
+    verdict = ", ".join([f"ok: {title}", *(f"{count} {split} rows" for split, count in rows.items())])
+    lines = [verdict]
+    for stage in (each for each in tokens if each["summary"]):
+        whose = f" of {stage['method']}" if tokens[1:] else ""
+        lines.append(f"tokens{whose}: {stage['summary']}")
+    lines += sizes.lines(cluster) if gpus else [*sizes.memory_lines(), *sizes.warnings()]
+    lines += [
+        f"\n{each['row']}: {each['caption']}\n{each['text']}" for own in tokens for each in own["shown"]
+    ]
+    return [printable(redact(line)) for line in lines]
+
+
+def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> dict[str, Any]:
+    """Render a stage's rows with its tokenizer, and return a record of how many were, or of why none was."""
+    from trainer.launch import hub
+    from trainer.runs.lock import method_title
+    from trainer.spec import refs
+    from trainer.spec.masking import masked
+    from trainer.text.config.job import TextJob
+
+    record: dict[str, Any] = {
+        "method": method_title(stage.to_dict()),
+        "summary": "",
+        "rendered": {},
+        "shown": [],
+    }
+
+    def skipped(cause: str) -> dict[str, Any]:
+        return record | {"summary": f"no row is rendered until the run starts, since {cause}"}
+
+    if not isinstance(stage, TextJob):
+        return record
+    if not data:
+        return skipped("data.loader is your code" if stage.data.loader else "there is no data here")
+    chats = (each.data.chat for each in stage.stages() if isinstance(each, TextJob))
+    if any(chat and chat.template and refs.is_remote(chat.template) for chat in chats):
+        return skipped("the chat template is not on this machine")
+    if obstacle := next(filter(None, (hub.fetch_tokenizer(each.model) for each in stage.stages())), None):
+        return skipped(obstacle)
+    with _without_torch():
+        from trainer.text.data.preview import Preview
+
+        try:
+            preview = Preview.of(stage)
+        except Exception as error:  # the job's `requirements`, or its image, may have what is missing here
+            return skipped(f"the tokenizer does not load here: {first_line(error)}")
+        rendered = {split: preview.check(split, rows) for split, rows in data.items()}
+        shown = masked(list(preview.show(data, show)))
+    counts = ", ".join(f"{rendered[split]} of {len(rows)} {split} rows" for split, rows in data.items())
+    later = "; the tools' schemas are made when the run starts" * stage.uses_tools
+    later += "; the method renders the others itself, when the run starts" * (0 in rendered.values())
+    return record | {"summary": f"rendered {counts}{later}", "rendered": rendered, "shown": shown}
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """Hide torch, unless it is loaded. transformers would spend seconds on importing it for a tokenizer."""
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that torch is missing
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
 
 
 @commands.command()

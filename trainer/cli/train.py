@@ -32,15 +32,13 @@ def run(
 ) -> None:
     """Train on this machine. The same command on the same directory resumes."""
     from trainer.launch.prepare import Launch
-    from trainer.runs.provenance import origin_of
-    from trainer.spec.inputs import Inputs
     from trainer.spec.refs import RUNS_FOLDER
 
     jobs, launches = load_sweep(job, [*(overrides or ()), *["train.profile=true"] * profile], sweep), {}
     for point, loaded in jobs.items():
         words = [job, *(word for each in (*(overrides or ()), *point) for word in ("--set", each))]
         command = shlex.join(["rlk", "run", *words, *(["--procs", str(procs)] if procs else [])])
-        launches[point] = Launch(loaded, origin_of(Inputs(loaded)), command=command)
+        launches[point] = Launch.of(loaded, command)
     if sweep:
         from trainer.cli.sweep import run_sweep
 

@@ -42,7 +42,9 @@ Gpus = Annotated[
 def evaluate(
     folder: RunFolder,
     data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
-    split: Annotated[str, typer.Option(help="The split of the job's data to score.")] = "val",
+    split: Annotated[
+        str, typer.Option(help="The split of the job's data to score; `val` is all validation sets.")
+    ] = "val",
     gif: Annotated[Path | None, typer.Option(help="Also film an episode, for a model that acts.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -66,7 +68,8 @@ def evaluate(
         )
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
     trained = Trained.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
-    if split not in trained.job.eval_splits():
+    splits = [each for each in trained.job.eval_splits() if split in (each, each.partition(".")[0])]
+    if not splits:
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
     traits = trained.job.export_traits()
     needs_start = traits.loading_needs_base or traits.scoring_needs_base
@@ -75,13 +78,19 @@ def evaluate(
 
     from trainer.inference import film
 
-    with redirect_stdout(sys.stderr), _opened(trained, [split]) as exported:  # a reward may print
+    with redirect_stdout(sys.stderr), _opened(trained, splits) as exported:  # a reward may print
         if gif:
             film(exported, gif)
-        report = exported.evaluate(split)
-    metrics, name = report.metrics, data.stem if data else split
-    name += "" if trained.step is None else f"-{trained.step:06d}"
-    _save_predictions(report.samples, trained.run.samples / "eval" / f"{name}.jsonl")
+        reports = {each: exported.evaluate(each) for each in splits}
+    for each, report in reports.items():
+        name = (data.stem if data else each) + ("" if trained.step is None else f"-{trained.step:06d}")
+        _save_predictions(report.samples, trained.run.samples / "eval", name)
+    # Named validation sets are told apart as in W&B, such as `val.news/reward`.
+    metrics = {
+        name if each == split else f"{each}/{name}": value
+        for each, report in reports.items()
+        for name, value in report.metrics.items()
+    }
     lines = (f"{name:{max(map(len, metrics))}}  {number(value)}" for name, value in metrics.items())
     print(json.dumps(metrics, indent=2) if as_json else "\n".join(lines))
 
@@ -204,7 +213,7 @@ def _write(trained: "Trained", folder: Path) -> None:
 
 @contextmanager
 def _export_of(trained: "Trained") -> Iterator[Path]:
-    """Yield the folder of the chosen model. A checkpoint is exported beside the run's own export, for now."""
+    """Yield the folder of the chosen model. A checkpoint is exported into a temporary one in the run."""
     from trainer.runs.files import PARTIAL
 
     if trained.step is None:
@@ -231,16 +240,21 @@ def _standard_input() -> str:
     return sys.stdin.read()
 
 
-def _save_predictions(samples: list[dict[str, Any]], file: Path) -> None:
+def _save_predictions(samples: list[dict[str, Any]], folder: Path, name: str) -> None:
+    """Save an evaluation's predictions under `name`, with a number if other predictions have that name."""
     from trainer.runs import files, records
     from trainer.spec.masking import masked
 
-    if samples:
-        try:
-            files.write_text(file, records.to_lines(masked(samples)))
-            print(f"the predictions are in {file}", file=sys.stderr)
-        except OSError as error:  # the scores are still worth showing
-            print(f"warning: cannot write the predictions to {file}: {error.strerror}", file=sys.stderr)
+    if not samples:
+        return
+    content = records.to_lines(masked(samples)).encode()
+    names = (folder / (f"{name}-{n}.jsonl" if n > 1 else f"{name}.jsonl") for n in count(1))
+    try:
+        file = next(each for each in names if not each.exists() or each.read_bytes() == content)
+        files.write_bytes(file, content)
+        print(f"the predictions are in {file}", file=sys.stderr)
+    except OSError as error:  # the scores are still worth showing
+        print(f"warning: cannot write the predictions into {folder}: {error.strerror}", file=sys.stderr)
 
 
 def _inputs(

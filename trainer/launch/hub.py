@@ -1,13 +1,16 @@
 """Pin hub models and data sets to commits, and download them once, before any rank starts."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 import tenacity
 from huggingface_hub import (
+    constants,
     dataset_info,
     get_session,
     hf_hub_download,
@@ -28,7 +31,7 @@ from trainer.errors import InputError, RlkError, first_line
 from trainer.runs import files
 from trainer.spec import adapters, refs
 from trainer.spec.fields import ModelRef, Section, walk
-from trainer.spec.inputs import FOLDER
+from trainer.spec.inputs import FOLDER, hash_json
 from trainer.spec.job import Job
 from trainer.spec.sections import ModelSettings
 from trainer.spec.sources import HubData
@@ -38,7 +41,10 @@ _WANTED = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.sa
 # These hold the same weights again, for other runtimes or in other precisions.
 _COPIES = ["*/*", "consolidated*"]
 _VARIANTS = ["*.fp16*", "*.bf16*", "*.non_ema*"]
+_VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.spm", "*.tiktoken", "tekken.json")
 PATIENCE_SECONDS = 300
+
+T = TypeVar("T")
 
 
 def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
@@ -55,10 +61,15 @@ def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
 def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str]:
     """Download the job's hub models and data sets, and return the commit for each one's revision.
 
-    Settings whose dotted names start as in `skip` are left out. A hub that is busy or down is asked again.
+    Settings whose dotted names start as in `skip` are left out.
     """
     if quiet:
         disable_progress_bars()
+    return with_retries(partial(_fetch, job, skip))
+
+
+def with_retries(call: Callable[[], T]) -> T:
+    """Make a call that uses the hub, and make it again for some minutes while the hub is busy or down."""
 
     def say(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
@@ -71,7 +82,7 @@ def fetch(job: Job, *, quiet: bool, skip: tuple[str, ...] = ()) -> dict[str, str
         before_sleep=say,
     )
     try:
-        return retrying(_fetch, job, skip)
+        return retrying(call)
     except tenacity.RetryError as error:  # which is no fault of the job's
         raise RlkError(first_line(error.last_attempt.exception() or error)) from None
 
@@ -116,7 +127,7 @@ def read_config(model: ModelSettings) -> dict[str, Any]:
 
 
 def _stored_config(model: ModelSettings) -> dict[str, Any]:
-    """The hub gets only a few seconds."""
+    """Return a model's config.json from its folder, the cache or the hub; {} if it is out of reach."""
     if (given := dict(model)).get("base"):
         return read_config(ModelSettings(name=given["base"], revision=given["base_revision"]))
     if model.name is None or refs.is_remote(model.name) or model.name.startswith(refs.OF_STAGE):
@@ -127,11 +138,51 @@ def _stored_config(model: ModelSettings) -> dict[str, Any]:
         cached = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
         if isinstance(cached, str):
             return files.read_json(Path(cached))
-        url = hf_hub_url(model.name, "config.json", revision=model.revision)
-        answer = get_session().get(url, headers=build_hf_headers(), timeout=5, follow_redirects=True)
-        return dict(answer.raise_for_status().json())
+        return _ask_briefly(model.name, "config.json", model.revision)
     except Exception:  # the hub's, or its HTTP client's
         return {}
+
+
+def _ask_briefly(name: str, file: str, revision: str) -> dict[str, Any]:
+    """Return a JSON file of a hub model, for which the hub gets only a few seconds."""
+    url = hf_hub_url(name, file, revision=revision)
+    answer = get_session().get(url, headers=build_hf_headers(), timeout=5, follow_redirects=True)
+    return dict(answer.raise_for_status().json())
+
+
+def fetch_tokenizer(model: ModelSettings) -> str | None:
+    """Get a model's tokenizer and configuration without its weights. Return why that failed, if it did."""
+    given = dict(model)
+    named = [(str(model.name), model.revision), *filter(None, [model.other_tokenizer()])]
+    named += [(str(given["base"]), given["base_revision"])] if given.get("base") else []
+    folders = []
+    for name, revision in named:
+        if refs.is_remote(name):
+            return f"{name} is not on this machine"
+        try:
+            folders.append(refs.local_path(ModelRef(name)) or _small_files(name, revision, model))
+        except Exception as error:  # the hub's, or its HTTP client's
+            return f"the hub does not give {name} ({first_line(error)})"
+    if not any(map(_has_vocabulary, folders)):
+        return f"{model.name} has no tokenizer files"
+    settings = (folder / name for folder in folders for name in ("config.json", "tokenizer_config.json"))
+    if model.trust_remote_code and any("auto_map" in files.read_json(file) for file in settings):
+        return f"{model.name} comes with code, which a check does not run"
+    return None
+
+
+def _small_files(name: str, revision: str, model: ModelSettings) -> Path:
+    """Return the cached folder of a hub model, with all of its files but the weights."""
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(cached, str) and _has_vocabulary(Path(cached).parent):
+        return Path(cached).parent
+    _ask_briefly(name, "config.json", revision)  # a download would wait long for a hub that is out of reach
+    disable_progress_bars()
+    return _download(name, model, revision, weights=False)
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
 
 
 def snapshot(name: str, patterns: list[str], skipped: list[str] = _COPIES, revision: str = "main") -> Path:
@@ -167,13 +218,20 @@ def _download_base(folder: Path, model: ModelSettings) -> str | None:
 
 
 def _commit_of(source: HubData) -> str:
+    """Return the commit that a data set's revision stands for; offline, the one that it last stood for."""
     if source.is_pinned:
         return source.revision
+    note = Path(constants.HF_HOME, "rlk", f"{hash_json([source.dataset, source.revision])[:32]}.json")
+    if constants.HF_HUB_OFFLINE and (known := files.read_json(note).get("commit")):
+        return str(known)
     try:
-        return str(dataset_info(source.dataset, revision=source.revision).sha)
+        commit = str(dataset_info(source.dataset, revision=source.revision).sha)
     except Exception as error:  # the hub's, or its HTTP client's
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot find the data set {source.dataset}: {cause}") from None
+    with suppress(OSError):  # the cache may be read-only
+        files.write_json(note, {"commit": commit}, durable=False)
+    return commit
 
 
 def _download(name: str, section: Any, revision: str | None = None, *, weights: bool = True) -> Path:

@@ -58,7 +58,7 @@ def pins_to_keep(old: Lock, job: Job, kept: int, given: Pins) -> Pins:
 
 
 def way_on(run: RunDirectory, job: Job, kept: int, refused: Sequence[Change], command: str) -> str:
-    """Return lines with the command that takes a run's saved work into a new directory; "" if none fits."""
+    """Return the command that trains a changed job in a new directory, from any work that fits."""
     stages, depth = run.stages(job), len(job.stages()) - 1 - kept
     prefix, settings, taken = "first." * depth, [], []
     if kept and stages[kept - 1].has_export():
@@ -72,13 +72,14 @@ def way_on(run: RunDirectory, job: Job, kept: int, refused: Sequence[Change], co
         taken += ["the finished stages"]
     steps = checkpoints.steps_in(stages[kept].checkpoints)
     fits = not any(change.is_among(("method", "model", "optimizer.name")) for change in refused)
-    if steps and fits and stages[kept].result().get("status") != "succeeded":
+    # A finished stage's checkpoint leaves no step to take, unless the job has become longer.
+    is_finished = stages[kept].result().get("status") == "succeeded"
+    if steps and fits and (not is_finished or (job.stages()[kept].train.steps or 0) > steps[-1]):
         folder = checkpoints.folder_for(stages[kept].checkpoints, steps[-1])
         settings += [f"{prefix}train.from_checkpoint={folder}"]
         taken += [f"step {steps[-1]}"]
-    if not settings:
-        return ""
     here = run.path.resolve()
     fresh = next(path for n in count(2) if not (path := here.with_name(f"{here.name}-{n}")).exists())
     flags = shlex.join(["--out", str(fresh), *(word for each in settings for word in ("--set", each))])
-    return f"\nThis goes on from {' and '.join(taken)} with the changed job:\n  {command} {flags}"
+    start = f"goes on from {' and '.join(taken)}" if taken else "starts anew"
+    return f"\nThis {start} with the changed job:\n  {command} {flags}"

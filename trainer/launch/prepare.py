@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from trainer.launch.inputs import write_inputs
 from trainer.runs import changes, checkpoints, files
 from trainer.runs.control.inputs import remember, stamps_of
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, value_at
+from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, method_title, value_at
+from trainer.runs.provenance import origin_of
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import ModelRef, Ref, replace, walk
@@ -37,6 +39,13 @@ class Launch:
     # What the user typed, without `--out`, for a message that builds on it; None in a pod.
     command: str | None = "rlk run JOB"
 
+    @classmethod
+    def of(cls, job: Job, command: str = "rlk run JOB") -> "Launch":
+        """Return the launch of a job that the user has loaded on this machine."""
+        origin = origin_of(inputs.Inputs(job))
+        origin.typed = job._typed
+        return cls(job, origin, command=command)
+
 
 def check(job: Job) -> None:
     """Refuse a job whose inputs are missing or bad, without touching the run directory."""
@@ -46,7 +55,7 @@ def check(job: Job) -> None:
                 f"{yaml_io.dotted(key)}: '{ref}' is not on this machine; only `rlk submit` can use it"
             )
     for stage in job.stages():
-        checked_data(stage)
+        hub.with_retries(partial(checked_data, stage))
         if "tensorboard" in stage.report_to:
             require("tensorboard", "tensorboard", "report_to: tensorboard")
 
@@ -54,7 +63,8 @@ def check(job: Job) -> None:
 def checked_data(stage: Job) -> Mapping[str, Sequence[Mapping[str, Any]]]:
     """Return the rows of each of a stage's splits, or refuse a stage that needs more than they hold."""
     if (best := stage.train.best) and best.split not in stage.eval_splits():
-        raise InputError(f"train.best: the stage {stage.method} has no data for the split '{best.split}'")
+        title = method_title(stage.to_dict())
+        raise InputError(f"train.best: the stage {title} has no data for the split '{best.split}'")
     check_functions(stage, data := stage.read_data())
     return data
 
@@ -64,7 +74,7 @@ def at_its_commits(launch: Launch, run: RunDirectory | None) -> Job:
     job, pins = launch.job, launch.pins
     if run and run.lock.is_file():
         old = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
-        job, pins = upgrade.as_it_was_started(job, old)[0], old.pins_for(job)
+        job, pins = upgrade.as_it_was_started(job, launch.origin.typed, old)[0], old.pins_for(job)
     return pins.revisions().apply(job)
 
 
@@ -140,7 +150,7 @@ def _differences(old: Lock, job: Job, found: inputs.Inputs) -> list[changes.Chan
 
 def _across_releases(launch: Launch, old: Lock, run: RunDirectory, console: Console) -> Launch:
     """Keep a saved run's values for settings that a release has changed, if nothing else is in the way."""
-    job, kept = upgrade.as_it_was_started(launch.job, old)
+    job, kept = upgrade.as_it_was_started(launch.job, launch.origin.typed, old)
     if not kept or not mending.has_work_to_lose(run, mending.later_stages(run, job, 0)):
         return launch
     extended = _with_history(job, old, run)

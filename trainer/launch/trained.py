@@ -73,8 +73,8 @@ class Trained:
 
 def stage_number(lock: Lock, name: str | None) -> int:
     """Return the place among a lock's stages of the one that `--stage` names; by default, of the last."""
-    names = [each.method for each in lock.stages]
-    found = [n for n, method in enumerate(names) if name in (None, method, str(n + 1))]
+    names = lock.titles()
+    found = [n for n, stage in enumerate(lock.stages) if name in (None, stage.method, names[n], str(n + 1))]
     if not found:
         raise InputError(f"--stage: the run has no stage '{name}'; {suggest(str(name), names)}")
     return found[-1]

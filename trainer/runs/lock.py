@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -52,6 +52,9 @@ class Origin(_Part):
     sources: dict[str, str] = Field(default_factory=dict)
     # On a cluster, the pods' `memory`, the `volume.size` and the `grace_seconds` that it was submitted with.
     sizes: dict[str, str | int] = Field(default_factory=dict)
+    # The settings that the user gave, by their dotted names, and each template under them as `extends:NAME`.
+    # All other values came with that release of rlk. None in a rerun, and in a lock from before this field.
+    typed: list[str] | None = None
 
 
 class Pins(_Part):
@@ -71,6 +74,7 @@ class Pins(_Part):
         """Return the pins that hold on any device, which a job takes as if it had named them."""
         endings = (
             "revision",
+            "data.date",
             "sampling.noise",
             "train.packing",
             ".lora_experts",
@@ -203,6 +207,14 @@ class Lock(_Part):
             section[last] = value
         return job
 
+    def titles(self) -> list[str]:
+        """Return what each stage's method is called in messages."""
+        job, titles = self.job, []
+        for stage in reversed(self.stages):
+            titles.append(method_title({**job, "method": stage.method}))
+            job = job.get("first") or {}
+        return titles[::-1]
+
     def pins(self) -> Pins:
         """Return the choices that this run made, for a resume or a rerun to repeat."""
         settings = {name: value_at(self.job, name) for name in self.asked}
@@ -269,12 +281,18 @@ def thinned(curve: Iterable[Record], last_step: int) -> list[Record]:
     ]
 
 
+def method_title(job: Mapping[str, Any]) -> str:
+    """Return what a job's method is called in messages: for `rloo`, its variant, such as grpo."""
+    method = str(job.get("method"))
+    return str(value_at(job, "algorithm.variant") or method) if method == "rloo" else method
+
+
 def key_of(name: str) -> Key:
     """Split a dotted name such as `rewards.0.weight` into its keys and list indices."""
     return tuple(int(part) if part.isdecimal() else part for part in name.split("."))
 
 
-def value_at(job: dict[str, Any], name: str) -> Any:
+def value_at(job: Mapping[str, Any], name: str) -> Any:
     """Return the setting with a dotted name, or None if the job has none."""
     try:
         section, last = _holder(job, name)

@@ -1,6 +1,7 @@
-"""What every entry of `rewards:` and `metrics:` has."""
+"""The settings that all rewards and metrics share, and those of a user's Python function."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from pydantic import JsonValue
@@ -15,6 +16,8 @@ from trainer.usercode.source import OWN_ARGUMENTS, required_parameters, state_di
 
 
 class ScoreSettings(Section):
+    """An entry of `rewards` or `metrics`."""
+
     # The optional library that computes it, as (module, distribution), and rlk's extra that installs it.
     library: ClassVar[tuple[str, str] | None] = None
     library_extra: ClassVar[str] = "metrics"
@@ -25,6 +28,7 @@ class ScoreSettings(Section):
     )
 
     def default_name(self) -> str:
+        """Return the name under which the score is logged if the job gives it none."""
         return self.type
 
     def reads_columns(self) -> bool:
@@ -32,14 +36,18 @@ class ScoreSettings(Section):
         return type(self).check is not ScoreSettings.check
 
     def check(self, row: Row) -> None:
-        """Refuse a row that this cannot score."""
+        """Raise `InputError` if a row lacks what this score needs."""
 
 
 class RewardSettings(ScoreSettings):
+    """A score of one completion, which may therefore serve as a reward."""
+
     weight: float = setting(1.0, "Its weight in the sum of the rewards.")
 
 
 class PythonSettings(RewardSettings):
+    """A reward or metric that a user's function computes."""
+
     type: Literal["python"]
     function: CodeRef = setting(..., "The function to call, as `file.py:name` or `module:name`.")
     kwargs: dict[str, JsonValue] = setting({}, "Further keyword arguments of the function.")
@@ -56,25 +64,36 @@ class PythonSettings(RewardSettings):
         return self.function.rpartition(":")[2]
 
     def check_columns(self, split: str, rows: Sequence[Mapping[str, Any]], more: Sequence[str] = ()) -> None:
-        """Refuse a split in which no row has a column that the function needs, and is not among `more`."""
+        """Refuse a split with a file that lacks a column which the function needs. `more` are given too."""
         line, required = required_parameters(self.function)
-        missing = [name for name in required if name not in {*OWN_ARGUMENTS, *self.kwargs, *more}]
-        seen: set[str] = set()
-        for row in rows if missing else ():
-            seen.update(row)
-            if not (missing := [name for name in missing if name not in seen]):
+        needed = [name for name in required if name not in {*OWN_ARGUMENTS, *self.kwargs, *more}]
+        # A step may draw all its rows from one file, so a column of another file does not help it.
+        for file, own in groupby(rows if needed else (), file_of):
+            seen: set[str] = set()
+            for row in own:
+                seen.update(row)
+                if seen.issuperset(needed):
+                    break
+            if missing := [name for name in needed if name not in seen]:
+                raise InputError(
+                    self._lacks(missing, seen, line, f"the {split} data{file and f' in {file}'}")
+                )
+            if file == file_of(rows[-1]):
                 return
+
+    def _lacks(self, missing: Sequence[str], columns: set[str], line: int, data: str) -> str:
+        takes = f"{refs.local_path(self.function)}:{line}: {self.default_name()} takes"
         if "environments" in missing:
-            raise InputError(
-                f"{refs.local_path(self.function)}:{line}: {self.default_name()} takes 'environments', which "
-                "only the rewards of a job with an `environment` are given"
-            )
-        if missing:
-            raise InputError(
-                f"{refs.local_path(self.function)}:{line}: {self.default_name()} takes '{missing[0]}', which "
-                f"is neither a column of the {split} data nor among its `kwargs`; "
-                f"{suggest(missing[0], seen | OWN_ARGUMENTS)}"
-            )
+            return f"{takes} 'environments', which only the rewards of a job with an `environment` are given"
+        return (
+            f"{takes} '{missing[0]}', which is neither a column of {data} nor among its `kwargs`; "
+            f"{suggest(missing[0], columns | OWN_ARGUMENTS)}"
+        )
+
+
+def file_of(row: Mapping[str, Any]) -> str:
+    """Return the file or the data set that a row was read from, or "" if the row does not say."""
+    return row.where.rpartition(":")[0] if isinstance(row, Row) else ""
 
 
 def check_functions(job: Job, data: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:

@@ -63,6 +63,20 @@ def test_a_student_with_lora_nears_a_teacher_whose_head_is_padded(project):
     assert json.loads(rlk_here("eval", "run", "--json").stdout) == pytest.approx(after, rel=1e-3)
 
 
+def test_a_teacher_whose_tokenizer_only_adds_tokens_teaches_the_shared_ones(project):
+    def loss():
+        return build("distill.yaml", "model={name: student, teacher: teacher}").step(1).metrics["loss"]
+
+    model = tiny.model("llama", vocab_size=24, tie_word_embeddings=False)
+    tiny.save(model, Path("student"))
+    model.lm_head.weight.data[16:] += 1  # so the two differ only in tokens that the student lacks
+    tokenizer = AutoTokenizer.from_pretrained(tiny.save(model, Path("teacher")))
+    assert loss() > 1e-3
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained("teacher")
+    assert loss() == pytest.approx(0, abs=1e-6)
+
+
 def test_a_model_learns_nothing_from_itself_also_with_tools_and_no_reward(project):
     settings = [f"{key}={json.dumps(value)}" for key, value in agents.make_an_agent().items()]
     name = build("rloo.yaml", *settings).job.model.name

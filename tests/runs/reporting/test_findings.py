@@ -8,7 +8,7 @@ from tests.support import made_up_runs
 from tests.support.running import rlk_here
 from trainer.runs.lock import Lock
 from trainer.runs.reporting.report import RunView
-from trainer.runs.reporting.rollouts import MOST_CHARACTERS, shown
+from trainer.runs.reporting.rollouts import MOST_CHARACTERS, Rollouts, shown
 
 
 def view(folder, behave=made_up_runs.healthy, wanted=None, budget=10**7, **sizes):
@@ -96,3 +96,13 @@ def test_a_long_text_keeps_both_ends_and_a_secret_is_masked(monkeypatch):
 @pytest.mark.parametrize("steps", ["5-2", "a", "1-"])
 def test_a_bad_range_of_steps_is_refused(steps):
     assert "--steps: expected" in rlk_here("report", "run", f"--steps={steps}", code=2).stderr
+
+
+def test_dropped_rollouts_count_as_scored_and_are_marked_as_not_trained_on():
+    own = {"step": 1, "group": 0, "completion": "b", "reward": 0, "rewards": {"right": 0}}
+    samples = [own | {"prompt": "a", "advantage": None, "dropped": True}] * 2
+    samples += [own | {"prompt": "c", "advantage": 1}] * 2
+    rollouts = Rollouts.read(samples, range(1, 2), 10**6)
+    assert (rollouts.total, rollouts.dropped, rollouts.spreads["right"].high) == (4, 2, 0)
+    labels = [[each.get("label") for each in group["rollouts"]] for group in rollouts.kept]
+    assert labels == [["dropped: scored, but not trained on"] * 2, [None] * 2]

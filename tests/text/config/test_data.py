@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from tests.support.running import build, load, rlk, train
+from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
@@ -77,3 +79,28 @@ def test_a_users_loader_reads_any_format_and_check_does_not_run_it(project):
     assert [saved["prompt"] for saved in run.predictions("val", 1)] == ["a b", "c", "d e f"]
     with pytest.raises(InputError, match="the loader 'nothing' returned None"):
         build("rloo.yaml", data, "data.loader=reading.py:nothing")
+
+
+def test_a_held_out_file_in_the_training_folder_is_not_trained_on(project):
+    Path("all").mkdir()
+    for name in "ab":
+        Path(f"all/{name}.txt").write_text(name)
+    data = load("rloo.yaml", "data={train: all, val: all/b.txt}").read_data()
+    assert {split: [row["prompt"] for row in rows] for split, rows in data.items()} == {
+        "train": ["a"],
+        "val": ["b"],
+    }
+
+
+def test_a_templates_validation_rows_beside_the_users_training_rows_are_told(project, capsys):
+    notify.cache_clear()
+    load("rloo").read_data()
+    assert not capsys.readouterr().err
+    load("rloo", "data.train=prompts.txt").read_data()
+    assert "data.val is still the template's own" in capsys.readouterr().err
+
+
+def test_rouge_refuses_a_reference_that_it_cannot_read(project):
+    Path("rows.jsonl").write_text(json.dumps({"prompt": "a", "references": "\u4f60\u597d"}))
+    with pytest.raises(InputError, match=r"rows.jsonl:1: rougeL reads only ASCII .* chrf"):
+        load("rloo.yaml", "data={train: rows.jsonl, val: null}", "rewards=[rougeL]").read_data()

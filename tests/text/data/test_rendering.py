@@ -172,9 +172,11 @@ def test_columns_reach_the_template():
 
 def test_what_a_template_leaves_out_is_named():
     said, row = [], Row({"tools": [TOOL], "chat_template_kwargs": {"effort": 1}}, "rows.jsonl:1")
-    texts("llama3", [CHAT[0], assistant("A.", thinking="Hm.")], row, said=said)
+    texts("llama3", [CHAT[0], CHAT[1]], row, said=said)
     names = [re.search("`(.*?)`", line)[1] for line in said]
-    assert names == ["chat_template_kwargs.effort", "tools", "reasoning_content"]
+    assert names == ["chat_template_kwargs.effort", "tools"]
+    with pytest.raises(InputError, match="leaves out the `reasoning_content` of message 2; to train on it"):
+        texts("llama3", [CHAT[0], assistant("A.", thinking="Hm.")])
     with pytest.raises(InputError, match=r"the-model .*`tool_calls`"):
         texts("llama3", [CHAT[0], assistant("A.", tool_calls=[{"function": {"name": "tide"}}])])
 
@@ -329,3 +331,16 @@ def test_a_prompt_far_beyond_the_context_is_refused_by_its_start(monkeypatch):
     with pytest.raises(InputError, match="a prompt of 3,000,000 characters exceeds the 64 positions"):
         renderer.refuse_if_far_too_long(Row({"prompt": "a" * 3_000_000}, "row"))
     assert sum(sizes) < 100_000
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking", "reasoning"])
+def test_reasoning_reaches_a_template_under_the_name_that_it_reads(name, field):
+    ((_, answer),) = texts(name, [CHAT[0], assistant("A.", **{field: "Hm."})])
+    assert "Hm." in answer
+
+
+def test_arguments_that_are_no_json_are_not_quoted_a_second_time():
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
+    with pytest.raises(InputError, match="quotes a second time the arguments of call 1"):
+        renderer_of(byte_level(template + "{% endfor %}")).template.render(ROW, [CHAT[0], called("{at")])

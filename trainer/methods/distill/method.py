@@ -34,7 +34,7 @@ class Distill(TextMethod):
         dataset = PromptDataset(job, context)
         source = checked_source(job, dataset)
         super().__init__(job, context, dataset)
-        self.teacher = Teacher(job, source, self.loader)
+        self.teacher = Teacher(job, source, self.loader, dataset)
         self.build_learner()
 
     def step(self, step: int) -> StepOutput:
@@ -72,7 +72,7 @@ class _Exported(ExportedModel):
 
     @cached_property
     def _teacher(self) -> Teacher:
-        return Teacher(self._job, checked_source(self._job, self.dataset), self.loader)
+        return Teacher(self._job, checked_source(self._job, self.dataset), self.loader, self.dataset)
 
 
 def _evaluate(

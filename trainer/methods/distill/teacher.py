@@ -26,7 +26,10 @@ def checked_source(job: DistillJob, student: PromptDataset) -> PretrainedSource:
     source = PretrainedSource.of(job.model.of_the_teacher())
     problem = f"model.teacher: {source.name} has another vocabulary than {student.source.name}"
     ours, theirs = student.renderer.tokenizer.get_vocab(), source.tokenizer().get_vocab()
-    if differing := [token for token in ours.keys() | theirs.keys() if ours.get(token) != theirs.get(token)]:
+    # The teacher may have further tokens after the student's last, since the student never writes those.
+    last = max(ours.values())
+    compared = ours.keys() | {token for token, number in theirs.items() if number <= last}
+    if differing := [token for token in compared if ours.get(token) != theirs.get(token)]:
         token = min(differing)
         places = (f"number {each[token]}" if token in each else "missing" for each in (ours, theirs))
         raise InputError(
@@ -49,7 +52,14 @@ def checked_source(job: DistillJob, student: PromptDataset) -> PretrainedSource:
 class Teacher:
     """A frozen model that scores the student's tokens over the whole vocabulary."""
 
-    def __init__(self, job: DistillJob, source: PretrainedSource, loader: ModelLoader) -> None:
+    def __init__(
+        self, job: DistillJob, source: PretrainedSource, loader: ModelLoader, student: PromptDataset
+    ) -> None:
+        ours, theirs = (
+            max(each.get_vocab().values()) + 1 for each in (student.renderer.tokenizer, source.tokenizer())
+        )
+        # The teacher's further tokens may lie in the padding of the student's head, and are not learned.
+        self._shared_tokens = ours if theirs > ours else None
         self._model = loader.load_other(source)
         self._beta, self._temperature = job.algorithm.beta, job.sampling.temperature
 
@@ -62,6 +72,7 @@ class Teacher:
         def of_a_chunk(logits: Tensor, rows: slice) -> Tensor:
             # A family's larger models may pad their head with further rows, which no token has.
             target = theirs.logits_at(rows)[:, : own.vocabulary]
-            return maths.divergences(logits, target, self._beta, self._temperature)
+            shared = slice(self._shared_tokens)
+            return maths.divergences(logits[:, shared], target[:, shared], self._beta, self._temperature)
 
         return Tokens.of(groups, own.hidden.device).padded(own.reduce(of_a_chunk, _COPIES)).sum(1)

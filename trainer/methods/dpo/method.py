@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from trainer.methods.dpo import maths
-from trainer.methods.dpo.encoding import encode_pair
 from trainer.methods.dpo.settings import DpoJob
 from trainer.sdk import (
     RAW,
@@ -38,7 +37,7 @@ class Dpo(TextMethod):
 
     def __init__(self, job: DpoJob, context: Context) -> None:
         dataset = PromptDataset(job, context, job.generated_splits(job.eval_splits()))
-        self.pairs = _read_pairs(job, context, dataset, job.splits())
+        self.pairs = PairDataset(job, context, dataset, job.splits())
         super().__init__(job, context, dataset, self.pairs.longest)
         self.train_rows, self.reference = len(self.pairs), self.load_reference()
         self.build_learner(order="longest_first", keeps_groups=True)
@@ -77,18 +76,15 @@ class _Exported(ExportedModel):
     def __init__(self, job: DpoJob, context: Context, folder: Path, splits: Sequence[str]) -> None:
         super().__init__(job, context, folder, job.generated_splits(splits))
         self._job, self._context = job, context
-        self._pairs = _read_pairs(job, context, self.dataset, splits).held_out
+        self._pairs = PairDataset(job, context, self.dataset, splits).held_out
 
     def evaluate(self, split: str) -> StepOutput:
         own = _evaluate(self._job, self._context, self.model, self.loader.reference(), self._pairs[split])
         return _joined(own, super().evaluate(split)) if split in self.dataset.examples else own
 
 
-def _read_pairs(job: DpoJob, context: Context, dataset: PromptDataset, splits: Sequence[str]) -> PairDataset:
-    return PairDataset(job, context, dataset, splits, partial(encode_pair, job, dataset.renderer))
-
-
 def _summed(model: SupportsPredict, batch: MicroBatch) -> Figures:
+    """Return each answer's summed log-probability under a model."""
     return {"sum": batch.logprobs(model, RAW).full.sum(1)}
 
 
@@ -110,5 +106,5 @@ def _evaluate(
 
 
 def _joined(own: StepOutput, generated: StepOutput) -> StepOutput:
-    """Return both kinds of metrics, with the completions as the samples."""
+    """Join the metrics of the pairs with those of generated completions, which become the samples."""
     return StepOutput(own.metrics | generated.metrics, generated.samples)

@@ -1,11 +1,28 @@
-from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal, Self
+"""The settings of DPO, and how it turns a pair into two token sequences."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+from more_itertools import longest_common_prefix
 from pydantic import Field, model_validator
 
-from trainer.sdk import MemoryProfile, NonNegative, OptimizerSettings, PairJob, Positive, Section, setting
+from trainer.sdk import (
+    MemoryProfile,
+    NonNegative,
+    OptimizerSettings,
+    PairJob,
+    Positive,
+    Row,
+    Section,
+    TokenSequence,
+    setting,
+)
+
+if TYPE_CHECKING:
+    from trainer.sdk import Renderer
 
 Loss = Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero", "sft"]
+_SIDES = ("chosen", "rejected")
 _TRL_NAMES = PairJob.trl_names | {"beta": "algorithm.beta", "loss_type": "algorithm.loss"}
 
 
@@ -46,6 +63,22 @@ class DpoJob(PairJob):
     algorithm: DpoSettings = setting(DpoSettings(), "The method's own hyperparameters.")
     optimizer: OptimizerSettings = OptimizerSettings(lr=1e-6)
 
+    def encode_answers(self, renderer: "Renderer", row: Row) -> list[TokenSequence] | str:
+        """Return the chosen and the rejected sequence, cut to the token limit; or why it is skipped."""
+        if row["prompt"] == []:
+            raise row.error(
+                "the two chats differ from their first message on, so they have no prompt in common"
+            )
+        sides, limit = [], self.token_limit(renderer)
+        for whole, *rest in (_encode_texts if isinstance(row["prompt"], str) else _encode_chats)(
+            renderer, row
+        ):
+            prompt = renderer.truncated(row, whole, self.data.max_prompt_tokens, self.data.truncation_side)
+            if (room := limit - len(prompt)) < 1:
+                return f"the prompt alone fills the {limit} tokens of data.max_tokens"
+            sides.append(TokenSequence.of([prompt, *rest], room, is_cut=len(prompt) < len(whole)))
+        return sides
+
     def generated_splits(self, splits: Iterable[str]) -> list[str]:
         """Return those of the splits whose prompts evaluation completes."""
         return list(splits) if self.generates_in_evaluation() else []
@@ -55,3 +88,16 @@ class DpoJob(PairJob):
 
     def load(self) -> MemoryProfile:
         return MemoryProfile(reference=True, siblings=2)
+
+
+def _encode_chats(renderer: "Renderer", row: Row) -> list[list[list[int]]]:
+    """Return the ids of each side's turns: a prompt, an answer, a prompt and so on."""
+    return [renderer.encode_dialogue(row, row["prompt"] + row[side], len(row["prompt"])) for side in _SIDES]
+
+
+def _encode_texts(renderer: "Renderer", row: Row) -> list[list[list[int]]]:
+    """Return the ids of each side's prompt and answer. A token that spans both counts as the answer's."""
+    texts = ("", row["prompt"], *(row["prompt"] + row[side] for side in _SIDES))
+    start, *encoded = renderer.tokenize_prompts([Row({"prompt": text}, row.where) for text in texts])
+    prompt = list(longest_common_prefix(encoded))
+    return [[prompt or start, renderer.stopped(row, ids[len(prompt) :])] for ids in encoded[1:]]

@@ -27,7 +27,6 @@ from trainer.sdk import (
     TextMethod,
     as_a_trunk,
     freeze_language_head,
-    ids_to_score,
     save_classifier,
     score_groups,
     sides_of,
@@ -105,7 +104,7 @@ class _Exported:
         for number, given in enumerate(rows, 1):
             row = given if isinstance(given, Row) else Row(given, f"input {number}")
             text = whole_text(row, as_a_chat=bool(self._job.data.chat))
-            ids = ids_to_score(renderer.tokenizer, renderer.template, row, text)
+            ids = renderer.encode_for_scoring(row, text)
             renderer.check_fits(row, len(ids), 0, "shorten it")
             (score,) = score_groups(self._scorer.scores, [as_a_group(ids)], self._context)
             own = {name: row[name] for name in ("prompt", "completion") if name in row}
@@ -119,7 +118,7 @@ def _without_prompts(job: RewardModelJob, context: Context, source: PretrainedSo
 def _read_pairs(
     job: RewardModelJob, context: Context, dataset: PromptDataset, splits: Sequence[str]
 ) -> PairDataset:
-    return PairDataset(job, context, dataset, splits, partial(encode_pair, dataset.renderer))
+    return PairDataset(job, context, dataset, splits, partial(encode_pair, job, dataset.renderer))
 
 
 def _evaluate(job: RewardModelJob, context: Context, scorer: Scorer, pairs: Sequence[Pair]) -> StepOutput:

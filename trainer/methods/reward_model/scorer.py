@@ -6,9 +6,8 @@ import torch
 from more_itertools import longest_common_prefix
 from torch import Tensor, nn
 
-from trainer.sdk import Group, LanguageModel, Pair, Renderer, Row, ids_to_score, seed_for, stored_score_head
-
-_SIDES = ("chosen", "rejected")
+from trainer.methods.reward_model.settings import RewardModelJob
+from trainer.sdk import Group, LanguageModel, Pair, Renderer, Row, seed_for, stored_score_head
 
 
 class Scorer:
@@ -36,12 +35,11 @@ class Scorer:
         self.weight.detach().copy_(state["weight"])
 
 
-def encode_pair(renderer: Renderer, row: Row, limit: int) -> Pair | str:
+def encode_pair(job: RewardModelJob, renderer: Renderer, row: Row, limit: int) -> Pair | str:
     """Return a row's pair, whose common first tokens are its prompt; or why it is of no use."""
-    texts = (row["prompt"] + row[side] for side in _SIDES)
-    both = [ids_to_score(renderer.tokenizer, renderer.template, row, text) for text in texts]
-    if max(map(len, both)) > limit:
-        return f"they have more than the {limit} tokens of data.max_tokens, and a cut text has another worth"
+    if isinstance(sides := job.encode_answers(renderer, row), str):
+        return sides
+    both = [each.prompt + each.completion for each in sides]
     shared = len(list(longest_common_prefix(both)))
     return Pair(row, as_a_group(both[0], shared), as_a_group(both[1], shared))
 

@@ -1,9 +1,23 @@
+"""The settings of a reward model, and how it turns a pair into two token sequences."""
+
 import math
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from trainer.sdk import MemoryProfile, NonNegative, OptimizerSettings, PairJob, Row, Section, setting
+from trainer.sdk import (
+    MemoryProfile,
+    NonNegative,
+    OptimizerSettings,
+    PairJob,
+    Row,
+    Section,
+    TokenSequence,
+    setting,
+)
+
+if TYPE_CHECKING:
+    from trainer.sdk import Renderer
 
 _TRL_NAMES = PairJob.trl_names | {"center_rewards_coefficient": "algorithm.center_coef"}
 # These say how any model computes, and a lock pins some of them.
@@ -21,6 +35,7 @@ class RewardModelSettings(Section):
 class RewardModelJob(PairJob):
     may_be_exact: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
+    numeric_columns: ClassVar[tuple[str, ...]] = ("margin",)
     has_own_heads: ClassVar[bool] = True
     passes_its_model_on: ClassVar[bool] = False
 
@@ -51,6 +66,17 @@ class RewardModelJob(PairJob):
         if not math.isfinite(margin):
             raise row.error(f"the margin is {given!r:.40}; it must be a number")
         return Row(super().as_a_pair(row) | {"margin": margin}, row.where)
+
+    def encode_answers(self, renderer: "Renderer", row: Row) -> list[TokenSequence] | str:
+        """Return the chosen and the rejected text, scored at their last tokens; or why they are skipped."""
+        both = [
+            renderer.encode_for_scoring(row, row["prompt"] + row[side]) for side in ("chosen", "rejected")
+        ]
+        if max(map(len, both)) > (limit := self.token_limit(renderer)):
+            return (
+                f"they have more than the {limit} tokens of data.max_tokens, and a cut text has another worth"
+            )
+        return [TokenSequence(ids[:-1], ids[-1:], [True]) for ids in both]
 
     def load(self) -> MemoryProfile:
         return MemoryProfile(siblings=2)

@@ -71,7 +71,7 @@ class Sft(TextMethod):
 
 
 class HeldOut:
-    """This adds the training loss on a split to what `task` measures of generated text."""
+    """An evaluation that reports the loss of a split's targets beside the scores of generated text."""
 
     def __init__(
         self, job: SftJob, context: Context, task: SupportsEvaluate, targets: Targets | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import __version__
+from trainer.runs.lock import method_title
 from trainer.runs.records import Record
 from trainer.runs.reporting.console import number
 from trainer.runs.reporting.tool_calls import without_checksums
@@ -36,13 +37,14 @@ def model_card(job: Job, step: int, scores: Mapping[str, Mapping[str, Any]]) -> 
     def named(key: Key, ref: Ref) -> str:
         return Path(ref).name if refs.local_path(ref) else ref
 
-    header: dict[str, Any] = {"tags": ["rlk", job.method]}
+    title = method_title(job.to_dict())
+    header: dict[str, Any] = {"tags": ["rlk", title]}
     base = job.stages()[0].model.name
     if base and not refs.local_path(base):
         header["base_model"] = str(base)
     parts = [
         f"---\n{yaml_io.dump(header)}---",
-        f"# A model trained by `{job.method}`",
+        f"# A model trained by `{title}`",
         f"Step {step} of a run of rlk {__version__}.",
     ]
     for split, own in scores.items():

@@ -129,7 +129,7 @@ def compare(
         notes=of_the_ranks
         + with_effect("harmless")
         + changes.between(
-            *(lock.origin.model_dump(exclude={"sources", "sizes"}) for lock in (expected, found))
+            *(lock.origin.model_dump(exclude={"sources", "sizes", "typed"}) for lock in (expected, found))
         ),
         steps=steps or expected.stages[-1].step,
     )
@@ -163,7 +163,7 @@ def _first_other_stage(expected: Lock, found: Lock, steps: int | None) -> OtherS
     for number, ours, theirs in _records_of_both(expected, found, steps):
         for stage in STAGES_OF_A_STEP:
             if (name := STAGE_CHECKSUM + stage) in ours and theirs.get(name, ours[name]) != ours[name]:
-                return OtherStage(expected.stages[number].method, ours["step"], stage)
+                return OtherStage(expected.titles()[number], ours["step"], stage)
     return None
 
 
@@ -184,7 +184,7 @@ def _environment(lock: Lock, steps: int | None) -> dict[str, object]:
                         history.setdefault(name, []).append((start, value))
         for name, values in history.items():
             moved = ", ".join(f"{value} from step {start}" for start, value in values)
-            facts[name if is_last else f"{stage.method}: {name}"] = (
+            facts[name if is_last else f"{lock.titles()[number]}: {name}"] = (
                 values[0][1] if len(values) == 1 else moved
             )
     return facts
@@ -195,11 +195,11 @@ def _first_drift(expected: Lock, found: Lock, steps: int | None, tolerance: floa
         theirs := [stage.method for stage in found.stages]
     ):
         return Drift("the run", "stages", ours, theirs)
-    for before, after in zip(expected.stages, found.stages, strict=True):
+    for before, after, title in zip(expected.stages, found.stages, expected.titles(), strict=True):
         is_last = before is expected.stages[-1]
         drifts = _drifts(before, after, steps if is_last else None, tolerance)
         if drift := next(drifts, None):
-            where = drift.where if is_last else f"stage {before.method}, {drift.where}"
+            where = drift.where if is_last else f"stage {title}, {drift.where}"
             return Drift(where, drift.metric, drift.expected, drift.found)
     return None
 

@@ -15,7 +15,7 @@ import jinja2
 
 from trainer.runs import changes
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Lock
+from trainer.runs.lock import Lock, method_title
 from trainer.runs.records import Record, is_measured, readable
 from trainer.runs.reporting import charts
 from trainer.runs.reporting.charts import Chart, Series
@@ -58,8 +58,8 @@ class RunView:
     @property
     def method(self) -> str:
         """The stage's method, and the other stages if there are any."""
-        chain = " \u2192 ".join(each.method for each in self.lock.stages)
-        return self.stage.method + (f" (of {chain})" if self.lock.stages[1:] else "")
+        chain = " \u2192 ".join(self.lock.titles())
+        return method_title(self._job) + (f" (of {chain})" if self.lock.stages[1:] else "")
 
     @property
     def has_a_judge(self) -> bool:
@@ -87,6 +87,8 @@ class RunView:
                 f"{len(in_step):,} steps, with their best and worst. The findings look at the whole run. "
                 "`rlk report --steps FIRST-LAST` gives more of some steps, and samples/train.jsonl has all."
             )
+        if self.rollouts.dropped:
+            left_out += f" Of all, {self.rollouts.dropped:,} were dropped: scored, but not trained on."
         return {
             "groups": groups,
             "inStep": {step: in_step[step] for step in steps},

@@ -27,6 +27,7 @@ _OWN_PLACE = {
     "reward",
     "rewards",
     "advantage",
+    "dropped",
 }
 
 Group = list[Record]  # the rollouts of one prompt in one step
@@ -46,6 +47,7 @@ class Rollouts:
     """The `kept` groups of a run's training rollouts, and what the findings need to know of all of them."""
 
     total: int = 0
+    dropped: int = 0  # those of them that were scored, but not trained on
     in_step: Counter[int] = field(default_factory=Counter)
     kept: list[Record] = field(default_factory=list)  # as `shown` gives them
     earliest: list[Group] = field(default_factory=list)
@@ -59,8 +61,7 @@ class Rollouts:
         found, selection, latest = cls(), _Selection(steps, budget), deque[list[Group]](maxlen=_EDGE_STEPS)
         written = (each for each in samples if "completion" in each and "prompt" in each)
         for step, own in groupby(written, lambda each: each["step"]):
-            # Runs of earlier releases, and methods without groups, have no such column.
-            groups = [list(run) for _, run in groupby(own, lambda each: each.get("group", each["prompt"]))]
+            groups = [list(run) for _, run in groupby(own, _group_of)]
             if len(found.in_step) < _EDGE_STEPS:
                 found.earliest += groups
             latest.append(groups)
@@ -72,6 +73,7 @@ class Rollouts:
 
     def _count(self, step: int, group: Group) -> None:
         self.total += len(group)
+        self.dropped += sum(bool(each.get("dropped")) for each in group)
         self.in_step[step] += len(group)
         self.largest_group = max(self.largest_group, len(group))
         for name in group[0].get("rewards", ()):
@@ -79,6 +81,11 @@ class Rollouts:
                 spread = self.spreads.setdefault(name, Spread())
                 spread.low, spread.high = min(spread.low, *scores), max(spread.high, *scores)
                 spread.varies_in_a_group |= len(scores) > 1
+
+
+def _group_of(sample: Record) -> tuple[Any, ...]:
+    """Return what the rollouts of one group share. Its number may be missing, or be a dropped group's."""
+    return sample.get("group"), sample["prompt"], sample.get("dropped", False)
 
 
 class _Selection:
@@ -175,6 +182,7 @@ def _rollout(sample: Record) -> Record:
         "turns": _turns(answer, "completion"),
         "facts": [[_text(name), _text(number(value))] for name, value in facts.items()],
         **{name: _finite(sample.get(name)) for name in ("reward", "advantage")},
+        **({"label": "dropped: scored, but not trained on"} if sample.get("dropped") else {}),
     }
 
 

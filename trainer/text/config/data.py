@@ -1,26 +1,38 @@
 """The `data` section of a language-model job."""
 
+import datetime
 import math
 import random
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import AfterValidator, field_validator, model_validator
 
+from trainer import assets
 from trainer.data.indexed import mapped, picked
 from trainer.data.notices import notify
-from trainer.data.rows import Row, read_rows
+from trainer.data.rows import Row, in_our_terms, read_rows
 from trainer.errors import InputError, suggest
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, Section, setting
 from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
 from trainer.text.config.chat import ChatSettings, as_a_users_turn
 from trainer.text.config.layouts import in_our_layout
+from trainer.usercode.settings import file_of
+
+
+def _check_date(text: str) -> str:
+    try:
+        return text if text == "auto" else datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("should be `auto`, or a day such as 2026-01-31") from None
 
 
 class DataSettings(Section):
+    """Where a job's rows come from, and how they become prompts."""
+
     train: OneSource | None = setting(
         ...,
         "The training rows: files, a folder, a pattern or a hub data set. With an `environment` that makes "
@@ -36,6 +48,11 @@ class DataSettings(Section):
     encoding: Encoding | None = encoding_setting()
     chat: ChatSettings | None = setting(
         None, "If given, even as `{}`, a prompt of plain text is a user's turn in a chat."
+    )
+    date: Annotated[str, AfterValidator(_check_date)] = setting(
+        "auto",
+        "The day that a chat template writes as today's, such as 2026-01-31. `auto` is the day of the run's "
+        "first start.",
     )
     loader: CodeRef | None = setting(None, "Your own function that reads the files, as `file.py:name`.")
     weighted_by: str | None = setting(
@@ -73,14 +90,18 @@ class DataSettings(Section):
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
 
-    def read(self, split: str, text_column: str, *, has_environment: bool = False) -> Sequence[Row]:
-        """Read a split's rows. If `val` is a share, those rows are held out of `train`."""
-        numeric = ["reward", *filter(None, [self.weighted_by])]
+    def read(
+        self, split: str, text_column: str, *, has_environment: bool = False, numeric: Sequence[str] = ()
+    ) -> Sequence[Row]:
+        """Read a split's rows, with the `numeric` columns as numbers. Held-out rows are not in `train`."""
+        numeric = ["reward", *numeric, *filter(None, [self.weighted_by])]
         rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
         rows = mapped(rows, partial(in_our_layout, has_environment=has_environment))
         rows = mapped(rows, as_a_users_turn) if self.chat else rows
-        if split == "train":
-            self._tell_of_shared_files()
+        if split == "train" or (split == "val" and isinstance(self.val, float)):
+            rows = self._without_held_out_files(rows)
+        elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):
+            notify(f"data.{split} is still the template's own; name your rows for it, or set it to null")
         if isinstance(self.val, float) and split != "test":
             if len(rows) < 2:
                 raise InputError(f"{self.train}: has one row, so none can be held out for data.val")
@@ -93,22 +114,28 @@ class DataSettings(Section):
     def inputs(self, file: Path, *, has_environment: bool = False) -> list[Row]:
         """Read a file to predict from. It may have the job's names for its columns, or rlk's own."""
         found = []
-        for row in read_rows(file, {}, "prompt"):
-            spellings = {ours: row.spelling_of(theirs) for ours, theirs in self.columns.items()}
-            row |= {ours: row[theirs] for ours, theirs in spellings.items() if theirs}
+        for given in read_rows(file, {}, "prompt", encoding=self.encoding):
+            columns = {ours: theirs for ours, theirs in self.columns.items() if given.spelling_of(theirs)}
+            row = in_our_terms(given, given.where, columns, set())
             found.append(row := in_our_layout(row, has_environment=has_environment))
             if row.get("prompt") is None and isinstance(row.get("messages"), list):
                 row["prompt"] = row["messages"][:-1]  # the last is the answer
         return found
 
-    def _tell_of_shared_files(self) -> None:
-        """Give a notice if a folder or a pattern of training rows takes in the file of another split."""
-        named = _paths(self.train)
+    def _without_held_out_files(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Leave out the rows of another split's files, if a folder or a pattern of `train` takes them in."""
+        named, held_out = _paths(self.train), set[str]()
         gathered = {file for path in named if not path.is_file() for file in refs.files_under(path)}
         for split, source in self.splits().items():
             for path in _paths(source):
-                if path not in named and gathered.intersection(refs.files_under(path)):
-                    notify(f"{path}: data.{split} is also part of data.train, so it is trained on")
+                if path not in named and (shared := gathered.intersection(refs.files_under(path))):
+                    notify(f"{path}: data.{split} is also part of data.train, and is left out of training")
+                    held_out.update(map(str, shared))
+        if not held_out:
+            return rows
+        if not (kept := [n for n, row in enumerate(rows) if file_of(row) not in held_out]):
+            raise InputError(f"{self.train}: all of its files are held out, so no training row is left")
+        return picked(rows, kept)
 
     def weights(self, rows: Iterable[Row]) -> list[float] | None:
         """Return how likely each training row is to be drawn, or None for shuffled epochs."""
@@ -124,6 +151,10 @@ def _paths(source: Source | None) -> list[Path]:
     if source is None or isinstance(source, HubData):
         return []
     return [Path(each) for each in (source if isinstance(source, list) else [source])]
+
+
+def _is_shipped(source: Source) -> bool:
+    return any(path.is_relative_to(assets.JOBS) for path in _paths(source))
 
 
 def _weight(row: Row, column: str) -> float:

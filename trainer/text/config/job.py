@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from trainer.data.indexed import mapped
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.errors import require, suggest
+from trainer.errors import InputError, require
 from trainer.spec import refs
 from trainer.spec.exports import ExportTraits
 from trainer.spec.fields import (
@@ -24,12 +24,15 @@ from trainer.text.config.chat import as_a_users_turn, read_template
 from trainer.text.config.data import DataSettings
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.model import ExportSettings, TextModelSettings
-from trainer.text.config.prompts import check_prompts
+from trainer.text.config.prompts import TokenSequence, check_prompts
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.config.scores import AnyMetric, AnyReward
 from trainer.text.config.tools import Environments, ToolUseSettings, by_name, environment_name, with_a_prompt
 from trainer.usercode.settings import RewardSettings, ScoreSettings, by_unique_names
 from trainer.usercode.source import check_environment, check_tool
+
+if TYPE_CHECKING:
+    from trainer.text.data.rendering import Renderer
 
 # What an evaluation reports without being asked.
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}
@@ -191,10 +194,16 @@ class TextJob(Job):
             return self
         if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
-        names = by_unique_names(self.rewards)
-        if (name := self.evaluation.named_pass_reward) and name not in names:
-            raise ValueError(f"evaluation.pass_reward: no reward is called '{name}'; {suggest(name, names)}")
+        if self.evaluation.named_pass_reward:  # `auto` is judged with the data, so that stored locks open
+            try:
+                self._check_pass_reward()
+            except InputError as error:
+                raise ValueError(str(error)) from None
         return self
+
+    def _check_pass_reward(self) -> None:
+        named = by_unique_names(self.rewards)
+        self.evaluation.check_pass_reward({name: each.weight for name, each in named.items()})
 
     @model_validator(mode="after")
     def _tools_can_be_used(self) -> Self:
@@ -260,6 +269,17 @@ class TextJob(Job):
         check_prompts(rows)
         return self.check_scorable(split, rows)
 
+    def new_tokens(self, split: str) -> int:
+        """Return the most tokens of a completion in a split, for which its prompts must leave room."""
+        return self.sampling.max_new_tokens if split == "train" else self.evaluation.lengths(self.sampling)[1]
+
+    def encode_answers(self, renderer: "Renderer", row: Row) -> list[TokenSequence] | str:
+        """Return the sequences in which the method learns a row's given answers, or why it skips the row.
+
+        `rlk check` calls this too, so it must not need torch. A method without given answers has none.
+        """
+        return []
+
     @property
     def has_environment(self) -> bool:
         """Whether the job's rollouts are played in an environment."""
@@ -273,8 +293,7 @@ class TextJob(Job):
     def check_scorable(self, split: str, rows: Sequence[Row]) -> Sequence[Row]:
         """Return the rows, or raise if one lacks what a reward, a metric or `data.weighted_by` needs."""
         if split != "train" and self.evaluation.samples > 1 and not self.evaluation.named_pass_reward:
-            named = by_unique_names(self.rewards)
-            self.evaluation.check_pass_reward({name: each.weight for name, each in named.items()})
+            self._check_pass_reward()
         scores = self.rewards if split == "train" else [*self.rewards, *self.metrics]
         demanding = [score for score in scores if score.reads_columns()]
         for row in rows if demanding else ():  # a pass over an indexed file takes a while

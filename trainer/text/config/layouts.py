@@ -12,7 +12,7 @@ from more_itertools import always_iterable, longest_common_prefix
 
 from trainer.data.records import checked
 from trainer.data.rows import Row
-from trainer.text.config.prompts import Message
+from trainer.text.config.prompts import Message, check_messages, text_of
 
 _CHAT_COLUMNS = ("prompt", "messages", "completion", "references", "chosen", "rejected")
 _TEXT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "query")
@@ -29,6 +29,7 @@ _ROLES = {
 _CALLERS = ("function_call", "tool_call")  # speakers whose text is a call as JSON
 _WEIGHTS = ("weight", "loss", "loss_scale", "train", "training")
 _ANSWERS = {"references", "completion", "response", "output", "text"}
+_QUESTIONS = ("question", "input", "query", "problem", "context", "instruction")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -83,12 +84,29 @@ def _of_an_instruction(row: Row) -> dict[str, Any]:
     return found if has_one else found | {"completion": answer}
 
 
+def refuse_a_question_elsewhere(row: Row) -> None:
+    """Raise if a pair without a `prompt` has a column with a question that its answers do not hold."""
+    for column in filter(None, map(row.spelling_of, _QUESTIONS)):
+        if (
+            isinstance(row[column], str)
+            and row[column].strip()
+            and not _hold_their_question(row, row[column])
+        ):
+            raise row.error(
+                f"has no `prompt`, and its answers do not hold the column '{column}', so they would be "
+                f"trained on without it; name it in the job, as `data.columns: {{prompt: {column}}}`"
+            )
+
+
 def _hold_their_question(row: Row, question: str) -> bool:
-    """Say whether a pair's answers are whole chats, or whole transcripts that begin alike."""
+    """Say whether a pair's answers are whole chats or transcripts in which the question is asked."""
     chosen, rejected = row.get("chosen"), row.get("rejected")
     if isinstance(chosen, str) and isinstance(rejected, str):
         return question.strip() in "".join(longest_common_prefix([chosen, rejected]))
-    return isinstance(chosen, list) and _are_messages(chosen) and chosen[0]["role"] != "assistant"
+    if not (isinstance(chosen, list) and _are_messages(chosen)):
+        return False
+    check_messages(row, chosen, "'chosen'")
+    return question.strip() in "".join(text_of(each) for each in chosen if each["role"] != "assistant")
 
 
 def _are_messages(value: object) -> bool:

@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from more_itertools import longest_common_prefix
 
@@ -14,11 +14,14 @@ from trainer.errors import InputError
 from trainer.spec.fields import Count, setting
 from trainer.text.config.data import DataSettings
 from trainer.text.config.job import TextJob
+from trainer.text.config.layouts import refuse_a_question_elsewhere
 from trainer.text.config.prompts import Message, Prompt, check_messages, check_prompts, reasoning_of, text_of
+
+if TYPE_CHECKING:
+    from trainer.text.data.rendering import Renderer
 
 SIDES = ("chosen", "rejected")
 _ROWS_NAMED = 5
-_QUESTIONS = ("question", "input", "query", "problem", "context", "instruction")
 
 
 class PairDataSettings(DataSettings):
@@ -35,6 +38,7 @@ class PairJob(TextJob):
     """A job whose rows are pairs. As read, each has a `prompt`, and the two answers without it."""
 
     empty_prompts: ClassVar[bool] = True
+    numeric_columns: ClassVar[tuple[str, ...]] = ()  # those that the method reads as numbers
     may_pack: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = PairDataSettings.trl_names
     earlier_defaults: ClassVar[dict[str, Any]] = {}
@@ -42,7 +46,7 @@ class PairJob(TextJob):
     data: PairDataSettings
 
     def read_split(self, split: str) -> Sequence[Row]:
-        rows = mapped(self.data.read(split, "prompt"), self.as_a_pair)
+        rows = mapped(self.data.read(split, "prompt", numeric=self.numeric_columns), self.as_a_pair)
         kept, left_out = array("q"), defaultdict(list)
         for number, row in enumerate(rows):
             if cause := _flaw(row):
@@ -58,11 +62,17 @@ class PairJob(TextJob):
     def generates_in_evaluation(self) -> bool:
         return bool(self.eval_splits() and (self.rewards or self.metrics))  # only these read a completion
 
+    def token_limit(self, renderer: "Renderer") -> int:
+        """Return the most tokens of a prompt with one answer. Raise if the model is not a causal one."""
+        if renderer.config.is_encoder_decoder:
+            raise InputError(f"{self.method} needs a causal model, and {renderer.name} has an encoder")
+        return min(filter(None, [self.data.max_tokens, renderer.positions]), default=2**20)
+
     def as_a_pair(self, row: Row) -> Row:
         """Return a row with its prompt apart from its answers, all three as text or all as messages."""
         prompt, (chosen, rejected) = row.get("prompt"), (_answer(row, side) for side in SIDES)
         if prompt is None:
-            _refuse_a_question_elsewhere(row, chosen)
+            refuse_a_question_elsewhere(row)
         if isinstance(chosen, list) or isinstance(rejected, list) or isinstance(prompt, list):
             parts: Sequence[Prompt] = _of_a_chat(row, _messages(chosen), _messages(rejected))
         elif prompt is not None:
@@ -111,17 +121,6 @@ def _answer(row: Row, side: str) -> Prompt:
     if messages and messages[-1]["role"] != "assistant":
         raise row.error(f"'{side}' must end with an answer of the assistant")
     return messages
-
-
-def _refuse_a_question_elsewhere(row: Row, chosen: Prompt) -> None:
-    """Without a `prompt`, the answers' common start is taken for it, so a question must lie in them."""
-    said = chosen if isinstance(chosen, str) else "".join(map(text_of, chosen))
-    for column in filter(None, map(row.spelling_of, _QUESTIONS)):
-        if isinstance(row[column], str) and row[column].strip() not in said:
-            raise row.error(
-                f"has no `prompt`, and its answers do not hold the column '{column}', so they would be "
-                f"trained on without it; name it in the job, as `data.columns: {{prompt: {column}}}`"
-            )
 
 
 def _messages(answer: Prompt) -> list[Message]:

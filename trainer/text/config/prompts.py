@@ -1,8 +1,8 @@
-"""Rows with a `prompt`: a string, or a list of chat messages."""
+"""Prompts and chats as rows hold them: their checks, their parts, and the record of their tokens."""
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.data.records import MAX_DEPTH, checked
 from trainer.data.rows import Row
@@ -11,6 +11,24 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class TokenSequence(NamedTuple):
+    """The ids of a prompt and of what follows it, with a flag for each later token that is trained on."""
+
+    prompt: list[int]
+    completion: list[int]
+    scored: list[bool]
+    is_cut: bool = False
+
+    @classmethod
+    def of(cls, turns: Sequence[list[int]], most: int | None, *, is_cut: bool = False) -> "TokenSequence":
+        """Join the ids of a prompt, an answer, a prompt and so on, with at `most` so many after the first."""
+        prompt, *rest = turns
+        completion = [token for turn in rest for token in turn]
+        scored = [number % 2 == 0 for number, turn in enumerate(rest) for _ in turn]
+        # What is cut loses its stop token too: the model must not learn to stop in mid-sentence.
+        return cls(prompt, completion[:most], scored[:most], is_cut or completion[:most] != completion)
 
 
 def check_prompts(rows: Iterable[Row]) -> None:

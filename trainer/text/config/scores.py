@@ -94,6 +94,14 @@ class RougeSettings(_AgainstReferences):
 
     type: Literal["rouge1", "rouge2", "rougeL", "rougeLsum"]
 
+    def check(self, row: Row) -> None:
+        text = "".join(references_of(row))
+        if any(map(str.isalpha, text)) and not re.search("[A-Za-z0-9]", text):
+            raise row.error(
+                f"{self.type} reads only ASCII letters and digits, so every completion would score 0 against "
+                f"{text!r:.60}; chrf reads any script"
+            )
+
 
 class SacrebleuSettings(_AgainstReferences):
     library = ("sacrebleu", "sacrebleu")

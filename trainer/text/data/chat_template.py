@@ -1,5 +1,6 @@
 """A chat as text: what a model's template makes of a row, and where in that text the answers are."""
 
+import datetime
 import json
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -24,10 +25,12 @@ from trainer.text.config.prompts import (
     with_system,
 )
 from trainer.text.data import markers
+from trainer.text.data.reasoning import with_reasoning
 
 # A template is a program, and fails as Python does on a value of the wrong type.
 _FAILURES = (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError)
 _USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_FIELDS}
+_TODAY = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
 _QUESTION: Message = {"role": "user", "content": "QUESTION"}
 _ANSWER: Message = {"role": "assistant", "content": "ANSWER"}
 
@@ -59,11 +62,18 @@ class ChatTemplate:
         self._tokenizer, self._model, self._say, self._fill = tokenizer, model, say, fill
         self.title = f"the chat template {file}" if file else f"the chat template of {model}"
         self._said: set[str] = set()
-        self._proved: set[Hashable] = set()  # the shapes of chats that it writes whole
+        self.date: datetime.date | None = None  # what the template takes for today; None is the real day
+        self._faults: dict[Hashable, list[tuple[markers.Part, str]]] = {}  # by the shape of a chat
         as_text = self._probe([_QUESTION, _ANSWER])
         as_parts = self._probe([_in_parts(_QUESTION), _in_parts(_ANSWER)])
         self._needs_parts = "QUESTION" not in as_text and "QUESTION" in as_parts
         self._reads_parts = as_parts == as_text
+        fields = (
+            name
+            for name in REASONING_FIELDS
+            if "REASON" in self._probe([_QUESTION, _ANSWER | {name: "REASON"}])
+        )
+        self._reasoning_field = next(fields, None)
         self.end_of_turn = self._token_after_answer() or self._token_after_answer("user")
         thought = self._probe([_QUESTION, _ANSWER | {"reasoning_content": "REASON"}])
         if self.end_of_turn and self.end_of_turn in thought.partition("REASON")[2].partition("ANSWER")[0]:
@@ -100,10 +110,19 @@ class ChatTemplate:
             cuts += span
         return [whole[a:b] for a, b in pairwise(cuts)] if cuts == sorted(cuts) else None
 
-    def render(self, row: Row, messages: Sequence[Message], *, proves: bool = True, **options: bool) -> str:
+    def render(
+        self,
+        row: Row,
+        messages: Sequence[Message],
+        *,
+        proves: bool = True,
+        is_learned: bool = False,
+        **options: bool,
+    ) -> str:
         """Return what the template writes for some messages, with the row's system prompt and variables.
 
-        With `proves`, raise if it loses any part of them.
+        With `proves`, raise if it loses any part of them. If the last message `is_learned`, its reasoning
+        is such a part too.
         """
         if not self._tokenizer.chat_template:
             raise row.error(
@@ -119,41 +138,46 @@ class ChatTemplate:
         for key in {key for each in chat for key in each if each[key] is not None} - _USUAL_KEYS:
             if key not in str(self._tokenizer.chat_template):
                 self._notice(row, f"does not read a message's `{key}`, so that is left out")
-        text = self._written(row, chat, variables | options)
-        if not proves:
-            return text
-        shape = markers.shape_of(chat), repr(row.get("chat_template_kwargs")), "tools" in variables, *options
-        if shape not in self._proved:
-            self._prove(row, chat, variables | options)
-            self._proved.add(shape)
-        return text
+        return self._write(row, chat, variables | options, is_learned, proves)
 
-    def _prove(self, row: Row, chat: list[Message], variables: dict[str, Any]) -> None:
-        """Raise unless the template writes each part of a chat of this shape once, and in its order."""
-        marked, parts = markers.marked(chat)
-        for part, fault in markers.faults(parts, self._written(row, marked, variables)):
-            if part.if_dropped and fault == "leaves out":
-                self._notice(row, part.if_dropped)
-            else:
-                raise row.error(f"{self.title} {fault} {part.name}; {part.remedy}")
-
-    def _written(self, row: Row, messages: Sequence[Message], variables: dict[str, Any]) -> str:
-        chat = [self._shaped(message) for message in messages]
-        has_calls = any("tool_calls" in message for message in chat)
-        cause = "it does not write the messages' `tool_calls`; put them into `content`, or take another model"
+    def _write(
+        self, row: Row, chat: list[Message], variables: dict[str, Any], is_learned: bool, proves: bool
+    ) -> str:
+        """Return a chat's text in the first form of its calls that the template writes whole, or raise."""
+        has_calls = any(each.get("tool_calls") for each in chat)
+        shape = markers.shape_of(chat), repr(row.get("chat_template_kwargs")), is_learned, *variables
+        failure, loss = "", ""
         # Templates disagree on whether a call's arguments are JSON text, and on its message's empty content.
         # Servers give them an object, so that comes first.
-        for as_text, empty in product((False, True), ("", None)) if has_calls else [(False, "")]:
+        for form in product((False, True), ("", None)) if has_calls else [(False, "")]:
             try:
-                given = [_with_calls(each, as_text, empty) for each in chat]
-                text = self._tokenizer.apply_chat_template(given, tokenize=False, **variables)
+                text = self._apply(chat, form, variables)
+                if (shape, form) not in self._faults and (proves or has_calls):
+                    marked, parts = markers.marked(chat, is_learned=is_learned)
+                    written = self._apply(marked, form, variables)
+                    self._faults[shape, form] = list(markers.faults(parts, written))
             except _FAILURES as error:
-                cause = str(error)
-            else:
-                calls = (call["function"] for message in given for call in message.get("tool_calls", ()))
-                if all(_is_written(call, text) for call in calls):
-                    return text
-        raise row.error(f"{self.title} refuses this prompt: {cause}")
+                failure = f"refuses this prompt: {error}"
+                continue
+            faults = [each for each in self._faults.get((shape, form), ()) if proves or each[0].is_first_call]
+            lost = [(part, fault) for part, fault in faults if not part.if_dropped or fault != "leaves out"]
+            if not lost:
+                for part, _ in faults:
+                    self._notice(row, str(part.if_dropped))
+                return text
+            part, fault = lost[0]
+            loss = loss or f"refuses this prompt: it {fault} {part.name}; {part.remedy}"
+        raise row.error(f"{self.title} {loss or failure}")
+
+    def _apply(
+        self, messages: Sequence[Message], form: tuple[bool, str | None], variables: dict[str, Any]
+    ) -> str:
+        chat = [_with_calls(self._shaped(message), *form) for message in messages]
+        if date := self.date:  # transformers passes a template no functions, so the calls are replaced
+            source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
+            dated = _TODAY.sub(lambda call: date.strftime(call[1]), source)
+            variables = variables | {"chat_template": dated}
+        return self._tokenizer.apply_chat_template(chat, tokenize=False, **variables)
 
     def _turn(self, row: Row, messages: Sequence[Message], may_continue: bool) -> Turn:
         *before, message = messages
@@ -164,7 +188,7 @@ class ChatTemplate:
                 raise self._refusal(row, len(messages))
             return Turn(prompt, whole[len(prompt) :])
         asked = self.render(row, before, add_generation_prompt=True)
-        answered = self.render(row, messages)
+        answered = self.render(row, messages, is_learned=True)
         # The cue to answer may end with something that a given answer lacks, such as `<think>`.
         prompt = shared_start(asked, answered)
         if prompt == asked or self._holds_all(row, before, prompt, asked):
@@ -176,20 +200,8 @@ class ChatTemplate:
             if not alone.startswith(cue):
                 raise self._refusal(row, len(messages))
             answer = alone[len(cue) :]
-        content, reasoning = text_of(message), reasoning_of(message)
-        said = content.rpartition("</think>")[2].strip()
-        if "</think>" in content and "</think>" not in answer and said in answer:
-            # DeepSeek's templates strip reasoning even from the last answer, though the model writes it.
-            is_open = asked.rstrip().endswith("<think>")
-            written = content.strip().removeprefix("<think>").lstrip() if is_open else content.strip()
-            prompt, answer = asked, written + answer[answer.index(said) + len(said) :]
-        if said not in answer:
-            self._notice(row, "changes or leaves out the `content` of an answer")
-        if reasoning not in answer:
-            self._notice(
-                row,
-                "leaves out an answer's `reasoning_content`; to train on it, put it in `content`",
-            )
+        if restored := with_reasoning(answer, text_of(message), asked):
+            prompt, answer = asked, restored
         return Turn(prompt, self._closed(answer, message))
 
     def _holds_all(self, row: Row, before: Sequence[Message], start: str, asked: str) -> bool:
@@ -235,6 +247,8 @@ class ChatTemplate:
     def _shaped(self, message: Message) -> Message:
         """Return a message with its content as the template reads it, and without a table's null fields."""
         shaped = {key: value for key, value in message.items() if value is not None and value != []}
+        if self._reasoning_field and not shaped.get(self._reasoning_field) and reasoning_of(message):
+            shaped[self._reasoning_field] = reasoning_of(message)
         if isinstance(shaped.get("content"), list) and message["role"] == "user" and self._reads_parts:
             return shaped | {
                 "content": [{"type": "text", "text": part["text"]} for part in shaped["content"]]
@@ -278,12 +292,3 @@ def _with_calls(message: Message, as_text: bool, empty: str | None) -> Message:
         function = function_of(call) | {"arguments": arguments}
         calls.append({"type": "function", **call, "function": function})
     return message | {"content": message["content"] or empty, "tool_calls": calls}
-
-
-def _is_written(function: dict[str, Any], text: str) -> bool:
-    """Say whether a text has a tool call, with arguments that were not encoded as JSON a second time."""
-    arguments = function.get("arguments")
-    is_doubled = (
-        arguments and isinstance(arguments, str) and json.dumps(arguments, ensure_ascii=False) in text
-    )
-    return function["name"] in text and not is_doubled

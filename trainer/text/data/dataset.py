@@ -15,6 +15,7 @@ from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
 from trainer.spec.yaml_io import Key, dotted
 from trainer.text.config.job import TextJob
+from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
 from trainer.text.config.scores import PERPLEXITY_WINDOW, PerplexitySettings
 from trainer.text.data.order import DataOrder
@@ -28,7 +29,7 @@ _TRAINED_ON_CHATS = "rlk_trained_on_chats"
 
 
 class PromptDataset:
-    """This reads and tokenises some splits of a job's data. It needs the tokenizer, and no model.
+    """The prompts of some of a job's splits, as tokens. Building it loads the tokenizer, and no model.
 
     `examples` holds each split's prompts. `longest_prompt` is exact unless `has_unmeasured_rows`: of a file
     too large to hold, only the largest rows are tokenised now, and each of the others when it is drawn.
@@ -53,6 +54,7 @@ class PromptDataset:
             chat=located.data.chat,
             tools=self.toolbox.schemas if self.toolbox else None,
         )
+        self.renderer.fix_date(job.data.date, partial(_settled_date, context))
         self.tool_template = ToolTemplate(self.renderer, context.say) if self.toolbox else None
         # An environment's `reset` adds to a prompt.
         self.longest_prompt, self.has_unmeasured_rows = 0, job.uses_tools and bool(job.environment)
@@ -71,8 +73,8 @@ class PromptDataset:
     def longest(self) -> int:
         """The most tokens that a prompt can have with a completion or a reference; 0 without any prompts."""
         windows = (groups for split in self.windows.values() for groups in split.values())
-        sampling, groups = self._job.sampling, chain(*self.references.values(), *windows)
-        written = max(sampling.max_new_tokens, self._job.evaluation.lengths(sampling)[1])
+        groups = chain(*self.references.values(), *windows)
+        written = max(map(self._job.new_tokens, ("train", "val")))
         referenced = (len(group.prompt) + max(map(len, group.completions)) for group in groups)
         return max([self.longest_prompt + written, *referenced]) if self.examples else 0
 
@@ -118,22 +120,14 @@ class PromptDataset:
         If any is cut, the user is told, with the name that the rows are `called`.
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
-        examples = []
-        for row in () if limit else rows:
-            self.renderer.refuse_if_far_too_long(row)
-        for row, ids in zip(rows, self.renderer.tokenize_prompts(rows), strict=True):
-            kept = self.renderer.truncated(row, ids, limit, side) if limit and len(ids) > limit else ids
-            self.renderer.check_fits(row, len(kept), new_tokens)
-            examples.append(Example(row, kept, len(kept) < len(ids)))
+        prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
+        examples = [Example(row, each.prompt, each.is_cut) for row, each in zip(rows, prompts, strict=True)]
         if called and (cut := sum(example.is_truncated for example in examples)):
             self._say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
         return examples
 
     def _read(self, split: str) -> Sequence[Example]:
-        job, rows = self._job, self.read_rows(split)
-        new_tokens = (
-            job.sampling.max_new_tokens if split == "train" else job.evaluation.lengths(job.sampling)[1]
-        )
+        job, rows, new_tokens = self._job, self.read_rows(split), self._job.new_tokens(split)
         is_indexed = isinstance(rows, Indexed)
         measured = self.encode(largest(rows), new_tokens, f"{split}'s largest rows" if is_indexed else split)
         self.longest_prompt = max(self.longest_prompt, *(len(example.ids) for example in measured))
@@ -173,6 +167,18 @@ class PromptDataset:
         return [
             Group(ids[max(0, end - window) : start], [ids[start:end]]) for start, end in spans if start < end
         ]
+
+
+def group_of(sequence: TokenSequence) -> Group:
+    """Return a sequence as the group of one completion that a model scores."""
+    return Group(sequence.prompt, [sequence.completion], None if all(sequence.scored) else [sequence.scored])
+
+
+def _settled_date(context: Context, today: str) -> str:
+    """Return the day of the run's first start, and pin it, so that a resume or a rerun has equal prompts."""
+    day: str = context.ranks.gather(context.pinned.get("data.date", today))[0]
+    context.settled["data.date"] = day
+    return day
 
 
 def _holds_a_chat(row: Row) -> bool:

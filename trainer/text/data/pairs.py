@@ -8,10 +8,9 @@ from typing import Any
 from trainer.data.indexed import Indexed, largest
 from trainer.data.rows import Row
 from trainer.engine.method import Context
-from trainer.errors import InputError
 from trainer.runs.records import Record
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out, name_rows
-from trainer.text.data.dataset import PromptDataset
+from trainer.text.data.dataset import PromptDataset, group_of
 from trainer.text.data.order import DataOrder
 from trainer.text.types import Group, Trajectory, trajectories_of
 
@@ -26,7 +25,7 @@ class Pair:
     is_cut: bool = False
 
     def record(self, chosen_reward: float, rejected_reward: float) -> Record:
-        """Return its line of an evaluation's samples, with the rewards that a model has given its answers."""
+        """Return the pair's line of an evaluation's samples, with the rewards of its two answers."""
         texts = {name: self.row[name] for name in ("prompt", *SIDES)}
         return texts | {"chosen_reward": chosen_reward, "rejected_reward": rejected_reward}
 
@@ -36,7 +35,7 @@ PairEncoder = Callable[[Row, int], Pair | str]
 
 
 class PairDataset:
-    """This reads and tokenises the pairs of some splits, and tells the user of those that it leaves out.
+    """The pairs of some of a job's splits, as tokens. The user is told of those that are left out.
 
     Of a training file too large to hold, a row is tokenised when it is drawn. A step then goes without a pair
     that turns out to be of no use.
@@ -48,13 +47,22 @@ class PairDataset:
         context: Context,
         prompts: PromptDataset,
         splits: Iterable[str],
-        encode: PairEncoder,
+        encode: PairEncoder | None = None,
     ) -> None:
-        """`prompts` supplies the tokenizer and reads the rows."""
-        if prompts.renderer.config.is_encoder_decoder:
-            raise InputError(f"{job.method} needs a causal model, and {prompts.source.name} has an encoder")
-        self._say, self._encode, self.held_out = context.say, encode, dict[str, list[Pair]]()
-        self._limit = min(filter(None, [job.data.max_tokens, prompts.renderer.positions]), default=2**20)
+        """`prompts` supplies the tokenizer and reads the rows. `encode` replaces `job.encode_answers`."""
+
+        def as_the_job_does(row: Row, limit: int) -> Pair | str:
+            sides = job.encode_answers(prompts.renderer, row)
+            if isinstance(sides, str):
+                return sides
+            return Pair(row, group_of(sides[0]), group_of(sides[1]), any(each.is_cut for each in sides))
+
+        self._say, self._encode, self.held_out = (
+            context.say,
+            encode or as_the_job_does,
+            dict[str, list[Pair]](),
+        )
+        self._limit = job.token_limit(prompts.renderer)
         self._train: Sequence[Any] = ()  # pairs, or the rows of a large file
         measured: list[Pair | str] = []
         for split in splits:
@@ -64,7 +72,7 @@ class PairDataset:
                 measured += self.held_out[split]
             elif isinstance(rows, Indexed):
                 self._train, self._order = rows, DataOrder(job, len(rows), job.data.weights(rows))
-                measured += (encode(row, self._limit) for row in largest(rows))
+                measured += (self._encode(row, self._limit) for row in largest(rows))
             else:
                 self._train = pairs = self._usable(rows, split)
                 self._order = DataOrder(job, len(pairs), job.data.weights(each.row for each in pairs))

@@ -29,3 +29,18 @@ def split_reasoning(text: str, cue: str = "") -> Reply:
             rest = rest.removeprefix(_NEXT_MESSAGE).removeprefix(_FINAL_CHANNEL)
             return Reply({field: reasoning.strip().removeprefix(opening).strip()}, rest.lstrip())
     return Reply({}, text.removeprefix(_FINAL_CHANNEL))
+
+
+def with_reasoning(answer: str, content: str, cue: str) -> str | None:
+    """Put back the reasoning that a template has stripped from a message's `content` to write `answer`.
+
+    DeepSeek's templates strip it even from the last answer, though the model writes it after the text `cue`.
+    Return None if nothing was stripped.
+    """
+    for opening, closing, _ in _MARKERS:
+        reasoning, found, said = (each.strip() for each in content.rpartition(closing))
+        if found and closing not in answer and said in answer and reasoning:
+            is_open = cue.rstrip().endswith(opening)
+            written = content.strip().removeprefix(opening).lstrip() if is_open else content.strip()
+            return written + answer[answer.index(said) + len(said) :]
+    return None

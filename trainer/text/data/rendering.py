@@ -1,21 +1,37 @@
 """Between text and token ids. Chat formatting and stop tokens are decided here and nowhere else."""
 
+import datetime
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+from more_itertools import rstrip
 from transformers import GenerationConfig
 
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
-from trainer.text.config.chat import ChatSettings, read_template
-from trainer.text.config.prompts import Message, answers_to_learn, is_chat, is_prefill, text_of
+from trainer.text.config.chat import ChatSettings, as_a_users_turn, read_template
+from trainer.text.config.data import DataSettings
+from trainer.text.config.prompts import (
+    Message,
+    Prompt,
+    TokenSequence,
+    answers_to_learn,
+    check_messages,
+    check_prompt,
+    continued,
+    is_chat,
+    is_prefill,
+    text_of,
+)
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.chat_template import ChatTemplate
 
 _CHARACTERS_AT_ONCE = 2**16
 _SHORTEN = "shorten the prompt or lower sampling.max_new_tokens, or cut it with data.max_prompt_tokens"
+# The key by which an export's config.json says that it was trained on such texts.
+MARK = "rlk_reward_model"
 
 
 def with_one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
@@ -64,6 +80,23 @@ class Renderer:
         """The most tokens that the model can read, if it has a limit."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
+    def fix_date(self, asked: str, choose: Callable[[str], str] = str) -> None:
+        """Fix the day that the template takes for today. For `auto`, `choose` is offered the real one."""
+        if "strftime_now" in str(self.tokenizer.chat_template):
+            day = choose(datetime.date.today().isoformat()) if asked == "auto" else asked
+            self.template.date = datetime.date.fromisoformat(day)
+
+    def encode_prompts(self, rows: Sequence[Row], new_tokens: int, data: DataSettings) -> list[TokenSequence]:
+        """Tokenise prompts that must leave room for `new_tokens`, cut only to `data.max_prompt_tokens`."""
+        for row in () if data.max_prompt_tokens else rows:
+            self.refuse_if_far_too_long(row)
+        prompts = []
+        for row, ids in zip(rows, self.tokenize_prompts(rows), strict=True):
+            kept = self.truncated(row, ids, data.max_prompt_tokens, data.truncation_side)
+            self.check_fits(row, len(kept), new_tokens)
+            prompts.append(TokenSequence(kept, [], [], len(kept) < len(ids)))
+        return prompts
+
     def tokenize_prompts(self, rows: Sequence[Row]) -> list[list[int]]:
         """Return each prompt's ids, with the chat template applied to chats. Lengths are not checked."""
         encoded: list[list[int]] = []
@@ -105,8 +138,10 @@ class Renderer:
                 f"{self.source.name}; {remedy}"
             )
 
-    def truncated(self, row: Row, ids: list[int], limit: int, side: str) -> list[int]:
-        """Cut a prompt's text on one side, and keep the special tokens that the tokenizer puts around it."""
+    def truncated(self, row: Row, ids: list[int], limit: int | None, side: str) -> list[int]:
+        """Cut a prompt to `limit` tokens on one side, and keep the special tokens around its text."""
+        if not limit or len(ids) <= limit:
+            return ids
         if not is_chat(row):
             added = self.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
             before, after = added.index(0), added[::-1].index(0)
@@ -158,6 +193,10 @@ class Renderer:
         """Return the ids of a text in its place after another, as some tokenizers begin any with a space."""
         start, joined = self._bare(before), self._bare(before + text)
         return joined[len(start) :] if joined[: len(start)] == start else self._bare(text)
+
+    def encode_for_scoring(self, row: Row, text: Prompt) -> list[int]:
+        """Return the ids of a whole chat or text, as a reward model reads it."""
+        return ids_to_score(self.tokenizer, self.template, row, text)
 
     def decode(self, completion: Sequence[int], *, continues: bool = False) -> str:
         """Return what the model wrote, without its stop token and the tokens that only frame a sequence.
@@ -224,3 +263,35 @@ class Renderer:
         ]
         ids = [i for entry in found for i in (entry if isinstance(entry, list) else [entry])]
         return sorted({i for i in ids if i is not None})
+
+
+def padding_id(tokenizer: Any) -> int | None:
+    """Return the token that a reward model's batches are padded with: the tokenizer's, or else its EOS."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def ids_to_score(tokenizer: Any, template: ChatTemplate, row: Row, text: Prompt) -> list[int]:
+    """Return the ids of a whole chat, or of a plain text with EOS. The score is read after the last one.
+
+    transformers reads it after the last token that is not padding, so no such token is left at the end.
+    """
+    is_chat = isinstance(text, list)
+    written = template.render(row, text) if isinstance(text, list) else text
+    ids = tokenizer(written, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+    ids = ids if is_chat else with_one_bos(tokenizer, ids)
+    if not is_chat and tokenizer.eos_token_id not in (None, *ids[-1:]):
+        ids.append(tokenizer.eos_token_id)
+    padding = padding_id(tokenizer)
+    return list(rstrip(ids, lambda token: token == padding)) or ids[:1]
+
+
+def whole_text(row: Row, *, as_a_chat: bool) -> Prompt:
+    """Return a row's `prompt` together with its `completion`, if it has one."""
+    check_prompt(row)
+    answer = row.get("completion") or ""
+    prompt = (as_a_users_turn(row) if as_a_chat or not isinstance(answer, str) else row)["prompt"]
+    if not isinstance(answer, str):
+        check_messages(row, answer, "'completion'")
+    elif isinstance(prompt, list):
+        return continued(prompt, {"role": "assistant", "content": answer}) if answer else prompt
+    return prompt + answer
