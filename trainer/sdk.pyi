@@ -46,14 +46,14 @@ from .text.config.evaluation import EvaluationSettings as EvaluationSettings
 from .text.config.job import MemoryProfile as MemoryProfile, PromptJob as PromptJob, TextJob as TextJob
 from .text.config.model import TextModelSettings as TextModelSettings
 from .text.config.pairs import PairJob as PairJob
+from .text.config.prompts import TokenSequence as TokenSequence
 from .text.config.sampling import SamplingSettings as SamplingSettings
 from .text.config.scores import AnyReward as AnyReward
 from .text.data.dataset import PromptDataset as PromptDataset
 from .text.data.order import DataOrder as DataOrder
 from .text.data.packing import groups_of as groups_of
 from .text.data.pairs import Pair as Pair, PairDataset as PairDataset, sides_of as sides_of
-from .text.data.rendering import Renderer as Renderer
-from .text.data.scored_text import ids_to_score as ids_to_score, whole_text as whole_text
+from .text.data.rendering import Renderer as Renderer, ids_to_score as ids_to_score, whole_text as whole_text
 from .text.eval.evaluator import Evaluator as Evaluator
 from .text.eval.exported import ExportedModel as ExportedModel
 from .text.eval.likelihood import RAW as RAW, log_likelihoods as log_likelihoods, score_groups as score_groups

@@ -77,7 +77,7 @@ def read_rows(
             record = {columns.get(text_column, text_column): record}
         if not isinstance(record, dict):
             raise InputError(f"{where}: a row is an object or a string, not {type(record).__name__}")
-        return _in_our_terms(record, where, columns, theirs)
+        return in_our_terms(record, where, columns, theirs)
 
     rows = indexed.mapped(found, as_row)
     if not rows:
@@ -85,7 +85,7 @@ def read_rows(
     return rows
 
 
-def _in_our_terms(record: dict[Any, Any], where: str, columns: Mapping[str, str], numeric: set[str]) -> Row:
+def in_our_terms(record: dict[Any, Any], where: str, columns: Mapping[str, str], numeric: set[str]) -> Row:
     row = Row({}, where)
     for name, value in record.items():
         usual = plain(str(name))

@@ -24,7 +24,7 @@ from trainer.runs.changes import other_rank_count
 from trainer.runs.control import inputs
 from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Environment, Lock, Results, thinned
+from trainer.runs.lock import Environment, Lock, Results, method_title, thinned
 from trainer.runs.reporting.console import Console
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size, stateful_and_exact
@@ -73,7 +73,7 @@ class Session:
                 if index > 0:
                     gc.collect()  # cycles hold the models of the stage before
                 if len(stages) > 1:
-                    self._say(f"stage {index + 1} of {len(stages)}: {stage.method}")
+                    self._say(f"stage {index + 1} of {len(stages)}: {method_title(stage.to_dict())}")
                 with ExitStack() as cleanup:
                     self._run_stage(stage, folder, index, cleanup)
             ending = Mark.FINISHED
@@ -183,8 +183,8 @@ class Session:
         context.steps = method.total_steps(job.train)
         context.micro_batch_size = auto.settle("micro_batch_size", method.auto_micro_batch_size)
         self._say(
-            f"{job.method}: {context.steps} steps on {context.ranks.world_size} x {context.device.type} "
-            f"in {auto.train['precision']}, {method.train_rows} training rows"
+            f"{method_title(job.to_dict())}: {context.steps} steps on {context.ranks.world_size} x "
+            f"{context.device.type} in {auto.train['precision']}, {method.train_rows} training rows"
         )
         return method
 

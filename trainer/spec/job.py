@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from trainer.errors import InputError
 from trainer.spec.cluster import ClusterSettings
@@ -87,6 +87,9 @@ class Job(Section):
     cluster: ClusterSettings = Field(
         default_factory=ClusterSettings, exclude=True, description="Where and how the job's pods run."
     )
+
+    # For the lock: the dotted names of the settings that the user gave, and the templates under them.
+    _typed: list[str] | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod

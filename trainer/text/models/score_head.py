@@ -15,8 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.model import ExportSettings
-from trainer.text.data.rendering import Renderer
-from trainer.text.data.scored_text import MARK, padding_id
+from trainer.text.data.rendering import MARK, Renderer, padding_id
 from trainer.text.models.export import Exporter
 from trainer.text.models.trainable import TrainableModel
 

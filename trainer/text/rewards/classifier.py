@@ -16,8 +16,7 @@ from trainer.pretrained import PretrainedSource, label_index
 from trainer.text.config.prompts import Prompt, continued, is_chat, text_of, with_system
 from trainer.text.config.scores import ClassifierSettings
 from trainer.text.data.chat_template import ChatTemplate
-from trainer.text.data.rendering import with_one_bos
-from trainer.text.data.scored_text import MARK, ids_to_score
+from trainer.text.data.rendering import MARK, ids_to_score, with_one_bos
 from trainer.text.models.prepacked import prepack
 from trainer.text.rewards.batch import RewardBatch
 
