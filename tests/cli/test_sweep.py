@@ -7,11 +7,12 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.running import curve, train
-from trainer.cli import sweep
 from trainer.cli.app import app
+from trainer.cli.train import folder_name
 from trainer.errors import Exit, InputError, RlkError
 from trainer.runs.directory import RunDirectory
 from trainer.spec.layers import sweep_points
+from trainer.supervisor import local
 
 SHORT = ["train.steps=2", "data.val=null", "train.eval_every=null"]
 
@@ -32,7 +33,7 @@ def mishaps(project, monkeypatch):
         train(launch, folder, stop_after=1 if mishap else None)
         return Exit.INTERRUPTED if mishap else Exit.OK
 
-    monkeypatch.setattr(sweep, "run_here", run_here)
+    monkeypatch.setattr(local, "run_here", run_here)
     return planned
 
 
@@ -83,9 +84,9 @@ def test_check_reports_on_each_job_of_a_grid(project):
 
 def test_each_run_has_a_plain_directory_name_of_its_own():
     (point,) = sweep_points(["seed=0", "optimizer.lr=1e-6", "algorithm.variant=grpo"])
-    assert sweep.folder_name(point) == "seed-0_optimizer.lr-1e-06_algorithm.variant-grpo"
+    assert folder_name(point) == "seed-0_optimizer.lr-1e-06_algorithm.variant-grpo"
     odd = sweep_points([f"notes=a/b,a-b,A-b,../..,'',é,[1],{'x' * 300},{'x' * 301}"])
-    names = {sweep.folder_name(each) for each in odd}
+    names = {folder_name(each) for each in odd}
     assert len(names) == len(odd) and all(Path(name).name == name and len(name) < 120 for name in names)
 
 

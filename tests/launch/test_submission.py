@@ -11,7 +11,7 @@ from tests.support.plugins import write_plugin
 from tests.support.running import load
 from trainer import api
 from trainer.errors import InputError
-from trainer.launch import plugins, requirements, submission
+from trainer.launch import plugins, submission
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reporting.console import Console
 from trainer.spec.inputs import Inputs
@@ -85,7 +85,7 @@ def test_a_pod_installs_a_required_plugin_before_it_reads_the_job(
         write_plugin(run.packages)
         return ["rlk-toy==1.2"]
 
-    monkeypatch.setattr(requirements, "install", install)
+    monkeypatch.setattr(plugins, "install_requirements", install)
     planned, warnings = plan_with_a_plugin("requirements=[RLK_toy>=1]")
     launch = load_in_a_pod(planned)
     assert (warnings, launch.job.method, launch.pins.requirements) == ([], "toy", ["rlk-toy==1.2"])
@@ -94,7 +94,7 @@ def test_a_pod_installs_a_required_plugin_before_it_reads_the_job(
 def test_a_replaced_pod_takes_the_plugin_from_the_run(
     plan_with_a_plugin, load_in_a_pod, tmp_path, monkeypatch
 ):
-    monkeypatch.delattr(requirements, "install")
+    monkeypatch.delattr(plugins, "install_requirements")
     planned, _ = plan_with_a_plugin("requirements=[rlk-toy]")
     run = RunDirectory(tmp_path / "run")
     write_plugin(run.packages)

@@ -22,8 +22,7 @@ from trainer.runs.control.attempt import Attempt, Failure
 from trainer.runs.control.lease import Lease
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
-from trainer.runs.reporting import verdict
-from trainer.runs.reporting.compare import compare
+from trainer.runs.reporting.compare import as_junit, compare
 from trainer.spec import inputs
 from trainer.supervisor import leader, torchrun
 from trainer.testing.running import run_attempt
@@ -150,9 +149,7 @@ def test_junit_is_well_formed_whatever_the_notes_hold():
         Lock(job={"notes": notes}, inputs={}, stages=[{"method": "rloo"}])
         for notes in ("", "\ufffe\uffff\ud800")
     )
-    assert r"\ufffe" in ElementTree.fromstring(verdict.as_junit(compare(one, other))).findtext(
-        ".//system-out"
-    )
+    assert r"\ufffe" in ElementTree.fromstring(as_junit(compare(one, other))).findtext(".//system-out")
 
 
 @pytest.mark.parametrize(

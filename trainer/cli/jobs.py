@@ -1,7 +1,8 @@
-"""Commands about job files: templates, init, data, check, schema."""
+"""Commands that take a job from a template to a run here: templates, init, data, check, schema, run."""
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainer.cli.options import AsJson, JobName, Overrides, Sweep, load_sweep, template_names
+from trainer.cli.options import AsJson, JobName, Overrides, Procs, Sweep, load_sweep, template_names
 from trainer.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -212,3 +213,33 @@ def schema() -> None:
 
     method_of = {name: loading.read(path).value["method"] for name, path in loading.named_jobs().items()}
     print(json.dumps(json_schema(methods.SCHEMAS, method_of), indent=2))
+
+
+@commands.command()
+def run(
+    job: JobName,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            help="The run directory, or the folder of a sweep's. [default: runs/JOB, runs/JOB-sweep]"
+        ),
+    ] = None,
+    procs: Procs = None,
+    overrides: Overrides = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Write a torch trace of one step.")] = False,
+    sweep: Sweep = None,
+) -> None:
+    """Train on this machine. The same command on the same directory resumes."""
+    from trainer.cli.train import run_sweep, train_here
+    from trainer.launch.prepare import Launch
+    from trainer.spec.refs import RUNS_FOLDER
+
+    jobs, launches = load_sweep(job, [*(overrides or ()), *["train.profile=true"] * profile], sweep), {}
+    for point, loaded in jobs.items():
+        words = [job, *(word for each in (*(overrides or ()), *point) for word in ("--set", each))]
+        command = shlex.join(["rlk", "run", *words, *(["--procs", str(procs)] if procs else [])])
+        launches[point] = Launch.of(loaded, command)
+    if sweep:
+        run_sweep(launches, out or RUNS_FOLDER / f"{Path(job).stem}-sweep", procs)
+    else:
+        train_here(launches[()], out or RUNS_FOLDER / Path(job).stem, procs)

@@ -1,8 +1,8 @@
-"""Pin hub models and data sets to commits, and download them once, before any rank starts."""
+"""The Hugging Face hub: pin models and data sets to commits, download them once, and upload an export."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import httpx2
 import tenacity
 from huggingface_hub import (
+    HfApi,
     constants,
     dataset_info,
     get_session,
@@ -20,11 +21,12 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import (
     GatedRepoError,
+    HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, validate_repo_id
 
 from trainer.data import hub as hub_data
 from trainer.errors import InputError, RlkError, first_line
@@ -45,6 +47,8 @@ _VOCABULARIES = ("tokenizer.json", "vocab*", "*.model", "*.spm", "*.tiktoken", "
 PATIENCE_SECONDS = 300
 
 T = TypeVar("T")
+# transformers prefers one whole file of weights to an index of several, so an earlier push's must not stay.
+_REPLACED = ["model*.safetensors*", "adapter/*"]
 
 
 def hub_models(job: Job) -> dict[str, tuple[str, Section]]:
@@ -97,6 +101,7 @@ def _may_pass(error: BaseException | None) -> bool:
 
 
 def _fetch(job: Job, skip: tuple[str, ...]) -> dict[str, str]:
+    """Make one attempt at what `fetch` does."""
     data_sets = {dotted((*key, "revision")): each for key, each in walk(job) if isinstance(each, HubData)}
     commits = {name: _commit_of(each) for name, each in data_sets.items() if not name.startswith(skip)}
     for name, revision in commits.items():
@@ -157,7 +162,7 @@ def fetch_tokenizer(model: ModelSettings) -> str | None:
     named += [(str(given["base"]), given["base_revision"])] if given.get("base") else []
     folders = []
     for name, revision in named:
-        if refs.is_remote(name):
+        if refs.is_remote(ModelRef(name)):
             return f"{name} is not on this machine"
         try:
             folders.append(refs.local_path(ModelRef(name)) or _small_files(name, revision, model))
@@ -235,6 +240,7 @@ def _commit_of(source: HubData) -> str:
 
 
 def _download(name: str, section: Any, revision: str | None = None, *, weights: bool = True) -> Path:
+    """Download the files of a hub model that a job's section needs, and return their folder."""
     revision = revision or section.revision
 
     def download(patterns: list[str], skipped: list[str] = _COPIES) -> Path:
@@ -262,3 +268,43 @@ def _download(name: str, section: Any, revision: str | None = None, *, weights: 
         cause = str(error).strip().partition("\n")[0]
         raise RlkError(f"cannot download {name}: {cause}") from None
     return folder
+
+
+def create_repository(name: str, *, public: bool) -> str:
+    """Create a model's repository unless it exists, and return its name with its owner's."""
+    with _naming_errors(name):
+        validate_repo_id(name)
+        repository = HfApi().create_repo(name, private=not public, exist_ok=True).repo_id
+        is_private = HfApi().model_info(repository).private
+    if not (is_private or public):
+        raise InputError(
+            f"--push: {repository} is public, so anyone could read the model and the job in its card; "
+            "add --public, or name another repository"
+        )
+    if is_private and public:
+        raise InputError(f"--public: {repository} exists and is private; make it public on the hub first")
+    return repository
+
+
+def push(folder: Path, repository: str, message: str) -> str:
+    """Upload a folder as one commit, and return that commit's id."""
+    with _naming_errors(repository):
+        commit = HfApi().upload_folder(
+            repo_id=repository, folder_path=folder, commit_message=message, delete_patterns=_REPLACED
+        )
+    return commit.oid
+
+
+@contextmanager
+def _naming_errors(name: str) -> Iterator[None]:
+    """Turn the errors of an upload into rlk's own, with a remedy where there is one."""
+    try:
+        yield
+    except HFValidationError:
+        raise InputError(f"--push: '{name}' cannot name a repository; write it as OWNER/NAME") from None
+    except Exception as error:  # the hub's, or its HTTP client's
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(
+                f"--push: the hub refuses to write {name}; set HF_TOKEN, or run `hf auth login`"
+            ) from None
+        raise RlkError(f"--push: cannot upload to {name}: {first_line(error)}") from None

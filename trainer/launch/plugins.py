@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from trainer import methods
 from trainer.errors import InputError
-from trainer.launch import requirements
+from trainer.launch.prepare import install_requirements
 from trainer.runs.directory import RunDirectory
 from trainer.spec.job import Job
 
@@ -56,7 +56,7 @@ def provide(
     if any(_is_among(pin, wanted) for pin in missing().values()):
         scratch = RunDirectory(Path(tempfile.mkdtemp(prefix="rlk-plugins-")))
         atexit.register(shutil.rmtree, scratch.path, ignore_errors=True)
-        pinned = requirements.install(scratch, wanted, pinned)
+        pinned = install_requirements(scratch, wanted, pinned)
         sys.path.insert(0, str(scratch.packages))
     for method, pin in missing().items():
         raise InputError(

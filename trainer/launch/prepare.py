@@ -1,7 +1,10 @@
 """Get a run directory ready: for a first start, a resume or an extension."""
 
 import dataclasses
+import json
 import shutil
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,23 +13,17 @@ from typing import Any
 
 from trainer import methods
 from trainer.errors import InputError, require
-from trainer.launch import hub, mending, requirements, upgrade
-from trainer.launch.inputs import write_inputs
-from trainer.runs import changes, checkpoints, files
-from trainer.runs.control.inputs import remember, stamps_of
+from trainer.launch import hub, job_changes, upgrade
+from trainer.runs import checkpoints, files
+from trainer.runs.control.input_files import remember, stamps_of, write_inputs
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, method_title, value_at
 from trainer.runs.provenance import origin_of
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
-from trainer.spec.fields import ModelRef, Ref, replace, walk
+from trainer.spec.fields import ModelRef, Ref, walk
 from trainer.spec.job import Job
-from trainer.spec.sections import Extension
 from trainer.usercode.settings import check_functions
-
-
-class RefusedError(InputError):
-    """The directory holds another job's run."""
 
 
 @dataclass(frozen=True)
@@ -89,15 +86,15 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
     job, stamps, found = launch.job, stamps_of(launch.job, run), inputs.Inputs(launch.job)
     pins, stages = (old.pins_on_resume(job), old.stages) if old else (launch.pins, [])
     if old is None:
-        _claim(run, job)
+        job_changes.claim(run, job)
     else:
-        job = _with_history(job, old, run)
-        if refused := _refused(_differences(old, job, found), job):
-            job, kept = launch.job, mending.unchanged_stages(refused, job, old)
-            _make_way(launch, run, refused, kept)
+        job = job_changes.with_history(job, old, run)
+        if refused := job_changes.refused_changes(job_changes.differences(old, job, found), job):
+            job, kept = launch.job, job_changes.unchanged_stages(refused, job, old)
+            job_changes.clear_changed_stages(job, run, refused, kept, launch.command)
             if kept:
                 console.say(f"the job has changed from stage {kept + 1} on, so the stages before it are kept")
-                pins, stages = mending.pins_to_keep(old, job, kept, launch.pins), stages[:kept]
+                pins, stages = job_changes.pins_to_keep(old, job, kept, launch.pins), stages[:kept]
             else:
                 console.say("the earlier job in this directory saved nothing, so the new one takes its place")
                 shutil.rmtree(run.packages, ignore_errors=True)
@@ -108,7 +105,7 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
                 console.say(f"{run.export} is gone, so the model is exported again")
             elif run.has_damaged_export():
                 console.say(f"{run.export} is damaged, so the model is exported again")
-            elif result["step"] >= _last_step(job, old, result):
+            elif result["step"] >= job_changes.last_step(job, old, result):
                 return False
     if old and stages:
         pins.settings = _sizes_in_use(old, job, run) | pins.settings
@@ -122,7 +119,7 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
     for name, commit in hub.fetch(lock.pins().apply(job), quiet=not console.stream.isatty()).items():
         lock.settle(name, commit)
     if wanted := [requirement for stage in job.stages() for requirement in stage.requirements]:
-        lock.requirements = requirements.install(run, wanted, lock.requirements)
+        lock.requirements = install_requirements(run, wanted, lock.requirements)
     write_inputs(run, lock, job, found)
     files.write_text(run.job, yaml_io.dump(lock.asked_job()))
     remember(run, stamps)
@@ -131,7 +128,7 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
 
 
 def _sizes_in_use(old: Lock, job: Job, run: RunDirectory) -> dict[str, Any]:
-    """Return the sizes that a run's job once spelt out, in each stage that has saved work with them."""
+    """Return the planner's settings that the lock's job gave by hand, for each stage with saved work."""
     sizes: dict[str, Any] = {}
     for depth, stage in enumerate(reversed(run.stages(job))):
         if checkpoints.steps_in(stage.checkpoints) or stage.is_finished():
@@ -140,53 +137,20 @@ def _sizes_in_use(old: Lock, job: Job, run: RunDirectory) -> dict[str, Any]:
     return {name: value for name, value in sizes.items() if value not in (None, "auto")}
 
 
-def _differences(old: Lock, job: Job, found: inputs.Inputs) -> list[changes.Change]:
-    differences = changes.between(
-        changes.identity(old.asked_job(), old.inputs), changes.identity(job.to_dict(), found.hashes())
-    )
-    pinned = old.pins().settings  # spelling out what was settled changes nothing
-    return [change for change in differences if (change.name, change.after) not in pinned.items()]
-
-
 def _across_releases(launch: Launch, old: Lock, run: RunDirectory, console: Console) -> Launch:
-    """Keep a saved run's values for settings that a release has changed, if nothing else is in the way."""
+    """Give a job the run's values for settings that a release has changed, if that lets it resume."""
     job, kept = upgrade.as_it_was_started(launch.job, launch.origin.typed, old)
-    if not kept or not mending.has_work_to_lose(run, mending.later_stages(run, job, 0)):
+    if not kept or not job_changes.has_work_to_lose(run, job_changes.later_stages(run, job, 0)):
         return launch
-    extended = _with_history(job, old, run)
-    if _refused(_differences(old, extended, inputs.Inputs(job)), extended):
+    extended = job_changes.with_history(job, old, run)
+    if job_changes.refused_changes(job_changes.differences(old, extended, inputs.Inputs(job)), extended):
         return launch
     console.say(f"the run keeps the values that it was started with for {', '.join(kept)}")
     return dataclasses.replace(launch, job=job)
 
 
-def _claim(run: RunDirectory, job: Job) -> None:
-    """Empty a directory that has no lock of an earlier job's records, or refuse it if there is saved work."""
-    stages = mending.later_stages(run, job, 0)
-    if mending.has_work_to_lose(run, stages):
-        raise RefusedError(
-            f"{run.path} holds saved work, but {run.lock.name} is gone, so nothing says which job it is of. "
-            "Restore the lock, or choose another run directory or name; train.from_checkpoint can start "
-            "that run from one of this one's checkpoints."
-        )
-    if run.result() or run.metrics.path.exists():
-        mending.clear(run, stages)
-
-
-def _make_way(launch: Launch, run: RunDirectory, refused: list[changes.Change], kept: int) -> None:
-    """Clear all but the first `kept` stages for a changed job, or refuse it if they have saved work."""
-    later = mending.later_stages(run, launch.job, kept)
-    if mending.has_work_to_lose(run, later):
-        raise RefusedError(
-            f"{run.path} holds a run of a different job:\n"
-            + "".join(f"  {change}\n" for change in refused)
-            + "Restore those settings to resume it, or choose another run directory or name."
-            + (mending.way_on(run, launch.job, kept, refused, launch.command) if launch.command else "")
-        )
-    mending.clear(run, later)
-
-
 def _lock_for(launch: Launch, job: Job, found: inputs.Inputs, pins: Pins, stages: list[Results]) -> Lock:
+    """Return the lock of a start, with the pinned choices and the results of the stages that are kept."""
     lock = Lock(
         job=found.portable(job).to_dict(),
         ranks=pins.ranks,
@@ -206,39 +170,28 @@ def _lock_for(launch: Launch, job: Job, found: inputs.Inputs, pins: Pins, stages
     return lock
 
 
-def _with_history(job: Job, old: Lock, run: RunDirectory) -> Job:
-    """Record an extension in the job, so that a rerun gives the earlier steps the schedule that they had."""
-    history = [Extension(**entry) for entry in old.job["train"]["extended_from"]]
-    before = run.result().get("steps")
-    if before and _is_longer(job, old, before):
-        history.append(Extension(steps=before, at=max(checkpoints.steps_in(run.checkpoints), default=0)))
-    return replace(job, ("train", "extended_from"), history)
+def install_requirements(run: RunDirectory, wanted: Sequence[str], pinned: list[str] | None) -> list[str]:
+    """Install the requirements that the environment lacks, and return their exact versions.
+
+    `pinned` is what an earlier start returned. If it is given, nothing is resolved again.
+    """
+    if pinned is None:
+        # `--target` alone would ignore what is installed, and might fetch a second torch.
+        report = json.loads(_pip("--dry-run", "--report", "-", "--", *wanted))
+        pinned = sorted(
+            f"{item['metadata']['name']}=={item['metadata']['version']}" for item in report["install"]
+        )
+    if pinned and not run.packages.is_dir():
+        with files.atomic_directory(run.packages) as folder:
+            _pip("--no-deps", "--target", str(folder), "--", *pinned)
+    return pinned
 
 
-def _is_longer(job: Job, old: Lock, steps_before: int) -> bool:
-    train, was = job.train, old.job["train"]
-    if train.steps is not None:
-        return train.steps > max(steps_before, was["steps"] or 0)
-    return was["epochs"] is not None and (train.epochs or 0) > was["epochs"]
-
-
-def _last_step(job: Job, old: Lock, result: dict[str, Any]) -> float:
-    extended = len(job.train.extended_from) > len(old.job["train"]["extended_from"])
-    return min(job.train.until or float("inf"), float("inf") if extended else result["steps"])
-
-
-def _refused(differences: list[changes.Change], job: Job) -> list[changes.Change]:
-    extended = any(change.name.startswith("train.extended_from") for change in differences)
-    changeable = job.changeable()
-
-    def is_allowed(change: changes.Change) -> bool:
-        if change.is_among(("train.eval_every",)):
-            return not any(
-                stage.train.best for stage in job.stages()
-            )  # otherwise it decides which steps compete
-        effect = change.effect(changeable)
-        if effect == "length" or change.name.startswith("train.extended_from"):
-            return extended and not change.name.startswith("first.")
-        return effect is not None
-
-    return [change for change in differences if not is_allowed(change)]
+def _pip(*arguments: str) -> str:
+    """Run `pip install` with some arguments and return its output, or raise with its errors."""
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--no-cache-dir", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if line.startswith("ERROR")]
+        raise InputError("requirements: pip failed: " + " ".join(errors or done.stderr.splitlines()[-1:]))
+    return done.stdout

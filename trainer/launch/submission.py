@@ -67,6 +67,7 @@ def _requirements(job: dict[str, Any] | None) -> list[str]:
 
 
 def _on_the_volume(key: yaml_io.Key, ref: Ref) -> str:
+    """Return the path in a pod of a setting that names a file on the volume, or another run's export."""
     if ref.startswith(refs.ON_VOLUME):
         return str(VOLUME / ref.removeprefix(refs.ON_VOLUME).lstrip("/"))
     if not ref.startswith(refs.OF_RUN):

@@ -81,6 +81,7 @@ def stage_number(lock: Lock, name: str | None) -> int:
 
 
 def _checkpoint_to_use(run: RunDirectory, asked: str | int | None, *, anew: bool) -> int | None:
+    """Return the step of the checkpoint that `--step` asks for, or None if the run's export serves."""
     result, saved = run.result(), checkpoints.steps_in(run.checkpoints)
     choices = f"--step takes a checkpoint of the steps {', '.join(map(str, saved))}" if saved else ""
     if not choices and any(run.path.glob("stages/*")) and not result.get("step"):

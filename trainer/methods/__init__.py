@@ -74,7 +74,7 @@ SCHEMAS = _Schemas()
 
 @functools.lru_cache(maxsize=1)
 def _entry_points(*path: str) -> "list[EntryPoint]":
-    """`path` keys the cache, since a run's own packages join `sys.path` after the start."""
+    """Return the plug-ins' entry points. `path` keys the cache, since `sys.path` grows after the start."""
     from importlib import metadata
 
     return list(metadata.entry_points(group=ENTRY_POINT_GROUP))

@@ -302,6 +302,7 @@ def value_at(job: Mapping[str, Any], name: str) -> Any:
 
 
 def _holder(job: Any, name: str) -> tuple[Any, str | int]:
+    """Return the mapping or list that holds a dotted setting, and the setting's key in it."""
     *path, last = key_of(name)
     for part in path:
         job = job[part]
@@ -309,7 +310,7 @@ def _holder(job: Any, name: str) -> tuple[Any, str | int]:
 
 
 def _layout(value: Any, indent: str = "", name: str = "") -> str:
-    """JSON with one line for each point of a curve."""
+    """Format a value as indented JSON, with one line for each point of a curve."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         lines = [f"{inner}{json.dumps(key)}: {_layout(item, inner, key)}" for key, item in value.items()]

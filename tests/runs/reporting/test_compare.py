@@ -5,8 +5,8 @@ import pytest
 
 from trainer.errors import InputError
 from trainer.runs.lock import Environment, Lock, Results, thinned
-from trainer.runs.reporting import console, verdict
-from trainer.runs.reporting.compare import compare
+from trainer.runs.reporting import console
+from trainer.runs.reporting.compare import as_junit, as_markdown, as_text, compare
 
 
 def lock(*, ranks=1, shift=0.0, weights="w", data="d" * 64, path="inputs/a.txt", **job):
@@ -41,7 +41,7 @@ def test_in_the_same_environment_any_bit_counts():
 def test_in_another_environment_a_tolerance_is_used_and_named():
     near = compare(lock(), lock(ranks=3, shift=0.1))
     assert near.matches
-    assert "within a tolerance" in verdict.as_text(near) and "ranks: 1 -> 3" in verdict.as_text(near)
+    assert "within a tolerance" in as_text(near) and "ranks: 1 -> 3" in as_text(near)
     assert compare(lock(), lock(ranks=3, shift=0.3)).drift.where == "step 8 (train)"
     assert not compare(lock(), lock(ranks=3, shift=0.1), tolerance=0).matches
     assert compare(lock(), lock(ranks=3)).check == "bit for bit"
@@ -54,8 +54,8 @@ def test_a_tolerance_never_excuses_another_job(change):
 
 def test_reports_keep_a_settings_text_as_text():
     comparison = compare(lock(), lock(shift=1, label="</pre><script>\x1b[2J"))
-    assert "<script>" not in verdict.as_markdown(comparison) and "\x1b" not in verdict.as_text(comparison)
-    suite = ElementTree.fromstring(verdict.as_junit(comparison))
+    assert "<script>" not in as_markdown(comparison) and "\x1b" not in as_text(comparison)
+    suite = ElementTree.fromstring(as_junit(comparison))
     assert suite.get("failures") == "1" and "</pre><script>" in suite.find("testcase/failure").text
 
 

@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 from tests.support.running import rlk, train
-from trainer.runs.reporting import charts
-from trainer.runs.reporting.charts import Chart, Series
+from trainer.runs.reporting import report
+from trainer.runs.reporting.report import Chart, Series
 
 HOSTILE = "a </td><script>alert(1)</script> \x1b[2J {{ 7 * 7 }} ````"
 
@@ -63,12 +63,12 @@ def test_a_report_overlays_runs_shows_what_differs_and_keeps_text_as_text(projec
 def test_a_chart_places_points_and_round_ticks():
     chart = Chart.of("", [Series(0, "train", [(0, 0.1), (10, 0.5)])])
     assert chart.series[0].points == [
-        (charts.LEFT, charts.HEIGHT - charts.BOTTOM),
-        (charts.WIDTH - charts.MARGIN, charts.MARGIN),
+        (report.LEFT, report.HEIGHT - report.BOTTOM),
+        (report.WIDTH - report.MARGIN, report.MARGIN),
     ]
     assert [label for _, label in chart.x_ticks] == ["0", "2", "4", "6", "8", "10"]
     long = Chart.of("", [Series(0, "train", [(step, 0.0) for step in range(10_000)])]).series[0].points
-    assert len(long) == 200 and {y for _, y in long} == {(charts.HEIGHT - charts.BOTTOM + charts.MARGIN) / 2}
+    assert len(long) == 200 and {y for _, y in long} == {(report.HEIGHT - report.BOTTOM + report.MARGIN) / 2}
 
 
 @pytest.mark.parametrize("job", ["rloo.yaml", "trajectory.yaml"])

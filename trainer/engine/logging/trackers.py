@@ -138,7 +138,7 @@ class _WandB:
         files.write_json(self._state_file, {"id": uuid.uuid4().hex})
         return self._init()
 
-    def _init(self, **options: str) -> Any:
+    def _init(self, **options: Any) -> Any:
         import wandb
 
         state = files.read_json(self._state_file) or {"id": uuid.uuid4().hex}
@@ -245,7 +245,7 @@ class Trackers:
             self._attempt(name, partial(tracker.log, record["step"], record["split"], scalars, report))
 
     def flush(self) -> None:
-        """Send what is buffered. A checkpoint must wait for that, as its steps are not logged again."""
+        """Send what the trackers have buffered. A checkpoint waits for that, as no step is logged twice."""
         for name, tracker in list(self._open.items()):
             self._attempt(name, tracker.flush)
 

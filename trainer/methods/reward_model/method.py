@@ -1,19 +1,21 @@
 """One step of a reward model: score both answers of each pair, and widen the gap between them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from more_itertools import longest_common_prefix
+from torch import Tensor, nn
 
 from trainer.methods.reward_model import maths
-from trainer.methods.reward_model.scorer import Scorer, as_a_group, encode_pair
 from trainer.methods.reward_model.settings import RewardModelJob
 from trainer.sdk import (
     Context,
     Exported,
     Figures,
+    Group,
+    LanguageModel,
     LoadParts,
     MicroBatch,
     ModelLoader,
@@ -22,6 +24,7 @@ from trainer.sdk import (
     PretrainedSource,
     PromptDataset,
     Record,
+    Renderer,
     Row,
     StepOutput,
     TextMethod,
@@ -29,7 +32,9 @@ from trainer.sdk import (
     freeze_language_head,
     save_classifier,
     score_groups,
+    seed_for,
     sides_of,
+    stored_score_head,
     whole_text,
 )
 
@@ -121,7 +126,7 @@ def _read_pairs(
     return PairDataset(job, context, dataset, splits, partial(encode_pair, job, dataset.renderer))
 
 
-def _evaluate(job: RewardModelJob, context: Context, scorer: Scorer, pairs: Sequence[Pair]) -> StepOutput:
+def _evaluate(job: RewardModelJob, context: Context, scorer: "Scorer", pairs: Sequence[Pair]) -> StepOutput:
     """Return the loss and the metrics of held-out pairs, and each pair with its two scores."""
     scores = torch.tensor(score_groups(scorer.scores, sides_of(pairs), context), dtype=torch.float64).view(
         -1, 2
@@ -130,3 +135,46 @@ def _evaluate(job: RewardModelJob, context: Context, scorer: Scorer, pairs: Sequ
     loss = maths.losses(scores, margins, job.algorithm.center_coef).mean().item()
     samples = [pair.record(*both) for pair, both in zip(pairs, scores.tolist(), strict=True)]
     return StepOutput({"loss": loss, **maths.metrics(scores)}, samples)
+
+
+class Scorer:
+    """A linear head on a language model's state after a text's last token. It is a checkpoint's part."""
+
+    loads_in_place = True
+
+    def __init__(self, model: LanguageModel, renderer: Renderer, seed: int) -> None:
+        """A model that is a reward model already keeps its head. A new one is drawn as in transformers."""
+        self._model, weight = model, stored_score_head(renderer.source)
+        if weight is None:
+            deviation = getattr(renderer.config.get_text_config(), "initializer_range", 0.02)
+            generator = torch.Generator().manual_seed(seed_for(seed, "score"))
+            weight = deviation * torch.randn(1, model.hidden_size, generator=generator)
+        self.weight = nn.Parameter(weight.to(model.device, torch.float32))
+
+    def scores(self, groups: Sequence[Group]) -> Tensor:
+        """Return the [S] scores of the groups' sequences. No logits are computed."""
+        return self._model.predict(groups).hidden.float() @ self.weight[0]
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return {"weight": self.weight.detach()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.weight.detach().copy_(state["weight"])
+
+
+def encode_pair(job: RewardModelJob, renderer: Renderer, row: Row, limit: int) -> Pair | str:
+    """Return a row's pair, whose common first tokens are its prompt; or why it is of no use."""
+    if isinstance(sides := job.encode_answers(renderer, row), str):
+        return sides
+    both = [each.prompt + each.completion for each in sides]
+    shared = len(list(longest_common_prefix(both)))
+    return Pair(row, as_a_group(both[0], shared), as_a_group(both[1], shared))
+
+
+def as_a_group(ids: list[int], shared: int = 1) -> Group:
+    """Return a text as a prompt of its `shared` first tokens, and a completion of the rest.
+
+    A model gives its state before each scored token, so the one scored token is a further one at the end.
+    """
+    prompt, rest = ids[: max(1, shared)], ids[max(1, shared) :]
+    return Group(prompt, [[*rest, 0]], [[False] * len(rest) + [True]])

@@ -1,6 +1,7 @@
 """One supervised step: loss = -sum_t log pi(y_t | x, y_<t) / (the step's number of target tokens)."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
@@ -9,16 +10,53 @@ from trainer.data.indexed import Indexed, expanded, largest
 from trainer.data.rows import Row
 from trainer.engine.method import Context, Exported, StepOutput
 from trainer.methods.sft.settings import SftJob
-from trainer.methods.sft.targets import Target, count_targets, targets_of
-from trainer.text.data.dataset import PromptDataset
-from trainer.text.data.order import DataOrder
+from trainer.text.data.dataset import DataOrder, PromptDataset, group_of
+from trainer.text.data.rendering import Renderer
 from trainer.text.eval.evaluator import SupportsEvaluate
 from trainer.text.eval.exported import ExportedModel
 from trainer.text.eval.likelihood import RAW, log_likelihoods
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.models.language_model import Policy
-from trainer.text.types import Group, trajectories_of
+from trainer.text.types import Example, Group, trajectories_of
+
+
+@dataclass(frozen=True)
+class Target:
+    """One token sequence to learn, and the row that it comes from."""
+
+    row: Row
+    group: Group  # with one completion
+    # A dialogue's earlier answers, if its template leaves no one sequence that holds them all.
+    earlier: tuple[Group, ...] = ()
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """All of the target's sequences, which are learned in the same step."""
+        return (*self.earlier, self.group)
+
+
+def targets_of(
+    examples: Sequence[Example], job: SftJob, renderer: Renderer, context: Context, split: str | None
+) -> list[Target]:
+    """Return the examples' targets. If `split` is given, tell the user how many of them were cut."""
+    targets, cut = [], 0
+    for example in examples:
+        for sequences in job.encode_targets(renderer, example.row, example.ids):
+            *earlier, last = map(group_of, sequences)
+            targets.append(Target(example.row, last, tuple(earlier)))
+            cut += any(each.is_cut for each in sequences)
+    if cut and split:
+        context.say(
+            f"{split}: cut {cut} of {len(targets)} completions to {job.data.max_completion_tokens} tokens"
+        )
+    return targets
+
+
+def count_targets(row: Row) -> int:
+    """Return how many targets a row gives, without tokenising it."""
+    return len(row["references"])
+
 
 Targets = dict[str, list[Group]]  # by split
 

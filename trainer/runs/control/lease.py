@@ -4,6 +4,9 @@ A file lock decides between processes on one machine, and is freed the moment it
 shared file system carries such a lock between machines, so the holder also renews a lease, which others
 honour until it expires. Between machines the lease alone decides: NFSv3 keeps the lock of a machine that has
 vanished for ever.
+
+filelock's `SoftFileLease` does not serve here: a new process must watch an unchanged lease for its whole
+duration, so it can neither refuse a second writer at once nor take over an expired lease at once.
 """
 
 import fcntl
@@ -113,6 +116,6 @@ class Lease:
 
 
 def _machine() -> str:
-    """Names the running kernel, which the containers of one node share."""
+    """Return an id of the running kernel, which the containers of one node share."""
     boot_id = Path("/proc/sys/kernel/random/boot_id")
     return boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()

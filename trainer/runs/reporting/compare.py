@@ -1,14 +1,21 @@
-"""Compare two runs by their locks: settings, environment, and the first metric that differs."""
+"""Compare two runs by their locks: settings, environment, and the first metric that differs.
 
+The outcome is put into words for a terminal, a pull request and a CI system.
+"""
+
+import html
 import re
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
+from xml.etree import ElementTree
 
 from trainer.runs import changes
 from trainer.runs.changes import Change
 from trainer.runs.lock import Lock, Results, is_in_every_curve, value_at
 from trainer.runs.records import STAGE_CHECKSUM, STAGES_OF_A_STEP, Record
+from trainer.runs.reporting.console import printable
 from trainer.runs.reporting.tool_calls import first_other_answer, without_checksums
 from trainer.spec.fields import OnResume, changeable
 from trainer.spec.job import Job
@@ -172,7 +179,7 @@ def _both_left_to_auto(*locks: Lock) -> bool:
 
 
 def _environment(lock: Lock, steps: int | None) -> dict[str, object]:
-    """Each fact of the environment; where a run moved, the values that it went through."""
+    """Return each fact of a run's environment by name; for one that changed, all its values in turn."""
     facts: dict[str, object] = {}
     for number, stage in enumerate(lock.stages):
         is_last = number == len(lock.stages) - 1
@@ -205,6 +212,7 @@ def _first_drift(expected: Lock, found: Lock, steps: int | None, tolerance: floa
 
 
 def _drifts(expected: Results, found: Results, steps: int | None, tolerance: float | None) -> Iterator[Drift]:
+    """Yield the places at which two runs of a stage disagree, in the order of their steps."""
     theirs = {(record["split"], record["step"]): record for record in found.curve}
     ours = [record for record in expected.curve if steps is None or record["step"] <= steps]
     scales = {
@@ -251,3 +259,63 @@ def _drifts(expected: Results, found: Results, steps: int | None, tolerance: flo
         yield Drift("the end", "steps", expected.step, found.step)
     if steps is None and tolerance is None and expected.weights_sha256 != found.weights_sha256:
         yield Drift("the end", "weights_sha256", expected.weights_sha256, found.weights_sha256)
+
+
+def _headline(comparison: Comparison) -> str:
+    if comparison.matches:
+        return f"match: {comparison.steps} steps agree {comparison.check}"
+    return f"differs: first at {comparison.drift}; compared {comparison.check}"
+
+
+def _sections(comparison: Comparison) -> dict[str, list[Change]]:
+    sections = {
+        "changed inputs": comparison.inputs,
+        "changed settings": comparison.settings,
+        "changed environment": comparison.environment,
+        "other differences": comparison.notes,
+    }
+    return {title: own for title, own in sections.items() if own}
+
+
+def _details(comparison: Comparison) -> list[str]:
+    lines = [f"the bits first differ at {comparison.first_rounding}"] if comparison.first_rounding else []
+    lines += [str(comparison.stage)] if comparison.stage else []
+    if tool := comparison.tool:
+        lines += [str(tool), *([f"  {tool.call}"] if tool.call else [])]
+    for title, own in _sections(comparison).items():
+        lines += [f"{title}:", *(f"  {change}" for change in own)]
+    has_a_cause = comparison.inputs or comparison.settings or comparison.environment or comparison.tool
+    if not comparison.matches and not has_a_cause:
+        lines.append(
+            "the job and the environment are the same; does a reward read the clock, a service or a file?"
+        )
+    return lines
+
+
+def as_text(comparison: Comparison) -> str:
+    """Format a comparison for a terminal: the verdict, then the differences."""
+    return printable("\n".join([_headline(comparison), *_details(comparison)]))
+
+
+def as_record(comparison: Comparison) -> dict[str, Any]:
+    """Convert a comparison to the dictionary that `rlk compare --json` prints."""
+    return {"matches": comparison.matches, "check": comparison.check} | asdict(comparison)
+
+
+def as_markdown(comparison: Comparison) -> str:
+    """Format a comparison as Markdown, for a pull request or a CI summary."""
+    # Inside <pre>, a setting's text is neither Markdown nor HTML.
+    title = "the runs match" if comparison.matches else "the runs differ"
+    return f"### rlk: {title}\n\n<pre>\n{html.escape(as_text(comparison), quote=False)}\n</pre>\n\n"
+
+
+def as_junit(comparison: Comparison) -> str:
+    """Format a comparison as JUnit XML with one test case."""
+    suite = ElementTree.Element("testsuite", name="rlk", tests="1", failures=str(int(not comparison.matches)))
+    case = ElementTree.SubElement(suite, "testcase", classname="rlk", name="the runs match")
+    if not comparison.matches:
+        ElementTree.SubElement(case, "failure", message=printable(_headline(comparison))).text = as_text(
+            comparison
+        )
+    ElementTree.SubElement(case, "system-out").text = as_text(comparison)
+    return ElementTree.tostring(suite, encoding="unicode", xml_declaration=False) + "\n"

@@ -44,7 +44,7 @@ class _Trend:
 
 
 class Inspection:
-    """This finds what is wrong with one stage of a run, from its records, its job and its rollouts."""
+    """A search for what is wrong with one stage of a run, in its records, its job and its rollouts."""
 
     def __init__(
         self, run: RunDirectory, records: Sequence[Record], job: Mapping[str, Any], rollouts: Rollouts
@@ -62,6 +62,7 @@ class Inspection:
         return [finding for check in checks for finding in check()]
 
     def _gaming(self) -> Iterator[Finding]:
+        """Yield the signs that the training reward has risen at the cost of a metric or of another reward."""
         reward = self._trend("reward")
         if not (reward and reward.is_clear and reward.late > reward.early):
             return
@@ -85,7 +86,7 @@ class Inspection:
                 yield Finding("One reward is being traded away", detail, (f"rewards/{name}",), _alone(scored))
 
     def _judges(self, split: str) -> list[str]:
-        """Return the metrics of a split that have a better side. Those that are no reward come first."""
+        """Return the metrics of a split for which higher or lower is better, with the reward last."""
         last, kinds = self._by_split[split][-1], _kinds(self._job)
         names = [name for name, kind in kinds.items() if kind not in _NEITHER]
         names += [name for name in last if name.startswith("pass@") and not name.endswith("/se")]
@@ -134,6 +135,7 @@ class Inspection:
         )
 
     def _repetition(self) -> Iterator[Finding]:
+        """Yield a finding if the last rollouts are mostly one text, or mostly loop."""
         if len(self._latest) < _LEAST_ROLLOUTS:
             return
         text, times = Counter(each["completion"] for each in self._latest).most_common(1)[0]
@@ -158,6 +160,8 @@ class Inspection:
             yield Finding("Rollouts repeat themselves", detail, (), _alone(looping))
 
     def _collapses(self) -> Iterator[Finding]:
+        """Yield a finding for the length and for the entropy, if it has fallen far below its start."""
+
         def then_and_now(key: Callable[[Group], float]) -> list[Record]:
             early, late = (sorted(each, key=key) for each in (self._rollouts.earliest, self._rollouts.latest))
             return [shown(group) for group in (*late[: _SHOWN - 2], *early[len(early) // 2 :][:2])]
@@ -172,6 +176,7 @@ class Inspection:
             yield Finding("The entropy has collapsed", detail, ("entropy",), evidence)
 
     def _constant_rewards(self) -> Iterator[Finding]:
+        """Yield a finding for each reward that never tells the rollouts of one prompt apart."""
         rollouts = self._rollouts
         if rollouts.total < _LEAST_ROLLOUTS:
             return

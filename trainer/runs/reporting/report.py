@@ -3,32 +3,97 @@
 import base64
 import hashlib
 import json
+import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from more_itertools import sliced
 
 from trainer.runs import changes
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock, method_title
 from trainer.runs.records import Record, is_measured, readable
-from trainer.runs.reporting import charts
-from trainer.runs.reporting.charts import Chart, Series
 from trainer.runs.reporting.console import number, printable
 from trainer.runs.reporting.findings import Finding, Inspection
 from trainer.runs.reporting.rollouts import Rollouts
 from trainer.runs.reporting.tool_calls import without_checksums
 from trainer.spec.secrets import redact
 
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 340, 190, 56, 22, 18
+_MOST_POINTS = 200
+
+Point = tuple[float, float]
 ROLLOUT_BYTES = 8 * 10**6  # in a page, over all its runs
 _SAMPLES = 8
 _ALWAYS_SHOWN = ("completion_length", "entropy")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+
+
+@dataclass(frozen=True)
+class Series:
+    """One line of a chart: a metric on one split of one run. `run` is the run's place in the report."""
+
+    run: int
+    split: str
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A line chart in pixel coordinates. A tick is a position and its label."""
+
+    title: str
+    series: list[Series]  # in pixels
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+    @classmethod
+    def of(cls, title: str, series: Sequence[Series]) -> "Chart":
+        """Lay out a chart from series whose points are (step, value)."""
+        thinned = [_thinned(each.points) for each in series]
+        xs, ys = zip(*(point for points in thinned for point in points), strict=True)
+        across, up = _Axis(xs, LEFT, WIDTH - MARGIN), _Axis(ys, HEIGHT - BOTTOM, MARGIN)
+        placed = [
+            Series(each.run, each.split, [(across.place(x), up.place(y)) for x, y in points])
+            for each, points in zip(series, thinned, strict=True)
+        ]
+        return cls(title, placed, across.ticks(least=1), up.ticks())
+
+
+class _Axis:
+    def __init__(self, values: Sequence[float], start: float, end: float) -> None:
+        self._low, self._high, self._start, self._end = min(values), max(values), start, end
+        if math.isclose(self._low, self._high):
+            half = abs(self._low) / 2 or 1
+            self._low, self._high = self._low - half, self._high + half
+
+    def place(self, value: float) -> float:
+        return round(
+            self._start + (self._end - self._start) * (value - self._low) / (self._high - self._low), 1
+        )
+
+    def ticks(self, least: float = 0) -> list[tuple[float, str]]:
+        """Return ticks at round values, at least `least` apart."""
+        rough = max(least, (self._high - self._low) / 5)
+        unit = 10 ** math.floor(math.log10(rough))
+        gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        values = (gap * n for n in range(math.ceil(self._low / gap), math.floor(self._high / gap) + 1))
+        return [(self.place(value), number(float(value))) for value in values]
+
+
+def _thinned(points: Sequence[Point]) -> list[Point]:
+    """Shorten a long curve by averaging its points in windows of equal size."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    stretches = sliced(points, size)
+    return [
+        (statistics.fmean(x for x, _ in each), statistics.fmean(y for _, y in each)) for each in stretches
+    ]
 
 
 class RunView:
@@ -77,7 +142,7 @@ class RunView:
         return Inspection(self._run, self.records, self._job, self.rollouts).findings()
 
     def browsed(self) -> Record:
-        """Return what the page's script needs of this run."""
+        """Return the run's rollouts and findings in the form that the page's script reads."""
         groups, total, in_step = self.rollouts.kept, self.rollouts.total, self.rollouts.in_step
         kept, steps = sum(len(group["rollouts"]) for group in groups), {group["step"] for group in groups}
         left_out = f"This page has all {total:,} rollouts."
@@ -164,13 +229,13 @@ class RunView:
 
 
 def _shown(sample: Record) -> Record:
-    """Leave out what a rollout's `messages` already tell a reader."""
+    """Return a sample's readable columns, without the `tool_calls` that its `messages` repeat."""
     return {name: value for name, value in readable(sample).items() if name != "tool_calls"}
 
 
 def _charts(runs: Sequence[RunView]) -> tuple[list[Chart], list[Chart]]:
     """Return the charts of the headline metrics and evaluations, and then the other charts."""
-    points: dict[str, dict[tuple[int, str], list[charts.Point]]] = {}
+    points: dict[str, dict[tuple[int, str], list[Point]]] = {}
     for place, run in enumerate(runs):
         for record in run.records:
             for name, value in without_checksums(record).items():
@@ -195,7 +260,7 @@ def _charts(runs: Sequence[RunView]) -> tuple[list[Chart], list[Chart]]:
 
 
 def _differences(runs: Sequence[RunView]) -> dict[str, list[Any]]:
-    """Each setting, input and fact of the environment on which the runs disagree."""
+    """Return each run's value for every setting, input and fact of the environment on which they differ."""
 
     def facts(lock: Lock) -> dict[str, Any]:
         environments = list(lock.stages[-1].environments.values())
@@ -234,7 +299,7 @@ def page(runs: Sequence[RunView]) -> str:
         colour=lambda place: _COLOURS[place % len(_COLOURS)],
         leading=leading,
         others=others,
-        frame=charts,
+        frame={"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "MARGIN": MARGIN},
         scores=list(dict.fromkeys(key for run in runs for key in run.scores)),
         phases=list(dict.fromkeys(name for run in runs for name in run.phases)),
         slowest=max(sum(run.phases.values()) for run in runs) or 1,

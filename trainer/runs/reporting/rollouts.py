@@ -35,7 +35,7 @@ Group = list[Record]  # the rollouts of one prompt in one step
 
 @dataclass
 class Spread:
-    """What one reward did over a whole run."""
+    """The range of one reward's scores over a whole run, and whether they ever differed within a group."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -89,7 +89,7 @@ def _group_of(sample: Record) -> tuple[Any, ...]:
 
 
 class _Selection:
-    """This gives each group a cost, and keeps the cheapest that fit the budget.
+    """The groups that a page holds: each gets a cost, and the cheapest that fit the budget are kept.
 
     The first and the last step cost least, then the one halfway between them, and so on. Within a step, the
     groups with the best and the worst reward cost least.

@@ -33,7 +33,7 @@ def checksums(rollouts: Sequence[Sequence[Record]]) -> dict[str, int]:
 
 
 def without_checksums(metrics: Mapping[str, Any]) -> Record:
-    """Return the metrics that mean something to a reader."""
+    """Return the metrics without the checksums of tools and of exact steps, which no reader needs."""
     return {name: value for name, value in metrics.items() if not name.startswith((_PREFIX, STAGE_CHECKSUM))}
 
 
@@ -51,7 +51,7 @@ def first_other_answer(expected: Record, found: Record) -> tuple[int, str] | Non
 
 
 def first_other_call(files: Iterable[Records], step: int, turn: int, name: str) -> str | None:
-    """Describe the first such call with both its results, if two files of samples still hold the step."""
+    """Describe the first call of a tool in a step and turn whose results differ in two files of samples."""
     both = ([each for each in file if each.get("step", step) == step] for file in files)
     for number, samples in enumerate(zip(*both, strict=False), 1):
         calls = (

@@ -18,7 +18,7 @@ from trainer.text.config.sampling import SamplingSettings, Stops, TopP
 
 
 class EvaluationSettings(Section):
-    """How evaluation and prediction decode. What is None follows `sampling`."""
+    """How evaluation and prediction decode. A setting that is None takes its value from `sampling`."""
 
     max_new_tokens: Count | None = setting(None, "The most tokens in a completion; null follows `sampling`.")
     min_new_tokens: Natural | None = setting(

@@ -20,8 +20,7 @@ from trainer.spec.job import Job
 from trainer.spec.sections import ModelSettings
 from trainer.spec.servers import Servers
 from trainer.spec.sources import is_here
-from trainer.text.config.chat import as_a_users_turn, read_template
-from trainer.text.config.data import DataSettings
+from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.model import ExportSettings, TextModelSettings
 from trainer.text.config.prompts import TokenSequence, check_prompts

@@ -156,7 +156,7 @@ def _calls(row: Row, where: str, given: Any) -> list[dict[str, Any]]:
 
 
 def _refuse_media(row: Row) -> None:
-    """A column `image` may also name a container's, so only pixels, sound and their files are refused."""
+    """Raise if a row has pixels, sound or their files. A column `image` that names a container passes."""
     for column in _MEDIA:
         for each in always_iterable(row.get(column), base_type=(str, bytes, dict)):
             kind = mimetypes.guess_type(each)[0] or "" if isinstance(each, str) else ""

@@ -6,10 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from trainer.data.rows import Row
-from trainer.text.config.numbers import final_number
 from trainer.text.config.prompts import Message, check_messages, text_of
-
-__all__ = ["final_number", "is_exchange", "reference_in", "references_of"]
 
 
 def references_of(row: Row) -> list[str]:

@@ -194,7 +194,7 @@ class DiversitySettings(ScoreSettings):
 
 
 def _spelt_out(entry: Any) -> Any:
-    """`bleu` is short for `{type: bleu}`."""
+    """Expand an entry that is only a type's name, such as `bleu`, to `{type: bleu}`."""
     return {"type": entry} if isinstance(entry, str) else entry
 
 

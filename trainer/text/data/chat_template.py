@@ -172,6 +172,7 @@ class ChatTemplate:
     def _apply(
         self, messages: Sequence[Message], form: tuple[bool, str | None], variables: dict[str, Any]
     ) -> str:
+        """Run the template on some messages, with their calls in the `form` that `_with_calls` takes."""
         chat = [_with_calls(self._shaped(message), *form) for message in messages]
         if date := self.date:  # transformers passes a template no functions, so the calls are replaced
             source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
@@ -180,6 +181,7 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(chat, tokenize=False, **variables)
 
     def _turn(self, row: Row, messages: Sequence[Message], may_continue: bool) -> Turn:
+        """Return a chat's last answer and its prompt. With `may_continue`, the answer may end a prefill."""
         *before, message = messages
         if may_continue and is_prefill(before):
             prompt = self.prompt(row, before)
@@ -240,6 +242,7 @@ class ChatTemplate:
         return token.content if token and ids[0] != self._tokenizer.unk_token_id else ""
 
     def _probe(self, chat: list[Message]) -> str:
+        """Return the template's text for an example chat, or "" if it refuses that."""
         with suppress(*_FAILURES):
             return self._tokenizer.apply_chat_template(chat, tokenize=False)
         return ""

@@ -5,6 +5,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
@@ -13,12 +15,12 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
+from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
 from trainer.text.config.scores import PERPLEXITY_WINDOW, PerplexitySettings
-from trainer.text.data.order import DataOrder
 from trainer.text.data.rendering import Renderer
 from trainer.text.data.tool_template import ToolTemplate
 from trainer.text.tools.toolbox import Toolbox
@@ -26,6 +28,23 @@ from trainer.text.types import Example, Group
 
 # An export says under this key of its tokenizer's configuration whether it was trained on chats.
 _TRAINED_ON_CHATS = "rlk_trained_on_chats"
+
+
+class DataOrder:
+    """The training rows of each step: shuffled epochs, or independent draws in proportion to weights."""
+
+    def __init__(self, job: Job, rows: int, weights: Sequence[float] | None) -> None:
+        self._seed, self._size, self._rows = job.seed, job.train.batch_size, rows
+        self._cumulative = None if weights is None else np.cumsum(np.divide(weights, max(weights)))
+
+    def rows(self, step: int, refill: int = 0) -> list[int]:
+        """Return a step's row numbers. A refill is a further batch, which does not move the epoch on."""
+        if self._cumulative is None and not refill:
+            return randomness.batch_rows(self._seed, step, self._size, self._rows)
+        points = randomness.generator(self._seed, "order", step).random((refill + 1, self._size))[refill]
+        if self._cumulative is None:
+            return (points * self._rows).astype(int).tolist()
+        return np.searchsorted(self._cumulative, points * self._cumulative[-1], side="right").tolist()
 
 
 class PromptDataset:
@@ -108,7 +127,7 @@ class PromptDataset:
         return tokenizer.init_kwargs.get(_TRAINED_ON_CHATS, False)
 
     def _located(self, settings: tuple[str, ...], key: Key, ref: Ref) -> str:
-        """Find some settings' files from an export. A run names its copies relative to its own folder."""
+        """Return the path of a file of one of the `settings`, which a run may name relative to its folder."""
         if not dotted(key).startswith(settings) or refs.local_path(ref):
             return ref
         is_copy = ref.startswith(f"{inputs.FOLDER}/")

@@ -10,8 +10,7 @@ from trainer.data.rows import Row
 from trainer.engine.method import Context
 from trainer.runs.records import Record
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out, name_rows
-from trainer.text.data.dataset import PromptDataset, group_of
-from trainer.text.data.order import DataOrder
+from trainer.text.data.dataset import DataOrder, PromptDataset, group_of
 from trainer.text.types import Group, Trajectory, trajectories_of
 
 

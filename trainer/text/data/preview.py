@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
-from trainer.text.config.chat import ChatSettings
+from trainer.text.config.data import ChatSettings
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out
 from trainer.text.config.prompts import TokenSequence

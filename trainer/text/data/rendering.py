@@ -1,4 +1,4 @@
-"""Between text and token ids. Chat formatting and stop tokens are decided here and nowhere else."""
+"""Turn rows into token ids, and ids into text. Chat formatting and stop tokens are decided here alone."""
 
 import datetime
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +11,7 @@ from transformers import GenerationConfig
 
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
-from trainer.text.config.chat import ChatSettings, as_a_users_turn, read_template
-from trainer.text.config.data import DataSettings
+from trainer.text.config.data import ChatSettings, DataSettings, as_a_users_turn, read_template
 from trainer.text.config.prompts import (
     Message,
     Prompt,
@@ -114,7 +113,7 @@ class Renderer:
         return encoded
 
     def refuse_if_far_too_long(self, row: Row) -> None:
-        """Raise if the start of a prompt fills the context, since tokenising takes far more than its size."""
+        """Raise if the start of a prompt fills the context, before the rest costs memory to tokenise."""
         limit = self.positions or 2**20
         text = "".join(map(text_of, row["prompt"])) if is_chat(row) else row["prompt"]
         size = max(_CHARACTERS_AT_ONCE, 8 * limit)
@@ -169,9 +168,9 @@ class Renderer:
         return self._encode_turns(row, texts)
 
     def encode_answers(self, row: Row, messages: Sequence[Message], first: int = 1) -> list[list[list[int]]]:
-        """Return a chat as `encode_dialogue` does, in a list of one; or if need be, each answer on its own.
+        """Return the sequences that hold a chat's answers, each in the form of `encode_dialogue`.
 
-        That is needed where the template drops something of an earlier answer, such as its reasoning.
+        There is one, unless the template drops a part of an earlier answer, such as its reasoning.
         An answer of weight 0 is part of the prompt of those after it.
         """
         if not (numbers := answers_to_learn(messages, first)):

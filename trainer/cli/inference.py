@@ -1,12 +1,16 @@
-"""Commands that use a trained model, from an export or a checkpoint: eval, predict, export."""
+"""Commands that use a trained model, from an export or a checkpoint: eval, predict, export.
+
+For a cluster run, each is sent to a pod, since the checkpoints and the data are there.
+"""
 
 import json
 import mimetypes
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,9 +18,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainer.cli.options import AsJson, KubeContext, Namespace, Overrides, Stage
-from trainer.cli.remote import Remote, flags
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError, first_line
 
+if TYPE_CHECKING:
+    from trainer.cluster.run import ClusterRun
 if TYPE_CHECKING:
     from trainer.data.rows import Row
     from trainer.engine.method import Exported
@@ -36,6 +41,79 @@ Gpus = Annotated[
     int | None,
     typer.Option(min=0, max=1, help="For a cluster run, the pod's GPUs. [default: 1 if it has any]"),
 ]
+
+
+def flags(**values: str | bool | Sequence[str] | None) -> list[str]:
+    """Spell out options as the words of a command line. A list repeats its flag."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words += [f"--{name}"] * value
+        else:
+            words += [f"--{name}={each}" for each in ([value] if isinstance(value, str) else value or ())]
+    return words
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A cluster run that a command is to be used on, with the number of GPUs that it asks for."""
+
+    _run: "ClusterRun"
+    _gpus: int | None
+
+    @classmethod
+    def find(
+        cls, folder: Path, asked: bool, namespace: str | None, context: str | None, gpus: int | None
+    ) -> "Remote | None":
+        """Return the cluster run called `folder`; None if that is a directory here, unless `asked`."""
+        from trainer.spec.refs import RUNS_FOLDER
+
+        asked = asked or bool(namespace or context)
+        if not asked and (folder.exists() or (RUNS_FOLDER / folder).exists() or folder.parts[1:]):
+            if gpus:
+                raise InputError("--gpus is for a cluster run; here, --set train.device chooses the device")
+            return None
+        from trainer.cli.runs import open_run
+
+        try:
+            return cls(open_run(str(folder), namespace, context), gpus)
+        except RlkError as error:
+            if asked:
+                raise
+            raise InputError(
+                f"{folder} is not a run directory, nor a cluster run: {first_line(error)}"
+            ) from None
+
+    @property
+    def name(self) -> str:
+        """The run's name on the cluster."""
+        return self._run.name
+
+    def run(
+        self,
+        command: str,
+        words: Sequence[str],
+        data: Path | None = None,
+        out: Path | None = None,
+        typed: str = "",
+        *,
+        quiet: bool = False,
+    ) -> None:
+        """Run the command in a pod, show what it prints, and exit with its code if it fails.
+
+        `data` is uploaded for it, `typed` is its standard input, and the files that it writes come to `out`.
+        """
+        from trainer.cli.terminal import say, show, transfer
+        from trainer.cluster.visit import visit
+
+        def shown(stream: str, line: str) -> None:
+            if stream == "stderr":
+                say(line)
+            elif not quiet:
+                show(line)
+
+        if code := visit(self._run, command, words, shown, transfer, self._gpus, data, out, typed):
+            raise typer.Exit(code)
 
 
 @commands.command("eval")

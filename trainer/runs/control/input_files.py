@@ -1,4 +1,4 @@
-"""Make sure that the files which the ranks read are those whose hashes the lock holds.
+"""Put a job's input files into its run directory, and make sure that the ranks read those of the lock.
 
 A large input is not copied into the run directory, so it may change between the start and a restart or a
 later stage. Hashing it takes long, so that is done again only if its files' sizes or times have changed.
@@ -14,7 +14,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Ref, walk
-from trainer.spec.inputs import FOLDER, Input, hash_json
+from trainer.spec.inputs import FOLDER, Input, Inputs, hash_json
 from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
 
@@ -60,7 +60,8 @@ def _inputs(job: Job) -> Iterator[tuple[Key, Ref, Path]]:
 
 
 def _stamp(ref: Ref, path: Path, run: RunDirectory) -> str | None:
-    """Return None if a file is gone. The time of the last status change is one that no program can set."""
+    """Return a digest of the sizes and times of an input's files, or None if one of them is gone."""
+    # No program can set the time of the last status change, so even a disguised edit shows.
     with suppress(FileNotFoundError):
         is_code = isinstance(ref, CodeRef)
         found = refs.code_files(path) if is_code else [*refs.files_under(path), *ref.companions(path)]
@@ -71,3 +72,23 @@ def _stamp(ref: Ref, path: Path, run: RunDirectory) -> str | None:
             {name: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()}
         )
     return None
+
+
+def write_inputs(run: RunDirectory, lock: Lock, job: Job, found: Inputs) -> None:
+    """Replace the run's inputs/ folder with the lock's small files and links to the job's large ones."""
+    with files.atomic_directory(run.path / FOLDER) as folder:
+        lock.extract(folder)
+        _link_large_files(job, found, folder)
+
+
+def _link_large_files(job: Job, found: Inputs, folder: Path) -> None:
+    """Link each entry of `files:` that is too large to copy beside the job's code, under its own name."""
+    large = [
+        item for key, item in found.by_key.items() if key[-2:-1] == ("files",) and item not in found.small
+    ]
+    for _, ref in walk(found.portable(job)):
+        if isinstance(ref, CodeRef) and ref.startswith(f"{FOLDER}/"):
+            beside = folder / Path(refs.split(ref)[0]).parent.relative_to(FOLDER)
+            for item in large:
+                if not (beside / item.path.name).exists():
+                    (beside / item.path.name).symlink_to(item.path)
