@@ -7,8 +7,7 @@ import pytest
 from tests.support.running import build, curve, load, rlk_here, train
 from trainer.errors import InputError
 from trainer.runs.lock import Lock
-from trainer.runs.reporting import verdict
-from trainer.runs.reporting.compare import compare
+from trainer.runs.reporting.compare import as_text, compare
 
 EXACT = "train={exact: true, steps: 3, eval_every: null}"
 STATEFUL = """\
@@ -65,7 +64,7 @@ def test_a_mismatch_names_its_step_and_stage_and_no_number_of_ranks_excuses_it(p
             for stage in stages[first if record["step"] == 2 else 0 :]:
                 if record["split"] == "train" and record["step"] >= 2:
                     record[f"checksums/{stage}"] += 1
-        text = verdict.as_text(compare(lock, other))
+        text = as_text(compare(lock, other))
         assert "differs: first at step 2" in text and "compared bit for bit" in text
         assert f"training first differs at step 2 of rloo, in the {stages[first]}" in text
     other.stages[0].environments[0].hardware["cpu"] = "another"

@@ -7,9 +7,8 @@ import time
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
-# These bind `run_here` by name, so they must not first be imported while `rlk_here` replaces it.
-import trainer.api
-import trainer.cli.sweep  # noqa: F401
+# This binds `run_here` by name, so it must not first be imported while `rlk_here` replaces it.
+import trainer.api  # noqa: F401
 from trainer.__main__ import train as train_rank
 from trainer.cli.app import main
 from trainer.errors import Exit

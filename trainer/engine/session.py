@@ -21,7 +21,7 @@ from trainer.engine.method import Context, Method, StopRequestedError
 from trainer.errors import InputError
 from trainer.runs import provenance, records
 from trainer.runs.changes import other_rank_count
-from trainer.runs.control import inputs
+from trainer.runs.control import input_files
 from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Environment, Lock, Results, method_title, thinned
@@ -133,7 +133,7 @@ class Session:
     def _verify_inputs(self, job: Job, prefix: str) -> None:
         """Wait for all ranks, and then raise if one of a stage's inputs is not what the lock says."""
         self._ranks.gather(None)
-        self._ranks.run_on_main(lambda: inputs.verify(self._run, self._lock, job, prefix))
+        self._ranks.run_on_main(lambda: input_files.verify(self._run, self._lock, job, prefix))
 
     def _set_up(self, job: Job, auto: AutoSettings, cleanup: ExitStack) -> Context:
         """Settle the device, the threads and the precision, on which building a method depends."""

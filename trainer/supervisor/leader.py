@@ -10,7 +10,8 @@ from itertools import count
 
 from trainer.data.retries import retried
 from trainer.errors import Exit, InputError, RlkError, first_line
-from trainer.launch.prepare import Launch, RefusedError, prepare
+from trainer.launch.job_changes import RefusedError
+from trainer.launch.prepare import Launch, prepare
 from trainer.runs.control import volume
 from trainer.runs.control.attempt import Attempt, Failure, Mark
 from trainer.runs.control.lease import Lease, LeaseHeldError

@@ -15,7 +15,7 @@ from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.launch.hub import snapshot
-from trainer.text.config.references import final_number
+from trainer.text.config.numbers import final_number
 from trainer.text.config.scores import AnyMetric, AnyReward
 from trainer.text.eval.diversity import diversity
 from trainer.text.eval.metrics import Metrics

@@ -15,8 +15,7 @@ from trainer.methods.ilql.guidance import Sweep
 from trainer.methods.ilql.heads import Guide, Heads, scale_of, values_at
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
-from trainer.text.data.dataset import PromptDataset
-from trainer.text.data.order import DataOrder
+from trainer.text.data.dataset import DataOrder, PromptDataset
 from trainer.text.eval.exported import ExportedModel
 from trainer.text.eval.likelihood import RAW
 from trainer.text.learner import Figures, MicroBatch
