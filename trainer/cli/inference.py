@@ -235,7 +235,7 @@ def export(
     context: KubeContext = None,
 ) -> None:
     """Write a run's model into a folder, or upload it to the hub."""
-    from trainer.launch import push as hub
+    from trainer.launch import hub
     from trainer.launch.trained import Trained
     from trainer.runs.files import atomic_directory
 

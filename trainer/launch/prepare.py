@@ -146,6 +146,8 @@ def _across_releases(launch: Launch, old: Lock, run: RunDirectory, console: Cons
     if job_changes.refused_changes(job_changes.differences(old, extended, inputs.Inputs(job)), extended):
         return launch
     console.say(f"the run keeps the values that it was started with for {', '.join(kept)}")
+    if old.origin.typed is None:  # the tables also keep values that were typed, so later starts need them too
+        launch = dataclasses.replace(launch, origin=launch.origin.model_copy(update={"typed": None}))
     return dataclasses.replace(launch, job=job)
 
 

@@ -1,3 +1,5 @@
+"""The settings of on-policy distillation, with the teacher under `model`."""
+
 from typing import Any, ClassVar
 
 from trainer.sdk import (

@@ -143,7 +143,7 @@ class Scorer:
     loads_in_place = True
 
     def __init__(self, model: LanguageModel, renderer: Renderer, seed: int) -> None:
-        """A model that is a reward model already keeps its head. A new one is drawn as in transformers."""
+        """Take the head of a model that is a reward model already, or else draw one as transformers does."""
         self._model, weight = model, stored_score_head(renderer.source)
         if weight is None:
             deviation = getattr(renderer.config.get_text_config(), "initializer_range", 0.02)

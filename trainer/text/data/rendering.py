@@ -29,7 +29,7 @@ from trainer.text.data.chat_template import ChatTemplate
 
 _CHARACTERS_AT_ONCE = 2**16
 _SHORTEN = "shorten the prompt or lower sampling.max_new_tokens, or cut it with data.max_prompt_tokens"
-# The key by which an export's config.json says that it was trained on such texts.
+# The key by which an export's config.json says that it is a reward model that reads `ids_to_score`.
 MARK = "rlk_reward_model"
 
 
