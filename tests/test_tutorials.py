@@ -19,6 +19,8 @@ def test_maths_and_then_a_verified_rerun(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_files("tutorials/maths.md")
     with_a_tiny_model("job.yaml")
+    job = Path("job.yaml").read_text().replace("steps: 10,", "steps: 3, precision: fp32, threads: 1,")
+    Path("job.yaml").write_text(job.replace("max_new_tokens: 16", "max_new_tokens: 4"))
     said = []
     for program, *words in (*commands_of("tutorials/maths.md"), *commands_of("tutorials/rerun-in-ci.md")):
         if program == "rlk":

@@ -90,7 +90,7 @@ def test_a_terminal_gets_a_bar_and_a_summary_and_the_export_can_be_used(project)
     for name in ("models", "rewards.py", "val.txt"):
         shutil.move(name, f"{name}.gone")
     after = json.loads(Path("moved/result.json").read_text())["metrics"]["val"]["after"]
-    assert json.loads(rlk("eval", "moved", "--json").stdout) == pytest.approx(after)
+    assert json.loads(rlk_here("eval", "moved", "--json").stdout) == pytest.approx(after)
     lines = rlk_here("predict", "moved", "--json", input="a b\nc\n").stdout.splitlines()
     assert [json.loads(line)["prompt"] for line in lines] == ["a b", "c"]
 
@@ -113,7 +113,7 @@ def test_a_committed_lock_verifies_in_a_fresh_checkout_and_catches_a_changed_rew
     shutil.rmtree(project)
     monkeypatch.chdir(tmp_path / "fresh")
 
-    assert "match: 6 steps agree bit for bit" in rlk("rerun", "locked.json", "--verify").stdout
+    assert "match: 6 steps agree bit for bit" in rlk_here("rerun", "locked.json", "--verify").stdout
     Path("rewards.py").write_text(Path("rewards.py").read_text().replace("1 / (token", "2 / (token"))
     reports = ["--markdown=summary.md", "--junit=junit.xml"]
     drifted = rlk_here("rerun", "locked.json", "--verify", "--steps=1", *reports, code=3)

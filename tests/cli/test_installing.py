@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 
 from tests.support import tiny
 from tests.support.running import load, rlk, rlk_here, train
@@ -17,9 +18,8 @@ from trainer.spec import loading, yaml_io
 
 def test_the_wheel_runs_and_renders_a_template_by_itself(project, tmp_path):
     pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "installed"
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, assets.ROOT], check=True)
-    subprocess.run([*pip, "install", *offline, "--target", target, *tmp_path.glob("rlk-*.whl")], check=True)
+    (wheel,) = WheelBuilder(str(assets.ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--target", target, wheel], check=True)
 
     def installed(*arguments):
         command = [sys.executable, target / "bin/rlk", *arguments]
@@ -31,7 +31,8 @@ def test_the_wheel_runs_and_renders_a_template_by_itself(project, tmp_path):
 
     Path("rloo.yaml").unlink()
     assert "kind: PyTorchJob" in installed("render", "rloo", "--gpus=8")
-    small = ["model.name=models/gpt2", "rewards.0={model: models/classifier, label: GOOD}", "train.steps=1"]
+    small = ["model.name=models/gpt2", "rewards.0={model: models/classifier, label: GOOD}", "data.val=null"]
+    small += ["train={steps: 1, batch_size: 2, precision: fp32, threads: 1}"]
     assert "finished 1 steps" in installed("run", "rloo", *(f"--set={each}" for each in small))
     assert Path(
         json.loads(Path("runs/rloo/run.lock.json").read_text())["origin"]["sources"]["data.train"]

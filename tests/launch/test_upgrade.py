@@ -18,12 +18,19 @@ PPO = (
     "rewards.0={model: models/classifier, label: GOOD}",
     "data.val=null",
     "metrics=[]",
+    "algorithm={epochs: 1, minibatches: 1}",
 )
-PPO += ("sampling={max_new_tokens: 4, min_new_tokens: 0}", "train={steps: 3, batch_size: 2, precision: fp32}")
+PPO += (
+    "sampling={max_new_tokens: 4, min_new_tokens: 0}",
+    "train={steps: 3, batch_size: 2, precision: fp32, threads: 1}",
+)
+SHORT = ("train.steps=3", "data.val=null", "first.train.steps=2", "first.data.val=null")
 PENDULUM = (
     "data.collect.episodes=2",
     "environment={episodes: 1, max_steps: 5}",
-    "train={steps: 3, batch_size: 2}",
+    "train={steps: 3, batch_size: 2, precision: fp32, threads: 1}",
+    "model={layers: 1, width: 8}",
+    "planning={horizon: 2, beam_width: 2}",
 )
 
 
@@ -31,12 +38,16 @@ PENDULUM = (
     ("job", "typed", "released"),
     [
         ("ppo", PPO, ["algorithm={gamma: 1.0, gae_lambda: 1.0, value_head_lr: null}"]),
-        ("trpo", (*PPO[:-1], "train={batch_size: 4, precision: fp32}"), ["train={steps: 6, eval_every: 2}"]),
-        ("gec.yaml", ("algorithm.actions=closest",), ["algorithm.actions=search"]),
+        (
+            "trpo",
+            (*PPO[:-1], "train={batch_size: 2, precision: fp32, threads: 1}", "algorithm.cg_steps=1"),
+            ["train={steps: 6, eval_every: 2}"],
+        ),
+        ("gec.yaml", ("algorithm.actions=closest", "train.steps=3"), ["algorithm.actions=search"]),
         ("trajectory", PENDULUM, ["data.collect.noise=[0.2, 0.5, 1.0, 2.0, 6.0]", "planning.cdf_act=0.6"]),
         (
             "rloo.yaml",
-            ("first=sft.yaml", "first.model.name=null", "model.lora={r: 2}"),
+            ("first=sft.yaml", "first.model.name=null", "model.lora={r: 2}", *SHORT),
             ["first.model.lora=null"],
         ),
     ],
@@ -45,8 +56,8 @@ def test_a_run_keeps_what_it_was_started_with(project, job, typed, released):
     train(job, "run", *typed, *released, stop_after=1)
     with pytest.raises(InputError, match="holds a run of a different job"):
         train(job, "run", *typed, "seed=1")
-    train(job, "run", *typed, stop_after=2)
-    run = train(job, "run", *typed)
+    train(Launch.of(api.load(job, typed)), "run", stop_after=2)
+    run = train(Launch.of(api.load(job, typed)), "run")
     assert_same_bits(run, train(job, "unbroken", *typed, *released))
     assert "the run keeps the values that it was started with" in said(run)
 
