@@ -22,8 +22,7 @@ from trainer.runs.control.attempt import Attempt, Failure
 from trainer.runs.control.lease import Lease
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
-from trainer.runs.reporting import verdict
-from trainer.runs.reporting.compare import compare
+from trainer.runs.reporting.compare import as_junit, compare
 from trainer.spec import inputs
 from trainer.supervisor import leader, torchrun
 from trainer.testing.running import run_attempt
@@ -98,6 +97,16 @@ def test_a_mended_stage_with_a_checkpoint_is_given_the_command_that_goes_on(proj
     assert run.result()["weights_sha256"] == unbroken.result()["weights_sha256"]
 
 
+@pytest.mark.parametrize(("length", "steps"), [(TWO, [1, 2]), ("train.steps=3", [3])])
+def test_another_rate_on_a_finished_run_is_given_a_command_that_trains(project, length, steps):
+    train("rloo.yaml", "run", TWO, "data.val=null")
+    changed = length, "data.val=null", "optimizer.lr=0.01"
+    with pytest.raises(InputError, match="with the changed job") as refusal:
+        train("rloo.yaml", "run", *changed)
+    words = shlex.split(str(refusal.value).splitlines()[-1])
+    assert [record["step"] for record in curve(train("rloo.yaml", words[4], *changed, *words[6::2]))] == steps
+
+
 def test_a_damaged_export_is_not_handed_on_and_is_made_again(project):
     run = train("rloo.yaml", "run", TWO)
     file = run.export / "model.safetensors"
@@ -140,9 +149,7 @@ def test_junit_is_well_formed_whatever_the_notes_hold():
         Lock(job={"notes": notes}, inputs={}, stages=[{"method": "rloo"}])
         for notes in ("", "\ufffe\uffff\ud800")
     )
-    assert r"\ufffe" in ElementTree.fromstring(verdict.as_junit(compare(one, other))).findtext(
-        ".//system-out"
-    )
+    assert r"\ufffe" in ElementTree.fromstring(as_junit(compare(one, other))).findtext(".//system-out")
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,10 @@ from trainer.engine.method import Context, Method, StopRequestedError
 from trainer.errors import InputError
 from trainer.runs import provenance, records
 from trainer.runs.changes import other_rank_count
-from trainer.runs.control import inputs
+from trainer.runs.control import input_files
 from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import PLANNED, Environment, Lock, Results, thinned, value_at
+from trainer.runs.lock import PLANNED, Environment, Lock, Results, method_title, thinned, value_at
 from trainer.runs.reporting.console import Console
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size, stateful_and_exact
@@ -139,7 +139,7 @@ class Session:
                 if index > 0:
                     gc.collect()  # cycles hold the models of the stage before
                 if len(stages) > 1:
-                    self._say(f"stage {index + 1} of {len(stages)}: {stage.method}")
+                    self._say(f"stage {index + 1} of {len(stages)}: {method_title(stage.to_dict())}")
                 with ExitStack() as cleanup:
                     self._run_stage(stage, folder, index, cleanup)
             ending = Mark.FINISHED
@@ -199,7 +199,7 @@ class Session:
     def _verify_inputs(self, job: Job, prefix: str) -> None:
         """Wait for all ranks, and then raise if one of a stage's inputs is not what the lock says."""
         self._ranks.gather(None)
-        self._ranks.run_on_main(lambda: inputs.verify(self._run, self._lock, job, prefix))
+        self._ranks.run_on_main(lambda: input_files.verify(self._run, self._lock, job, prefix))
 
     def _set_up(self, job: Job, auto: AutoSettings, cleanup: ExitStack) -> Context:
         """Settle the device, the threads and the precision, on which building a method depends."""
@@ -249,8 +249,8 @@ class Session:
         context.steps = method.total_steps(job.train)
         context.micro_batch_size = auto.settle("micro_batch_size", method.auto_micro_batch_size)
         self._say(
-            f"{job.method}: {context.steps} steps on {context.ranks.world_size} x {context.device.type} "
-            f"in {auto.train['precision']}, {method.train_rows} training rows"
+            f"{method_title(job.to_dict())}: {context.steps} steps on {context.ranks.world_size} x "
+            f"{context.device.type} in {auto.train['precision']}, {method.train_rows} training rows"
         )
         return method
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from trainer.errors import InputError
 from trainer.spec.cluster import ClusterSettings, Servers
@@ -99,6 +99,9 @@ class Job(Section):
     cluster: ClusterSettings = Field(
         default_factory=ClusterSettings, exclude=True, description="Where and how the job's pods run."
     )
+
+    # For the lock: the dotted names of the settings that the user gave, and the templates under them.
+    _typed: list[str] | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,26 +1,95 @@
-"""The `data` section of a language-model job."""
+"""The `data` section of a language-model job: where its rows come from, and how they become chats."""
 
+import datetime
 import math
 import random
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import field_validator, model_validator
+import jinja2
+from pydantic import AfterValidator, JsonValue, field_validator, model_validator
 
+from trainer import assets
 from trainer.data.indexed import mapped, picked
 from trainer.data.notices import notify
-from trainer.data.rows import Row, read_rows
+from trainer.data.rows import Row, in_our_terms, read_rows
 from trainer.errors import InputError, suggest
 from trainer.spec import refs
-from trainer.spec.fields import CodeRef, Count, Section, setting
+from trainer.spec.fields import CodeRef, Count, FileRef, Section, setting
 from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
-from trainer.text.config.chat import ChatSettings, as_a_users_turn
 from trainer.text.config.layouts import in_our_layout
+from trainer.text.config.prompts import template_variables
+from trainer.usercode.settings import file_of
+
+# transformers reads these itself, so they would never reach a template as variables.
+_TAKEN = {"messages", "conversation", "tools", "chat_template", "tokenize", "add_generation_prompt"}
+_TAKEN |= {"continue_final_message"}
+
+
+class ChatSettings(Section):
+    """How rows become chats. If a job has this section, a prompt of plain text is a user's turn."""
+
+    system: str = setting("", "The system prompt of every chat that has none of its own.")
+    template: FileRef | None = setting(
+        None, "A Jinja file to use, and to export, in place of the model's own chat template."
+    )
+    template_kwargs: dict[str, JsonValue] = setting(
+        {}, "Variables for the chat template. A row's column `chat_template_kwargs` overrides them."
+    )
+
+    @field_validator("template_kwargs")
+    @classmethod
+    def _are_variables(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(_TAKEN & given.keys()):
+            raise ValueError(f"'{taken[0]}' is set by rlk, and cannot be given here")
+        return given
+
+    def filled(self, row: Row) -> Row:
+        """Return a row with this section's system prompt and variables wherever it has none of its own."""
+        own = {name: value for name, value in template_variables(row).items() if name != "tools"}
+        system = row.get("system") if isinstance(row.get("system"), str) else ""
+        columns = {"system": system or self.system, "chat_template_kwargs": self.template_kwargs | own}
+        return Row(row | columns, row.where)
+
+
+def read_template(file: Path) -> str:
+    """Return the text of a chat template, or raise with the line at which it is not valid Jinja."""
+    try:
+        text = file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{file}: data.chat.template cannot be read as a UTF-8 file: {error}") from None
+    if "messages" not in text:
+        raise InputError(f"{file}: is not a chat template, since it never reads `messages`")
+    # `generation` is a tag of transformers' own, and has the syntax of an empty `with`.
+    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", text)
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{file}:{error.lineno}: not a valid Jinja template: {error.message}") from None
+    return text
+
+
+def as_a_users_turn(row: Row) -> Row:
+    """Return a row whose prompt, if that is plain text, has become a chat of one message."""
+    prompt = row.get("prompt")
+    if not (prompt and isinstance(prompt, str)):
+        return row
+    return Row(row | {"prompt": [{"role": "user", "content": prompt}]}, row.where)
+
+
+def _check_date(text: str) -> str:
+    try:
+        return text if text == "auto" else datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("should be `auto`, or a day such as 2026-01-31") from None
 
 
 class DataSettings(Section):
+    """Where a job's rows come from, and how they become prompts."""
+
     train: OneSource | None = setting(
         ...,
         "The training rows: files, a folder, a pattern or a hub data set. With an `environment` that makes "
@@ -36,6 +105,11 @@ class DataSettings(Section):
     encoding: Encoding | None = encoding_setting()
     chat: ChatSettings | None = setting(
         None, "If given, even as `{}`, a prompt of plain text is a user's turn in a chat."
+    )
+    date: Annotated[str, AfterValidator(_check_date)] = setting(
+        "auto",
+        "The day that a chat template writes as today's, such as 2026-01-31. `auto` is the day of the run's "
+        "first start.",
     )
     loader: CodeRef | None = setting(None, "Your own function that reads the files, as `file.py:name`.")
     weighted_by: str | None = setting(
@@ -73,14 +147,18 @@ class DataSettings(Section):
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
 
-    def read(self, split: str, text_column: str, *, has_environment: bool = False) -> Sequence[Row]:
-        """Read a split's rows. If `val` is a share, those rows are held out of `train`."""
-        numeric = ["reward", *filter(None, [self.weighted_by])]
+    def read(
+        self, split: str, text_column: str, *, has_environment: bool = False, numeric: Sequence[str] = ()
+    ) -> Sequence[Row]:
+        """Read a split's rows, with the `numeric` columns as numbers. Held-out rows are not in `train`."""
+        numeric = ["reward", *numeric, *filter(None, [self.weighted_by])]
         rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
         rows = mapped(rows, partial(in_our_layout, has_environment=has_environment))
         rows = mapped(rows, as_a_users_turn) if self.chat else rows
-        if split == "train":
-            self._tell_of_shared_files()
+        if split == "train" or (split == "val" and isinstance(self.val, float)):
+            rows = self._without_held_out_files(rows)
+        elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):
+            notify(f"data.{split} is still the template's own; name your rows for it, or set it to null")
         if isinstance(self.val, float) and split != "test":
             if len(rows) < 2:
                 raise InputError(f"{self.train}: has one row, so none can be held out for data.val")
@@ -93,22 +171,28 @@ class DataSettings(Section):
     def inputs(self, file: Path, *, has_environment: bool = False) -> list[Row]:
         """Read a file to predict from. It may have the job's names for its columns, or rlk's own."""
         found = []
-        for row in read_rows(file, {}, "prompt"):
-            spellings = {ours: row.spelling_of(theirs) for ours, theirs in self.columns.items()}
-            row |= {ours: row[theirs] for ours, theirs in spellings.items() if theirs}
+        for given in read_rows(file, {}, "prompt", encoding=self.encoding):
+            columns = {ours: theirs for ours, theirs in self.columns.items() if given.spelling_of(theirs)}
+            row = in_our_terms(given, given.where, columns, set())
             found.append(row := in_our_layout(row, has_environment=has_environment))
             if row.get("prompt") is None and isinstance(row.get("messages"), list):
                 row["prompt"] = row["messages"][:-1]  # the last is the answer
         return found
 
-    def _tell_of_shared_files(self) -> None:
-        """Give a notice if a folder or a pattern of training rows takes in the file of another split."""
-        named = _paths(self.train)
+    def _without_held_out_files(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Leave out the rows of another split's files, if a folder or a pattern of `train` takes them in."""
+        named, held_out = _paths(self.train), set[str]()
         gathered = {file for path in named if not path.is_file() for file in refs.files_under(path)}
         for split, source in self.splits().items():
             for path in _paths(source):
-                if path not in named and gathered.intersection(refs.files_under(path)):
-                    notify(f"{path}: data.{split} is also part of data.train, so it is trained on")
+                if path not in named and (shared := gathered.intersection(refs.files_under(path))):
+                    notify(f"{path}: data.{split} is also part of data.train, and is left out of training")
+                    held_out.update(map(str, shared))
+        if not held_out:
+            return rows
+        if not (kept := [n for n, row in enumerate(rows) if file_of(row) not in held_out]):
+            raise InputError(f"{self.train}: all of its files are held out, so no training row is left")
+        return picked(rows, kept)
 
     def weights(self, rows: Iterable[Row]) -> list[float] | None:
         """Return how likely each training row is to be drawn, or None for shuffled epochs."""
@@ -124,6 +208,10 @@ def _paths(source: Source | None) -> list[Path]:
     if source is None or isinstance(source, HubData):
         return []
     return [Path(each) for each in (source if isinstance(source, list) else [source])]
+
+
+def _is_shipped(source: Source) -> bool:
+    return any(path.is_relative_to(assets.JOBS) for path in _paths(source))
 
 
 def _weight(row: Row, column: str) -> float:

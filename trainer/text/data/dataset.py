@@ -5,6 +5,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from trainer.data.indexed import Indexed, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
@@ -13,11 +15,12 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
+from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
 from trainer.text.config.job import TextJob
+from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
 from trainer.text.config.scores import PERPLEXITY_WINDOW, PerplexitySettings
-from trainer.text.data.order import DataOrder
 from trainer.text.data.rendering import Renderer
 from trainer.text.data.tool_template import ToolTemplate
 from trainer.text.tools.toolbox import Toolbox
@@ -27,8 +30,25 @@ from trainer.text.types import Example, Group
 _TRAINED_ON_CHATS = "rlk_trained_on_chats"
 
 
+class DataOrder:
+    """The training rows of each step: shuffled epochs, or independent draws in proportion to weights."""
+
+    def __init__(self, job: Job, rows: int, weights: Sequence[float] | None) -> None:
+        self._seed, self._size, self._rows = job.seed, job.train.batch_size, rows
+        self._cumulative = None if weights is None else np.cumsum(np.divide(weights, max(weights)))
+
+    def rows(self, step: int, refill: int = 0) -> list[int]:
+        """Return a step's row numbers. A refill is a further batch, which does not move the epoch on."""
+        if self._cumulative is None and not refill:
+            return randomness.batch_rows(self._seed, step, self._size, self._rows)
+        points = randomness.generator(self._seed, "order", step).random((refill + 1, self._size))[refill]
+        if self._cumulative is None:
+            return (points * self._rows).astype(int).tolist()
+        return np.searchsorted(self._cumulative, points * self._cumulative[-1], side="right").tolist()
+
+
 class PromptDataset:
-    """This reads and tokenises some splits of a job's data. It needs the tokenizer, and no model.
+    """The prompts of some of a job's splits, as tokens. Building it loads the tokenizer, and no model.
 
     `examples` holds each split's prompts. `longest_prompt` is exact unless `has_unmeasured_rows`: of a file
     too large to hold, only the largest rows are tokenised now, and each of the others when it is drawn.
@@ -53,6 +73,7 @@ class PromptDataset:
             chat=located.data.chat,
             tools=self.toolbox.schemas if self.toolbox else None,
         )
+        self.renderer.fix_date(job.data.date, partial(_settled_date, context))
         self.tool_template = ToolTemplate(self.renderer, context.say) if self.toolbox else None
         # An environment's `reset` adds to a prompt.
         self.longest_prompt, self.has_unmeasured_rows = 0, job.uses_tools and bool(job.environment)
@@ -71,8 +92,8 @@ class PromptDataset:
     def longest(self) -> int:
         """The most tokens that a prompt can have with a completion or a reference; 0 without any prompts."""
         windows = (groups for split in self.windows.values() for groups in split.values())
-        sampling, groups = self._job.sampling, chain(*self.references.values(), *windows)
-        written = max(sampling.max_new_tokens, self._job.evaluation.lengths(sampling)[1])
+        groups = chain(*self.references.values(), *windows)
+        written = max(map(self._job.new_tokens, ("train", "val")))
         referenced = (len(group.prompt) + max(map(len, group.completions)) for group in groups)
         return max([self.longest_prompt + written, *referenced]) if self.examples else 0
 
@@ -106,7 +127,7 @@ class PromptDataset:
         return tokenizer.init_kwargs.get(_TRAINED_ON_CHATS, False)
 
     def _located(self, settings: tuple[str, ...], key: Key, ref: Ref) -> str:
-        """Find some settings' files from an export. A run names its copies relative to its own folder."""
+        """Return the path of a file of one of the `settings`, which a run may name relative to its folder."""
         if not dotted(key).startswith(settings) or refs.local_path(ref):
             return ref
         is_copy = ref.startswith(f"{inputs.FOLDER}/")
@@ -118,22 +139,14 @@ class PromptDataset:
         If any is cut, the user is told, with the name that the rows are `called`.
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
-        examples = []
-        for row in () if limit else rows:
-            self.renderer.refuse_if_far_too_long(row)
-        for row, ids in zip(rows, self.renderer.tokenize_prompts(rows), strict=True):
-            kept = self.renderer.truncated(row, ids, limit, side) if limit and len(ids) > limit else ids
-            self.renderer.check_fits(row, len(kept), new_tokens)
-            examples.append(Example(row, kept, len(kept) < len(ids)))
+        prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
+        examples = [Example(row, each.prompt, each.is_cut) for row, each in zip(rows, prompts, strict=True)]
         if called and (cut := sum(example.is_truncated for example in examples)):
             self._say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
         return examples
 
     def _read(self, split: str) -> Sequence[Example]:
-        job, rows = self._job, self.read_rows(split)
-        new_tokens = (
-            job.sampling.max_new_tokens if split == "train" else job.evaluation.lengths(job.sampling)[1]
-        )
+        job, rows, new_tokens = self._job, self.read_rows(split), self._job.new_tokens(split)
         is_indexed = isinstance(rows, Indexed)
         measured = self.encode(largest(rows), new_tokens, f"{split}'s largest rows" if is_indexed else split)
         self.longest_prompt = max(self.longest_prompt, *(len(example.ids) for example in measured))
@@ -173,6 +186,18 @@ class PromptDataset:
         return [
             Group(ids[max(0, end - window) : start], [ids[start:end]]) for start, end in spans if start < end
         ]
+
+
+def group_of(sequence: TokenSequence) -> Group:
+    """Return a sequence as the group of one completion that a model scores."""
+    return Group(sequence.prompt, [sequence.completion], None if all(sequence.scored) else [sequence.scored])
+
+
+def _settled_date(context: Context, today: str) -> str:
+    """Return the day of the run's first start, and pin it, so that a resume or a rerun has equal prompts."""
+    day: str = context.ranks.gather(context.pinned.get("data.date", today))[0]
+    context.settled["data.date"] = day
+    return day
 
 
 def _holds_a_chat(row: Row) -> bool:

@@ -1,12 +1,16 @@
-"""Commands that use a trained model, from an export or a checkpoint: eval, predict, export."""
+"""Commands that use a trained model, from an export or a checkpoint: eval, predict, export.
+
+For a cluster run, each is sent to a pod, since the checkpoints and the data are there.
+"""
 
 import json
 import mimetypes
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,9 +18,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trainer.cli.options import AsJson, KubeContext, Namespace, Overrides, Stage
-from trainer.cli.remote import Remote, flags
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError, first_line
 
+if TYPE_CHECKING:
+    from trainer.cluster.run import ClusterRun
 if TYPE_CHECKING:
     from trainer.data.rows import Row
     from trainer.engine.method import Exported
@@ -38,11 +43,86 @@ Gpus = Annotated[
 ]
 
 
+def flags(**values: str | bool | Sequence[str] | None) -> list[str]:
+    """Spell out options as the words of a command line. A list repeats its flag."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words += [f"--{name}"] * value
+        else:
+            words += [f"--{name}={each}" for each in ([value] if isinstance(value, str) else value or ())]
+    return words
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A cluster run that a command is to be used on, with the number of GPUs that it asks for."""
+
+    _run: "ClusterRun"
+    _gpus: int | None
+
+    @classmethod
+    def find(
+        cls, folder: Path, asked: bool, namespace: str | None, context: str | None, gpus: int | None
+    ) -> "Remote | None":
+        """Return the cluster run called `folder`; None if that is a directory here, unless `asked`."""
+        from trainer.spec.refs import RUNS_FOLDER
+
+        asked = asked or bool(namespace or context)
+        if not asked and (folder.exists() or (RUNS_FOLDER / folder).exists() or folder.parts[1:]):
+            if gpus:
+                raise InputError("--gpus is for a cluster run; here, --set train.device chooses the device")
+            return None
+        from trainer.cli.runs import open_run
+
+        try:
+            return cls(open_run(str(folder), namespace, context), gpus)
+        except RlkError as error:
+            if asked:
+                raise
+            raise InputError(
+                f"{folder} is not a run directory, nor a cluster run: {first_line(error)}"
+            ) from None
+
+    @property
+    def name(self) -> str:
+        """The run's name on the cluster."""
+        return self._run.name
+
+    def run(
+        self,
+        command: str,
+        words: Sequence[str],
+        data: Path | None = None,
+        out: Path | None = None,
+        typed: str = "",
+        *,
+        quiet: bool = False,
+    ) -> None:
+        """Run the command in a pod, show what it prints, and exit with its code if it fails.
+
+        `data` is uploaded for it, `typed` is its standard input, and the files that it writes come to `out`.
+        """
+        from trainer.cli.terminal import say, show, transfer
+        from trainer.cluster.remote_command import run_remotely
+
+        def shown(stream: str, line: str) -> None:
+            if stream == "stderr":
+                say(line)
+            elif not quiet:
+                show(line)
+
+        if code := run_remotely(self._run, command, words, shown, transfer, self._gpus, data, out, typed):
+            raise typer.Exit(code)
+
+
 @commands.command("eval")
 def evaluate(
     folder: RunFolder,
     data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
-    split: Annotated[str, typer.Option(help="The split of the job's data to score.")] = "val",
+    split: Annotated[
+        str, typer.Option(help="The split of the job's data to score; `val` is all validation sets.")
+    ] = "val",
     gif: Annotated[Path | None, typer.Option(help="Also film an episode, for a model that acts.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -66,7 +146,8 @@ def evaluate(
         )
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
     trained = Trained.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
-    if split not in trained.job.eval_splits():
+    splits = [each for each in trained.job.eval_splits() if split in (each, each.partition(".")[0])]
+    if not splits:
         raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
     traits = trained.job.export_traits()
     needs_start = traits.loading_needs_base or traits.scoring_needs_base
@@ -75,13 +156,19 @@ def evaluate(
 
     from trainer.inference import film
 
-    with redirect_stdout(sys.stderr), _opened(trained, [split]) as exported:  # a reward may print
+    with redirect_stdout(sys.stderr), _opened(trained, splits) as exported:  # a reward may print
         if gif:
             film(exported, gif)
-        report = exported.evaluate(split)
-    metrics, name = report.metrics, data.stem if data else split
-    name += "" if trained.step is None else f"-{trained.step:06d}"
-    _save_predictions(report.samples, trained.run.samples / "eval" / f"{name}.jsonl")
+        reports = {each: exported.evaluate(each) for each in splits}
+    for each, report in reports.items():
+        name = (data.stem if data else each) + ("" if trained.step is None else f"-{trained.step:06d}")
+        _save_predictions(report.samples, trained.run.samples / "eval", name)
+    # Named validation sets are told apart as in W&B, such as `val.news/reward`.
+    metrics = {
+        name if each == split else f"{each}/{name}": value
+        for each, report in reports.items()
+        for name, value in report.metrics.items()
+    }
     lines = (f"{name:{max(map(len, metrics))}}  {number(value)}" for name, value in metrics.items())
     print(json.dumps(metrics, indent=2) if as_json else "\n".join(lines))
 
@@ -148,7 +235,7 @@ def export(
     context: KubeContext = None,
 ) -> None:
     """Write a run's model into a folder, or upload it to the hub."""
-    from trainer.launch import push as hub
+    from trainer.launch import hub
     from trainer.launch.trained import Trained
     from trainer.runs.files import atomic_directory
 
@@ -204,7 +291,7 @@ def _write(trained: "Trained", folder: Path) -> None:
 
 @contextmanager
 def _export_of(trained: "Trained") -> Iterator[Path]:
-    """Yield the folder of the chosen model. A checkpoint is exported beside the run's own export, for now."""
+    """Yield the folder of the chosen model. A checkpoint is exported into a temporary one in the run."""
     from trainer.runs.files import PARTIAL
 
     if trained.step is None:
@@ -231,16 +318,21 @@ def _standard_input() -> str:
     return sys.stdin.read()
 
 
-def _save_predictions(samples: list[dict[str, Any]], file: Path) -> None:
+def _save_predictions(samples: list[dict[str, Any]], folder: Path, name: str) -> None:
+    """Save an evaluation's predictions under `name`, with a number if other predictions have that name."""
     from trainer.runs import files, records
     from trainer.spec.masking import masked
 
-    if samples:
-        try:
-            files.write_text(file, records.to_lines(masked(samples)))
-            print(f"the predictions are in {file}", file=sys.stderr)
-        except OSError as error:  # the scores are still worth showing
-            print(f"warning: cannot write the predictions to {file}: {error.strerror}", file=sys.stderr)
+    if not samples:
+        return
+    content = records.to_lines(masked(samples)).encode()
+    names = (folder / (f"{name}-{n}.jsonl" if n > 1 else f"{name}.jsonl") for n in count(1))
+    try:
+        file = next(each for each in names if not each.exists() or each.read_bytes() == content)
+        files.write_bytes(file, content)
+        print(f"the predictions are in {file}", file=sys.stderr)
+    except OSError as error:  # the scores are still worth showing
+        print(f"warning: cannot write the predictions into {folder}: {error.strerror}", file=sys.stderr)
 
 
 def _inputs(
