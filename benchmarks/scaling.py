@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from workloads import GPT2, SMOL, Workload
 
 from trainer.engine import randomness
-from trainer.sdk import RAW, Group, MicroBatch, trajectories_of
+from trainer.sdk import RAW, Group, MicroBatch, Prompt, trajectories_of
 from trainer.text.models.language_model import Execution, LanguageModel
 
 BASE = Workload(GPT2, 2, prompt_tokens=64, k=4, new_tokens=24)
@@ -69,7 +69,7 @@ def sharing(folder):
 
 
 def learn(model, k, new_tokens):
-    groups = [Group([5, 6], randomness.generator(0).integers(1, 1000, (k, new_tokens)).tolist())]
+    groups = [Group(Prompt([5, 6]), randomness.generator(0).integers(1, 1000, (k, new_tokens)).tolist())]
     start, batch = time.perf_counter(), MicroBatch(trajectories_of(groups), RAW, floor.DEVICE)
     loss = batch.logprobs(model).full.sum()
     loss.backward()

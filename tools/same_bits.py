@@ -23,6 +23,8 @@ from trainer.runs.reporting.compare import compare  # noqa: E402
 
 BF16, FSDP = "train.precision=bf16", "train.sharding=fsdp"
 MIXTURE = ["model.name=models/mixture", "model.router_aux_loss_coef=0.1"]
+# RLOO's loss is 0 on-policy, so the reward and the KL guard it too.
+STORED = ("loss", "grad_norm", "reward", "kl")
 # What the conformance jobs leave out, as a job file of `tests/support/exact.py` and its overrides.
 VARIANTS = {
     "tools": ("random.yaml", []),
@@ -92,7 +94,11 @@ def store_curves(runs: list[Path], file: Path) -> None:
     lines = []
     for run in runs:
         steps = curve(RunDirectory(run), "train")
-        columns = {name: [float(f"{step[name]:.7g}") for step in steps] for name in ("loss", "grad_norm")}
+        columns = {
+            name: [float(f"{step[name]:.7g}") for step in steps]
+            for name in STORED
+            if steps[0].get(name) is not None
+        }
         lines.append(f"  {json.dumps(run.name)}: {json.dumps(columns)}")
     file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -13,7 +13,7 @@ from trainer.testing import assert_same_bits
 from trainer.text.learner import MicroBatch
 from trainer.text.rollout.rollout import Rollout
 
-JOB = ("train={steps: 4, eval_every: null, batch_size: 4, micro_batch_size: 4, packing: sequences}",)
+JOB = ("train={steps: 4, eval_every: null, batch_size: 4, micro_batch_size: 4}",)
 
 
 def run_out(patch, from_pass, most):
@@ -92,7 +92,7 @@ MicroBatch.logprobs = logprobs
 def test_one_sharded_rank_runs_out_and_the_command_still_finishes(project):
     with (project / "rewards.py").open("a") as file:
         file.write(RUNS_OUT)
-    settings = "train={steps: 1, sharding: fsdp, micro_batch_size: 2, packing: sequences, max_restarts: 0}"
+    settings = "train={steps: 1, sharding: fsdp, micro_batch_size: 2, max_restarts: 0}"
     done = rlk("run", "rloo.yaml", "--out=run", "--procs=2", f"--set={settings}")
     assert "rank 1: step 1 ran out of memory, and is repeated with micro-batches of size 1" in done.stdout
     assert Lock.read(RunDirectory(project / "run").lock).job["train"]["halve_micro_batch_at"] == [1]

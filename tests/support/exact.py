@@ -21,7 +21,6 @@ CASES = {path.stem: (path.name, []) for path in sorted(tiny.JOBS.glob("*.yaml"))
     ),
     "simple-engine": ("rloo.yaml", ["sampling={engine: simple, share_prefix: false}"]),
     "dropout": ("gec-sft.yaml", ["model.dropout=0.2"]),
-    "unkeyed-dropout": ("trajectory.yaml", ["model={dropout: 0.2, keyed_dropout: false}"]),
     "stages": ("stages.yaml", []),
 }
 _FILES = {

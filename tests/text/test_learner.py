@@ -55,7 +55,7 @@ def test_groups_with_no_gradient_are_not_computed(project):
         "def some(prompts):\n    return [n * (n < 3) for n in range(len(prompts))]\n"
     )
     settings = ("rewards=[{type: python, function: 'some.py:some'}]", "algorithm.kl_coef=0")
-    skipping, everything = passes(*settings), passes(*settings, "train.packing=sequences")
+    skipping, everything = passes(*settings), passes(*settings, "sampling.share_prefix=false")
     assert (skipping[1], everything[1]) == (
         [13],
         [72],

@@ -210,7 +210,6 @@ class Session:
         if exact and device.type == "cpu" and job.train.threads == "auto" and threads == 1:
             self._say("an exact run takes one thread for each rank, unless train.threads names a number")
         hardware.make_repeatable(device, threads, deterministic=job.train.deterministic)
-        auto.settle("packing", lambda: "tokens" if job.may_pack else "sequences")
         dtype = DTYPES[auto.settle("precision", lambda: hardware.choose_precision(device))]
         context = Context(
             ranks, dtype, self._say, self._poll_stop, steps_done=None, pinned=auto.pinned, exact=exact

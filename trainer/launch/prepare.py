@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from trainer import methods
+from trainer.data.notices import notify
 from trainer.errors import InputError, require
 from trainer.launch import hub, job_changes, upgrade
 from trainer.runs import checkpoints, files
 from trainer.runs.control.input_files import remember, stamps_of, write_inputs
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import PLANNED, Lock, Origin, Pins, Results, method_title, value_at
+from trainer.runs.lock import PLANNED, RETIRED, Lock, Origin, Pins, Results, method_title, value_at
 from trainer.runs.provenance import origin_of
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
@@ -51,6 +52,8 @@ def check(job: Job) -> None:
             raise InputError(
                 f"{yaml_io.dotted(key)}: '{ref}' is not on this machine; only `rlk submit` can use it"
             )
+    for name in (name for name in job._typed or () if name.endswith(RETIRED)):
+        notify(f"{name} no longer has any effect; remove it from the job")
     for stage in job.stages():
         hub.with_retries(partial(checked_data, stage))
         if "tensorboard" in stage.report_to:

@@ -23,6 +23,7 @@ _LENGTH = ("train.steps", "train.epochs")  # naming one drops the other
 _DEFAULTS: dict[str, tuple[Any, Any]] = {
     "evaluation.pass_reward": (None, "auto"),
     "data.max_tokens": (1024, None),
+    "sampling.max_new_tokens": (64, 512),
 }
 _CRITIC: dict[str, tuple[Any, Any]] = {
     "algorithm.value_head_lr": (None, 1e-3),

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from trainer.data.notices import notify
 from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.records import Record
@@ -26,6 +27,8 @@ PLANNED = (
     "sampling.batch_size",
     "sampling.kv_cache_gib",
 )
+# Settings that stored jobs may hold, and that no longer have any effect.
+RETIRED = ("sampling.noise", "train.packing", "model.keyed_dropout")
 _LAYOUT, _MICRO_BATCH = PLANNED[:2], ("train.micro_batch_size", "train.micro_batch_tokens")
 # A choice that was made to fit the memory is made again when one of these settings changes.
 _CHOSEN_FOR = {
@@ -75,13 +78,10 @@ class Pins(_Part):
         endings = (
             "revision",
             "data.date",
-            "sampling.noise",
-            "train.packing",
             ".lora_experts",
             ".router_aux_loss_coef",
             ".freeze_towers",
             ".resize_embeddings",
-            ".keyed_dropout",
         )
         return Pins(settings={name: value for name, value in self.settings.items() if name.endswith(endings)})
 
@@ -178,7 +178,18 @@ class Lock(_Part):
                 )
         document = loading.from_dict(self.job, str(where), Path())
         job = loading.resolve(document, (), schemas, only=())
-        filled = self.model_copy(update={"job": job.to_dict(), "asked": dict(self.asked)})
+        asked = {name: value for name, value in self.asked.items() if not name.endswith(RETIRED)}
+        filled = self.model_copy(update={"job": job.to_dict(), "asked": asked}, deep=True)
+        for results in filled.stages:
+            for environment in results.environments.values():
+                for name in ("sampling.noise", "packing"):
+                    environment.settings.pop(name, None)
+        # A lock from before `train.exact` is also from before today's noise, packing and dropout.
+        if "exact" not in self.job["train"] or value_at(self.job, "sampling.noise") == "pcg64":
+            notify(
+                f"{where} is of a release that drew other random numbers for sampling and dropout. The run "
+                "goes on with today's, so steps that are run again may differ from those that it recorded"
+            )
         filled.changeable = job.changeable()
         for depth, stage in enumerate(reversed(job.stages())):
             for name, value in stage.earlier_defaults.items():

@@ -42,8 +42,8 @@ class Section(BaseModel):
     """The base class of a mapping in a job file. It is frozen, and refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-    # Keys that stored jobs hold as null, and that the section no longer has.
-    retired_keys: ClassVar[tuple[str, ...]] = ()
+    # Keys that the section no longer has, each with the values that stored jobs may hold for it.
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # The settings to write for TRL's keys, where this section's differ from those of `OUR_NAMES`.
     trl_names: ClassVar[dict[str, str]] = {}
 
@@ -61,8 +61,8 @@ class Section(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        retired = set(cls.retired_keys) - set(cls.model_fields)
-        given = {key: value for key, value in given.items() if value is not None or key not in retired}
+        retired = {key: values for key, values in cls.retired_keys.items() if key not in cls.model_fields}
+        given = {key: value for key, value in given.items() if value not in retired.get(key, ())}
         for key in given:
             if key not in cls.model_fields:
                 is_misspelt = difflib.get_close_matches(str(key), cls.model_fields, cutoff=0.85)

@@ -125,7 +125,7 @@ class Job(Section):
     def _can_be_sharded(self) -> Self:
         if self.train.sharding == "fsdp" and not self.may_shard:
             raise ValueError(f"train.sharding: the method {self.method} keeps its model whole on each rank")
-        if (self.train.micro_batch_tokens or self.train.packing == "tokens") and not self.may_pack:
+        if self.train.micro_batch_tokens and not self.may_pack:
             raise ValueError(
                 f"train: the method {self.method} does not pack by tokens; use train.micro_batch_size"
             )

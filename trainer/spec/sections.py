@@ -24,7 +24,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class ModelSettings(Section):
     """The model that a job starts from."""
 
-    retired_keys: ClassVar[tuple[str, ...]] = ("lora",)
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {"lora": (None,)}
 
     name: ModelRef = setting(
         ..., "The model to start from: a hub id, a folder, or `run:RUN` for another run's export."
@@ -84,6 +84,8 @@ class Extension(Section):
 
 
 class TrainSettings(Section):
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {"packing": ("auto", "tokens", "sequences")}
+
     steps: Count | None = setting(
         100, "The run's length in steps. Give this or `epochs`.", on_resume="length"
     )
@@ -100,12 +102,6 @@ class TrainSettings(Section):
     micro_batch_size: Count | Literal["auto"] = setting(
         "auto",
         "The number of sequences in one forward pass; `auto` lets the method choose.",
-        on_resume="settled",
-    )
-    packing: Literal["auto", "tokens", "sequences"] = setting(
-        "auto",
-        "Whether micro-batches are filled, and ranks balanced, by `tokens` or by a number of `sequences`. "
-        "`auto` is `tokens` where the method can do that, and runs from before this key keep `sequences`.",
         on_resume="settled",
     )
     micro_batch_tokens: Count | None = setting(
@@ -193,8 +189,6 @@ class TrainSettings(Section):
     def _has_one_micro_batch(self) -> Self:
         if self.micro_batch_tokens and self.micro_batch_size != "auto":
             raise ValueError("give either micro_batch_size or micro_batch_tokens")
-        if self.micro_batch_tokens and self.packing == "sequences":
-            raise ValueError("micro_batch_tokens has no effect with packing: sequences")
         return self
 
     @model_validator(mode="after")

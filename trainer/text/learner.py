@@ -101,7 +101,7 @@ class Learner:
     @property
     def token_budget(self) -> int | None:
         """The most tokens in a micro-batch, or None where it holds a fixed number of sequences."""
-        if self._job.train.packing == "sequences" or not self._job.may_pack or self._pads:
+        if not self._job.may_pack or self._pads:
             return None
         return self._asked_tokens or self._context.micro_batch_size * self._longest
 

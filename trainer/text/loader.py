@@ -27,11 +27,11 @@ from trainer.text.models.parts import grow_embeddings, is_multimodal, tokens_wit
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.planning import RunPlanner
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 ANY_LENGTH = 2**20
 _CPU = torch.device("cpu")
-_GROUPS = [Group([1, 2, 3], [[3, 1], [2, 3]]), Group([2], [[1, 1], [3, 2]])]
+_GROUPS = [Group(Prompt([1, 2, 3]), [[3, 1], [2, 3]]), Group(Prompt([2]), [[1, 1], [3, 2]])]
 
 
 class ModelLoader:
@@ -69,7 +69,6 @@ class ModelLoader:
         samples, splits = "train" in dataset.examples, set(dataset.examples)
         evaluates = splits != {"train"} and self.evaluation.beams == 1  # with no split at all, it predicts
         self._params_in_use = [self.sampling] * (samples or not evaluates) + [self.evaluation] * evaluates
-        self._noise = context.settled["sampling.noise"] = job.sampling.noise.replace("auto", "splitmix64")
         self._execution: Execution | None = None
         self._reference: SupportsPredict | None = None
         self.engine: Generator | None = None  # unless that is the simple one, which is made for each use
@@ -142,7 +141,7 @@ class ModelLoader:
         if self.engine and self._context.settled["sampling.engine"] == self.job.sampling.engine:
             raise InputError(f"sampling.engine: the method {self.job.method} needs the simple engine")
         size, positions = self._planner.closed_batch_size, self.dataset.renderer.positions
-        return SimpleGenerator(policy, size, self._noise, positions, lambda: self._context.stop_requested())
+        return SimpleGenerator(policy, size, positions, lambda: self._context.stop_requested())
 
     def micro_batch_size(self, policy: LanguageModel, longest: int) -> int:
         """Return the most sequences of `longest` tokens that are of use in one pass and, by estimate, fit."""
@@ -237,7 +236,7 @@ def _agrees(shared: LanguageModel, plain: LanguageModel) -> bool:
 
 @torch.no_grad()
 def _windows_of(model: LanguageModel) -> set[int | None]:
-    inputs = pack([Group([1], [[1]])], model.device).inputs
+    inputs = pack([Group(Prompt([1]), [[1]])], model.device).inputs
     recorder = _WindowRecorder(inputs["attention"])
     model.module.base_model(**inputs | {"attention": recorder}, use_cache=False)
     return recorder.windows

@@ -29,16 +29,16 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Example:
-    """A row of the data, with its prompt's tokens."""
+    """A row of the data, with its prompt."""
 
     row: Row
-    ids: list[int]
+    prompt: Prompt
     is_truncated: bool = False
 
     @property
-    def prompt(self) -> Prompt:
-        """Its prompt."""
-        return Prompt(self.ids)
+    def ids(self) -> Sequence[int]:
+        """The tokens of its prompt."""
+        return self.prompt.ids
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Completion:
 class Group:
     """A prompt and its completions, as a model reads them. Masks come from lengths, never from token ids."""
 
-    prompt: Sequence[int]
+    prompt: Prompt
     completions: Sequence[Sequence[int]]
     # For each completion, which tokens are predicted; a dialogue's later prompts are only read. None is all.
     scored: Sequence[Sequence[bool]] | None = None
@@ -66,12 +66,12 @@ class Group:
         masks = None
         if any(each.action_mask for each in members):
             masks = [each.action_mask or [True] * len(each.completion_ids) for each in members]
-        return cls(members[0].prompt_ids, [each.completion_ids for each in members], masks)
+        return cls(members[0].prompt, [each.completion_ids for each in members], masks)
 
     @property
     def size(self) -> int:
         """The number of its tokens, with a copy of the prompt for each completion."""
-        return sum(len(self.prompt) + len(completion) for completion in self.completions)
+        return sum(len(self.prompt.ids) + len(completion) for completion in self.completions)
 
     @property
     def predicted(self) -> int:
@@ -191,9 +191,7 @@ def sampler_log_ratios(trajectories: Sequence[Trajectory]) -> Tensor:
 def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
     """Return given completions, such as a data set's, as the learner takes them."""
     return [
-        Trajectory(
-            Prompt(group.prompt), list(completion), number, group.scored[place] if group.scored else None
-        )
+        Trajectory(group.prompt, list(completion), number, group.scored[place] if group.scored else None)
         for number, group in enumerate(groups)
         for place, completion in enumerate(group.completions)
     ]

@@ -74,6 +74,8 @@ def check_environment(ref: CodeRef) -> None:
     for member in found.body if not found.decorator_list else ():
         if not isinstance(member, _FUNCTIONS) or member.name.startswith("_") or member.name in RESERVED:
             continue
+        if member.name == "close" and len(member.args.args) - len(member.args.defaults) == 1:
+            continue  # it closes the environment
         if ast.get_docstring(member) or not found.bases:  # or else it may inherit a docstring
             _check_function(file, member, NOT_A_TOOL)
 

@@ -1,4 +1,4 @@
-"""Stored curves of loss and gradient norm, which `make same-bits ARGS="--store FILE"` writes.
+"""Stored curves of loss, gradient norm, reward and KL, which `make same-bits ARGS="--store FILE"` writes.
 
 Processors round differently, so tests compare them closely, and `make same-bits` bit for bit.
 """
@@ -15,7 +15,11 @@ def stored(name):
 
 def columns(records):
     steps = [record for record in records if record["split"] == "train"]
-    return {name: [step[name] for step in steps] for name in ("loss", "grad_norm")}
+    return {
+        name: [step[name] for step in steps]
+        for name in ("loss", "grad_norm", "reward", "kl")
+        if steps[0].get(name) is not None
+    }
 
 
 def assert_close(found, expected):

@@ -7,7 +7,7 @@ from tests.support.running import build, curve, said, train
 from trainer.methods.actor_critic import nlpo
 from trainer.methods.actor_critic.method import groups_of
 from trainer.text.models.head import Tokens
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 
 def test_masked_distribution_is_renormalised_and_the_penalty_is_not(bandit):
@@ -82,7 +82,8 @@ def test_evaluation_decodes_under_the_mask(project, decoding):
     method.policy.module.lm_head.weight = torch.nn.Parameter(-method.policy.master.lm_head.weight)
     examples, samples = method.dataset.examples["val"], method.evaluate("val").samples
     groups = [
-        Group(each.ids, [sample["completion_ids"]]) for each, sample in zip(examples, samples, strict=True)
+        Group(Prompt(each.ids), [sample["completion_ids"]])
+        for each, sample in zip(examples, samples, strict=True)
     ]
     assert (
         masks_under(method.mask_model, method, groups).gather(1, Tokens.of(groups, "cpu").ids[:, None]).all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.running import build
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 OPTIMUM = math.e**2 / (math.e**2 + 3)
 COMMON = {"kl_coef": 0.5, "normalize_advantages": False}
@@ -21,7 +21,9 @@ OWN = {
 @torch.no_grad()
 def chances(method):
     return (
-        method.policy.predict([Group(method.dataset.examples["train"][0].ids, [[3]])]).logits[0].softmax(-1)
+        method.policy.predict([Group(Prompt(method.dataset.examples["train"][0].ids), [[3]])])
+        .logits[0]
+        .softmax(-1)
     )
 
 

@@ -65,7 +65,7 @@ def test_tokens_are_the_best_by_probability_and_advantage(project, job, setting,
     method = with_opinions(build(f"{job}.yaml", hot, "evaluation.beta=[0, 4]", f"evaluation.{setting}"))
     guide, ranks = method.heads.guide, set()
     for example, ids in zip(method.dataset.examples["val"], written(method, 4), strict=True):
-        output = method.policy.predict([Group(example.ids, [ids])])
+        output = method.policy.predict([Group(example.prompt, [ids])])
         states = guide.states(output.hidden)
         advantages = torch.stack([head(states) for head in guide.targets]).amin(0) - guide.v(states)
         scores = output.logits.log_softmax(-1) + 4 * advantages

@@ -36,7 +36,7 @@ def learned(method):
         own = (
             f"[{tiny.WORDS[i]}]" if flag else tiny.WORDS[i] for i, flag in zip(completion, flags, strict=True)
         )
-        shown.append(" ".join([*(tiny.WORDS[i] for i in target.group.prompt), *own]))
+        shown.append(" ".join([*(tiny.WORDS[i] for i in target.group.prompt.ids), *own]))
     return shown
 
 
@@ -71,7 +71,7 @@ def test_loss_and_gradient_equal_those_of_transformers_one_example_at_a_time(pro
     method = build("sft.yaml", on(*rows), f"model.name=models/{name}", *settings)
     model, total, count = method.loader.load_policy().master, 0, 0
     for target in method.targets:
-        prompt, (answer,) = target.group.prompt, target.group.completions
+        prompt, (answer,) = target.group.prompt.ids, target.group.completions
         pair = (
             (prompt, answer) if method.policy.is_seq2seq else (prompt + answer, [-100] * len(prompt) + answer)
         )

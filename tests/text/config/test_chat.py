@@ -62,7 +62,7 @@ def test_training_evaluation_and_prediction_read_one_prompt(method, monkeypatch)
     settings += ["data.max_length=20"] * (method == "ilql")
     built, expected = build(f"{method}.yaml", *settings), "<bos> i <unk> j <end> <user> a <end> <assistant>"
     group = built.targets[0].group if method == "sft" else built.data.trajectories[0].group()
-    assert words(built.dataset, [*group.prompt, *group.completions[0]]) == f"{expected} b <end>"
+    assert words(built.dataset, [*group.prompt.ids, *group.completions[0]]) == f"{expected} b <end>"
 
     run, prompts = train(f"{method}.yaml", "run", *settings), []
     assert (run.export / "chat_template.jinja").read_text() == TEMPLATE

@@ -29,7 +29,7 @@ def test_auto_takes_the_paged_engine_which_trains_as_the_simple_one_does(project
     auto = train(job, "auto", SHORT, truncated)
     simple = train(job, "simple", SHORT, truncated, "sampling.engine=simple", "sampling.batch_size=64")
     lock = Lock.read(auto.lock)
-    assert (lock.job["sampling"]["engine"], lock.job["sampling"]["noise"]) == ("paged", "splitmix64")
+    assert lock.job["sampling"]["engine"] == "paged"
     assert lock.asked["sampling.engine"] == "auto" and "falling back" not in said(auto)
     assert drawn(auto) == drawn(simple)
     for ours, theirs in zip(curve(auto, "train"), curve(simple, "train"), strict=True):
@@ -70,7 +70,6 @@ def test_paged_never_falls_back(project, blind_attention):
         ("ilql.yaml", "seed=0", "changes the logits"),
         ("rloo.yaml", "evaluation.beams=2", "beams needs the simple engine"),
         ("rloo.yaml", "sampling.share_prefix=false", "always shares a prefix"),
-        ("rloo.yaml", "sampling.noise=pcg64", "makes its noise on the device"),
     ],
 )
 def test_what_the_paged_engine_cannot_do_is_refused_before_a_model_loads(project, job, setting, cause):

@@ -19,7 +19,7 @@ from trainer.text.memory.architecture import OWN_ATTENTION, Architecture, ModelF
 from trainer.text.memory.sizing import Sizing
 from trainer.text.models import cpu
 from trainer.text.models.language_model import Execution, LanguageModel
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 WIDER = {"hidden_size": 128, "vocab_size": 500}
 
@@ -53,7 +53,7 @@ def test_activations_are_within_a_third_of_what_a_pass_keeps(kind):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = model.predict([Group([1] * 32, [[7]])] * 8)
+        output = model.predict([Group(Prompt([1] * 32), [[7]])] * 8)
     for weight in model.module.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     estimated = 256 * 2 * Architecture.of(master.config.to_dict()).kept_per_token(2)
@@ -147,7 +147,9 @@ def test_the_fused_blocks_keep_what_is_counted(kind, interpreter, monkeypatch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = model.predict([Group([1] * 32, [[7]])])  # a length that a CPU's attention does not pad
+        output = model.predict(
+            [Group(Prompt([1] * 32), [[7]])]
+        )  # a length that a CPU's attention does not pad
     for weight in model.module.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     estimated = 32 * 4 * Architecture.of(master.config.to_dict()).kept_per_token(4, fused=True)
@@ -203,7 +205,7 @@ def test_adapted_experts_are_counted_with_the_copies_that_a_pass_keeps(project, 
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = method.policy.predict([Group([1] * 8, [[7]])])
+        output = method.policy.predict([Group(Prompt([1] * 8), [[7]])])
     for weight in method.policy.module.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     sizing = Sizing(method.job, Architecture.of(method.policy.master.config.to_dict()), 9, 1, "cpu", 4)

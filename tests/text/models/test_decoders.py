@@ -17,9 +17,9 @@ SELDOM = Distribution([tiny.EOS], temperature=1.5)
 
 
 def drawn(model, group_size, new_tokens=50, distribution=SELDOM, **options):
-    generators = [randomness.generator(0, n) for n in range(len(PROMPTS) * group_size)]
+    seeds = [randomness.seed_for(0, n) for n in range(len(PROMPTS) * group_size)]
     decoder = model.decoder(PROMPTS, group_size, 4, new_tokens)
-    return [each.ids for each in sample(decoder, distribution, generators, new_tokens, **options)]
+    return [each.ids for each in sample(decoder, distribution, seeds, new_tokens, **options)]
 
 
 def plain():

@@ -6,7 +6,7 @@ import torch
 from tests.support.running import build, load
 from tests.support.scoring import score
 from trainer.errors import InputError
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 MODELS = ["gpt2", "llama", "t5", "bart"]
 
@@ -14,8 +14,8 @@ MODELS = ["gpt2", "llama", "t5", "bart"]
 @pytest.mark.parametrize("name", MODELS)
 def test_only_the_scored_tokens_are_predicted(project, name):
     method = build("rloo.yaml", f"model.name=models/{name}")
-    whole = [Group([1, 6], [[7, 8, 9], [9, 0]]), Group([1], [[6, 7]])]
-    holed = [Group([1, 6], whole[0].completions, [[True, False, True], [False, True]]), whole[1]]
+    whole = [Group(Prompt([1, 6]), [[7, 8, 9], [9, 0]]), Group(Prompt([1]), [[6, 7]])]
+    holed = [Group(Prompt([1, 6]), whole[0].completions, [[True, False, True], [False, True]]), whole[1]]
     expected = score(method.distribution, method.policy, whole)
     found = score(method.distribution, method.policy, holed)
     torch.testing.assert_close(found, expected * torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0]]))

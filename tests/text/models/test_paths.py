@@ -15,12 +15,12 @@ from trainer.text.memory.sizing import LOGITS_AT_ONCE
 from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.layout import pack
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 # Unequal lengths, and EOS (which is also the pad id) inside a prompt and at the end of completions.
 GROUPS = [
-    Group([1, 6, tiny.EOS, 7, 8], [[9, 10, tiny.EOS], [11], [12, 13, 14, 15, 6]]),
-    Group([1], [[tiny.EOS], [7, 7], [8, 9, 10]]),
+    Group(Prompt([1, 6, tiny.EOS, 7, 8]), [[9, 10, tiny.EOS], [11], [12, 13, 14, 15, 6]]),
+    Group(Prompt([1]), [[tiny.EOS], [7, 7], [8, 9, 10]]),
 ]
 WARM = Distribution([tiny.EOS], temperature=0.7)
 FAMILIES = {kind: {} for kind in ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "phi", "phi3")}
@@ -36,7 +36,9 @@ def one_by_one(model, groups=GROUPS):
     sums = []
     for group in groups:
         for completion in group.completions:
-            logits = model(torch.tensor([[*group.prompt, *completion]])).logits[0, len(group.prompt) - 1 : -1]
+            logits = model(torch.tensor([[*group.prompt.ids, *completion]])).logits[
+                0, len(group.prompt.ids) - 1 : -1
+            ]
             sums.append((logits / 0.7).log_softmax(-1)[range(len(completion)), completion].sum())
     return torch.stack(sums)
 
@@ -61,13 +63,13 @@ def test_scores_and_gradients_equal_those_of_each_sequence_alone(kind, shares_pr
 def test_spans_of_unlike_lengths_take_several_tiles_and_each_token_is_computed_once():
     master = tiny.model("llama")
     groups = [
-        Group([1, 6], [[6 + (n * t) % 10 for t in range(2 + 5 * (n % 12))] for n in range(24)]),
-        Group([1, *[7] * 40], [[8, 9]]),
+        Group(Prompt([1, 6]), [[6 + (n * t) % 10 for t in range(2 + 5 * (n % 12))] for n in range(24)]),
+        Group(Prompt([1, *[7] * 40]), [[8, 9]]),
     ]
     layout = pack(groups, torch.device("cpu"))
     assert len(layout.inputs["attention"]._positions) > 1
     assert layout.inputs["input_ids"].numel() == sum(
-        len(g.prompt) + g.predicted - len(g.completions) for g in groups
+        len(g.prompt.ids) + g.predicted - len(g.completions) for g in groups
     )
     ours = score(WARM, LanguageModel(master, Execution(shares_prefix=True)), groups).sum(1)
     expected = one_by_one(master, groups)
@@ -100,7 +102,7 @@ def test_long_rope_scores_each_sequence_as_it_does_alone():
     master = tiny.model("phi3", head_dim=8, rope_parameters=rope, original_max_position_embeddings=8)
     assert "above 8 tokens" in packed_attention_unsupported(master, 9)
     assert packed_attention_unsupported(master, 8) is None
-    groups = [Group([1, 6, 7], [[8, 9], [6, 7, 8, 9] * 3])]
+    groups = [Group(Prompt([1, 6, 7]), [[8, 9], [6, 7, 8, 9] * 3])]
     torch.testing.assert_close(
         score(WARM, LanguageModel(master, Execution()), groups).sum(1), one_by_one(master, groups)
     )
@@ -140,14 +142,14 @@ def test_bf16_gives_fp32_gradients_close_to_the_exact_ones_and_follows_the_maste
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_both_decoders_draw_the_same_alone_and_left_padded_and_agree_with_the_scorer(kind):
     master = tiny.model(kind, **FAMILIES[kind])
-    prompts = [group.prompt for group in GROUPS] + [[1, 9, 9]]
+    prompts = [group.prompt.ids for group in GROUPS] + [[1, 9, 9]]
 
     def draw(slots, shares_prefix):
         model = LanguageModel(master, Execution(shares_prefix=shares_prefix))
         chosen = [prompts[slot] for slot in slots]
-        generators = [randomness.generator(0, slot, n) for slot in slots for n in range(2)]
+        seeds = [randomness.seed_for(0, slot, n) for slot in slots for n in range(2)]
         decoder = model.decoder(chosen, 2, max(map(len, chosen)), 40)
-        return sample(decoder, Distribution([tiny.EOS, 15], temperature=0.7), generators, 40)
+        return sample(decoder, Distribution([tiny.EOS, 15], temperature=0.7), seeds, 40)
 
     fast = draw([0, 1, 2], True)
     ids = [completion.ids for completion in fast]
@@ -156,7 +158,9 @@ def test_both_decoders_draw_the_same_alone_and_left_padded_and_agree_with_the_sc
     )
     assert ids == [completion.ids for completion in draw([0, 1, 2], False)]
     assert ids == [completion.ids for slot in range(3) for completion in draw([slot], True)]
-    scored = one_by_one(master, [Group(prompt, ids[2 * n : 2 * n + 2]) for n, prompt in enumerate(prompts)])
+    scored = one_by_one(
+        master, [Group(Prompt(prompt), ids[2 * n : 2 * n + 2]) for n, prompt in enumerate(prompts)]
+    )
     assert [sum(completion.log_probs) for completion in fast] == pytest.approx(scored.tolist(), abs=1e-4)
 
 

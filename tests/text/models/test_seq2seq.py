@@ -1,6 +1,5 @@
 """Encoder-decoder models give the numbers that transformers gives for one pair at a time."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -9,9 +8,12 @@ from tests.support.scoring import score
 from trainer.text.generation.simple import sample
 from trainer.text.models.head import Distribution
 from trainer.text.models.language_model import Execution, LanguageModel
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
-GROUPS = [Group([1, 6, 7, 8, 9], [[7, 8, 0], [9]]), Group([1, 10], [[11, 12, 13, 14], [6, 0]])]
+GROUPS = [
+    Group(Prompt([1, 6, 7, 8, 9]), [[7, 8, 0], [9]]),
+    Group(Prompt([1, 10]), [[11, 12, 13, 14], [6, 0]]),
+]
 PLAIN = Distribution([tiny.EOS])
 
 
@@ -27,7 +29,7 @@ def gradient(model, loss):
 
 
 def test_scores_and_gradients_equal_those_of_each_pair_alone(model):
-    pairs = [(group.prompt, completion) for group in GROUPS for completion in group.completions]
+    pairs = [(group.prompt.ids, completion) for group in GROUPS for completion in group.completions]
     alone = torch.stack(
         [-model.master(torch.tensor([x]), labels=torch.tensor([y])).loss * len(y) for x, y in pairs]
     )
@@ -42,17 +44,18 @@ def test_the_encoder_reads_each_prompt_once(model):
     rows = []
     model.module.get_encoder().register_forward_hook(lambda _, __, out: rows.append(len(out[0])))
     model.predict(GROUPS)
-    generators = [np.random.default_rng(n) for n in range(6)]
-    sample(model.decoder([group.prompt for group in GROUPS], 3, 5, 4), PLAIN, generators, 4)
+    seeds = list(range(6))
+    sample(model.decoder([group.prompt.ids for group in GROUPS], 3, 5, 4), PLAIN, seeds, 4)
     assert rows == [2, 2]
 
 
 def test_the_sampler_agrees_with_scoring_while_finished_groups_leave(model):
     prompts, often = [[1, 6, 7], [1], [1, 8, 9, 10], [1, 11]] * 2, Distribution([0, 6, 7, 8], 2.0)
-    generators = [np.random.default_rng(n) for n in range(16)]
-    drawn = sample(model.decoder(prompts, 2, 6, 12), often, generators, 12)
+    seeds = list(range(16))
+    drawn = sample(model.decoder(prompts, 2, 6, 12), often, seeds, 12)
     groups = [
-        Group(prompt, [each.ids for each in drawn[2 * n : 2 * n + 2]]) for n, prompt in enumerate(prompts)
+        Group(Prompt(prompt), [each.ids for each in drawn[2 * n : 2 * n + 2]])
+        for n, prompt in enumerate(prompts)
     ]
     assert len({max(map(len, group.completions)) for group in groups}) > 2
     for completion, scored in zip(drawn, score(often, model, groups).tolist(), strict=True):

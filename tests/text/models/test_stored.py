@@ -140,8 +140,8 @@ def test_a_4_bit_base_computes_as_transformers_own_does(wide):
     theirs = AutoModelForCausalLM.from_pretrained("models/start", quantization_config=config).train()
     theirs.model.apply(lambda layer: setattr(layer, "attention_dropout", 0.0))
     group = GROUPS[0]
-    ids = torch.tensor([[*group.prompt, *group.completions[0]]])
-    expected = theirs(ids).logits[0, len(group.prompt) - 1 : -1]
+    ids = torch.tensor([[*group.prompt.ids, *group.completions[0]]])
+    expected = theirs(ids).logits[0, len(group.prompt.ids) - 1 : -1]
     torch.testing.assert_close(
         policy.predict([group]).logits[: len(expected)], expected, atol=1e-4, rtol=1e-4
     )

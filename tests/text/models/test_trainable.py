@@ -10,7 +10,7 @@ from tests.support.running import build, curve, load, train
 from trainer import inference
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 CPU = torch.device("cpu")
 
@@ -140,7 +140,7 @@ def test_the_reference_is_the_policy_with_its_adapters_off(project, job, dtype):
     method, start = build(job, "model.lora={r: 2}", dtype=dtype), build(job, dtype=dtype).reference
     assert method.reference._model is method.policy
     assert [method.step(step).metrics["kl"] == 0 for step in (1, 2)] == [True, False]
-    groups = [Group([1, 6], [[7, 8], [9]])]
+    groups = [Group(Prompt([1, 6]), [[7, 8], [9]])]
     assert torch.equal(method.reference.predict(groups).logits, start.predict(groups).logits)
     assert method.step(3).metrics["grad_norm"] > 0
 

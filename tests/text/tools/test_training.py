@@ -163,7 +163,7 @@ def test_sft_learns_a_transcripts_calls_as_a_rollout_would_sample_them():
     (row,) = load("sft.yaml").read_split("train")
     assert [each["role"] for each in row["prompt"]] == ["user"]  # an evaluation makes the call itself
     group = build("sft.yaml").targets[0].group
-    assert (group.prompt, group.completions) == (rollout.prompt_ids, [rollout.completion_ids])
+    assert (group.prompt.ids, group.completions) == (rollout.prompt_ids, [rollout.completion_ids])
     assert group.scored == [rollout.action_mask]
 
 

@@ -56,7 +56,7 @@ def test_its_log_probabilities_are_the_trainers_and_a_stop_token_is_kept(method)
     endings = set()
     for processor in ({}, {"top_k": 5, "top_p": 0.8}, {"min_p": 0.3, "top_k": 6}, {"min_new_tokens": 5}):
         drawn, params = draw(method, processor=processor)
-        group = Group(PROMPT, [each.ids for each in drawn])
+        group = Group(Prompt(PROMPT), [each.ids for each in drawn])
         for each, row in zip(
             drawn, score(Distribution.of(params.processor), method.policy, [group]), strict=True
         ):
@@ -76,7 +76,7 @@ def test_a_seed_gives_the_same_completion_alone_and_among_others(method):
 
 def test_greedy_takes_the_likeliest_tokens(method):
     (each,), _ = draw(method, [3], greedy=True)
-    assert method.policy.predict([Group(PROMPT, [each.ids])]).logits.argmax(-1).tolist() == each.ids
+    assert method.policy.predict([Group(Prompt(PROMPT), [each.ids])]).logits.argmax(-1).tolist() == each.ids
 
 
 def test_a_stop_string_ends_a_completion_with_its_token(method):

@@ -21,7 +21,7 @@ from trainer.text.models.language_model import LanguageModel
 from trainer.text.models.score_head import freeze_language_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.metrics import step_metrics
-from trainer.text.types import Group, Trajectory
+from trainer.text.types import Group, Prompt, Trajectory
 from trainer.usercode.rewards import mean
 
 Metrics = dict[str, float | None]
@@ -160,7 +160,7 @@ class ActorCritic(TextMethod):
         episodes = self.roll_out(step)
         log_probs, values, kl, entropy = self.compute_old_logprobs(episodes)
         # Time passes with the model's own tokens alone: a tool's result is part of the next state.
-        actions = [Group((), [range(each.action_count)]) for each in episodes]
+        actions = [Group(Prompt(()), [range(each.action_count)]) for each in episodes]
         tokens = Tokens.of(actions, log_probs.device)
         sampled = _as_sampled(episodes)
         gap = (log_probs.cpu() - sampled).abs().mean().item()

@@ -120,11 +120,10 @@ class TaggerSettings(ModelSettings):
         5000, "The most append and replace labels that a bare encoder takes from the data."
     )
     dropout: Decay = setting(0.1, "The dropout rate in updates. Rollouts have none.")
-    keyed_dropout: bool | Literal["auto"] = setting(
-        "auto",
-        "Whether each row draws its own dropout masks, whatever its rank and micro-batch. `auto` is true, "
-        "and runs from before this key keep false.",
-    )
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "lora": (None,),
+        "keyed_dropout": ("auto", True, False),
+    }
     freeze_embeddings: bool = setting(False, "Whether the encoder's word embeddings stay frozen.")
 
 
@@ -184,7 +183,6 @@ class TaggerJob(Job):
     shares_with_first = tuple(
         ("data", key) for key in ("train", "val", "test", "columns", "encoding")
     ) + tuple(("data", "filter", key) for key in SentenceFilter.model_fields)
-    earlier_defaults: ClassVar[dict[str, Any]] = {"model.keyed_dropout": False}
 
     model: TaggerSettings = TaggerSettings()
     data: CorpusData = setting(..., "The data to train and evaluate on.")

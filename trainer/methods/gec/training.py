@@ -87,8 +87,7 @@ class TaggerMethod(Method):
         """
         job = self._job
         self.tagger.model.train(job.model.dropout > 0)
-        is_keyed = job.model.dropout and job.model.keyed_dropout
-        key = (job.seed, "dropout", self.context.steps_done) if is_keyed else ()
+        key = (job.seed, "dropout", self.context.steps_done) if job.model.dropout else ()
         for numbers in self.tagger.passes([each.state for each in mine]):
             batch, total = [mine[number] for number in numbers], torch.zeros((), device=self.context.device)
             found = self.tagger.log_probs([each.state for each in batch], frozen=frozen, key=key)

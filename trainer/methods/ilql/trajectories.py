@@ -20,7 +20,7 @@ from trainer.methods.ilql import maths
 from trainer.methods.ilql.samples import Sample, samples_of
 from trainer.methods.ilql.settings import IlqlDataSettings
 from trainer.text.data.rendering import Renderer
-from trainer.text.types import Group
+from trainer.text.types import Group, Prompt
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Dialogue:
     def group(self) -> Group:
         """Return the dialogue as a group of one completion, in which only the actions are scored."""
         first = self.is_action.index(True)
-        return Group(self.ids[:first], [self.ids[first:]], [self.is_action[first:]])
+        return Group(Prompt(self.ids[:first]), [self.ids[first:]], [self.is_action[first:]])
 
 
 def dialogue_of(

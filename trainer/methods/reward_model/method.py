@@ -22,6 +22,7 @@ from trainer.sdk import (
     Pair,
     PairDataset,
     PretrainedSource,
+    Prompt,
     PromptDataset,
     Record,
     Renderer,
@@ -177,4 +178,4 @@ def as_a_group(ids: list[int], shared: int = 1) -> Group:
     A model gives its state before each scored token, so the one scored token is a further one at the end.
     """
     prompt, rest = ids[: max(1, shared)], ids[max(1, shared) :]
-    return Group(prompt, [[*rest, 0]], [[False] * len(rest) + [True]])
+    return Group(Prompt(prompt), [[*rest, 0]], [[False] * len(rest) + [True]])

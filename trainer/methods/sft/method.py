@@ -41,7 +41,7 @@ def targets_of(
     """Return the examples' targets. If `split` is given, tell the user how many of them were cut."""
     targets, cut = [], 0
     for example in examples:
-        for sequences in job.encode_targets(renderer, example.row, example.ids):
+        for sequences in job.encode_targets(renderer, example.row, list(example.ids)):
             *earlier, last = map(group_of, sequences)
             targets.append(Target(example.row, last, tuple(earlier)))
             cut += any(each.is_cut for each in sequences)

@@ -55,7 +55,7 @@ class TrajectoryTransformer(Method):
         is_known = windows[:, 1:] != UNKNOWN
         self.context.note("data", windows.tobytes())
         self.gpt.train()
-        places = range(len(windows) if any(job.model.dropouts()) and job.model.keyed_dropout else 0)
+        places = range(len(windows) if any(job.model.dropouts()) else 0)
         seeds = [randomness.seed_for(job.seed, "dropout", step, place) for place in places]
         for loss in self.task.losses(windows, seeds):
             self.optimizer.backward(loss / int(is_known.sum()))

@@ -49,11 +49,10 @@ class GptSettings(ModelSettings):
     residual_dropout: Decay | None = setting(
         None, "The dropout rate of what each layer adds to the residual stream; null is `dropout`."
     )
-    keyed_dropout: bool | Literal["auto"] = setting(
-        "auto",
-        "Whether each row draws its own dropout masks, whatever its rank and micro-batch. `auto` is true, "
-        "and runs from before this key keep false.",
-    )
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "lora": (None,),
+        "keyed_dropout": ("auto", True, False),
+    }
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
@@ -193,7 +192,6 @@ class PlanningSettings(Section):
 
 class TrajectoryJob(Job):
     may_be_exact: ClassVar[bool] = True
-    earlier_defaults: ClassVar[dict[str, Any]] = {"model.keyed_dropout": False}
 
     model: GptSettings = GptSettings()
     data: LogData = setting(..., "The data to train and evaluate on.")

@@ -81,8 +81,6 @@ class TextJob(Job):
         "model.resize_embeddings": False,
         "model.router_aux_loss_coef": 0.0,
         "sampling.engine": "simple",
-        "sampling.noise": "pcg64",
-        "train.packing": "sequences",
         "train.shard_size": "all",
     }
 

@@ -1,6 +1,6 @@
 """The settings by which a language model's completions are sampled in training."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -67,8 +67,10 @@ class VllmSettings(Section):
 
 
 class SamplingSettings(Section):
+    retired_keys: ClassVar[dict[str, tuple[Any, ...]]] = {"noise": ("auto", "splitmix64", "pcg64")}
+
     max_new_tokens: Count = setting(
-        64, "The most tokens in a completion, with all its turns and tool results."
+        512, "The most tokens in a completion, with all its turns and tool results."
     )
     min_new_tokens: Natural = setting(0, "No stop token is drawn until a completion has this many tokens.")
     ignore_eos: bool = setting(
@@ -109,11 +111,6 @@ class SamplingSettings(Section):
         0, "With 1, a step's rollouts are sampled during the step before, by the weights that it began with."
     )
     vllm: VllmSettings = setting(VllmSettings(), "The vLLM servers.")
-    noise: Literal["auto", "splitmix64", "pcg64"] = setting(
-        "auto",
-        "The scheme of the sampling noise. `auto` is `splitmix64`, and runs from before this key keep "
-        "`pcg64`.",
-    )
     batch_size: Count | Literal["auto"] = setting(
         "auto",
         "The most sequences that a rank decodes at once. `auto` is 128, or on a GPU up to 512 if a step has "
@@ -138,10 +135,6 @@ class SamplingSettings(Section):
         if self.engine == "paged" and not self.share_prefix:
             raise ValueError(
                 "the paged engine always shares a prefix; with share_prefix: false, set engine: simple"
-            )
-        if self.engine == "paged" and self.noise == "pcg64":
-            raise ValueError(
-                "the paged engine makes its noise on the device, which pcg64 cannot; set engine: simple"
             )
         return self
 

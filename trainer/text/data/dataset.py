@@ -24,7 +24,7 @@ from trainer.text.config.scores import PERPLEXITY_WINDOW, PerplexitySettings
 from trainer.text.data.rendering import Renderer
 from trainer.text.data.tool_template import ToolTemplate
 from trainer.text.tools.toolbox import Toolbox
-from trainer.text.types import Example, Group
+from trainer.text.types import Example, Group, Prompt
 
 # An export says under this key of its tokenizer's configuration whether it was trained on chats.
 _TRAINED_ON_CHATS = "rlk_trained_on_chats"
@@ -65,7 +65,7 @@ class PromptDataset:
         self._job, self._say = job, context.say
         self.source = source or PretrainedSource.of(job.model)
         located = map_refs(job, partial(self._located, ("tools", "environment", "data.chat")))
-        self.toolbox = Toolbox(located) if job.uses_tools else None
+        self.toolbox = Toolbox(located, context.say) if job.uses_tools else None
         self.renderer = Renderer(
             self.source,
             empty_prompts=job.empty_prompts,
@@ -94,7 +94,7 @@ class PromptDataset:
         windows = (groups for split in self.windows.values() for groups in split.values())
         groups = chain(*self.references.values(), *windows)
         written = max(map(self._job.new_tokens, ("train", "val")))
-        referenced = (len(group.prompt) + max(map(len, group.completions)) for group in groups)
+        referenced = (len(group.prompt.ids) + max(map(len, group.completions)) for group in groups)
         return max([self.longest_prompt + written, *referenced]) if self.examples else 0
 
     def batch(self, step: int, refill: int = 0) -> list[Example]:
@@ -140,7 +140,9 @@ class PromptDataset:
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
         prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
-        examples = [Example(row, each.prompt, each.is_cut) for row, each in zip(rows, prompts, strict=True)]
+        examples = [
+            Example(row, Prompt(each.prompt), each.is_cut) for row, each in zip(rows, prompts, strict=True)
+        ]
         if called and (cut := sum(example.is_truncated for example in examples)):
             self._say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
         return examples
@@ -164,7 +166,7 @@ class PromptDataset:
             answers = [self.renderer.encode_answer(example.row, text) for text in references_of(example.row)]
             remedy = "the metric 'perplexity' needs a shorter row"
             self.renderer.check_fits(example.row, len(example.ids), max(map(len, answers)), remedy)
-            groups.append(Group(example.ids, answers))
+            groups.append(Group(example.prompt, answers))
         return groups
 
     def _slide(self, split: str, stride: int) -> list[Group]:
@@ -184,13 +186,17 @@ class PromptDataset:
             raise InputError(f"perplexity: the references of {split} have only one token")
         spans = ((max(start, 1), start + stride) for start in range(0, len(ids), stride))
         return [
-            Group(ids[max(0, end - window) : start], [ids[start:end]]) for start, end in spans if start < end
+            Group(Prompt(ids[max(0, end - window) : start]), [ids[start:end]])
+            for start, end in spans
+            if start < end
         ]
 
 
 def group_of(sequence: TokenSequence) -> Group:
     """Return a sequence as the group of one completion that a model scores."""
-    return Group(sequence.prompt, [sequence.completion], None if all(sequence.scored) else [sequence.scored])
+    return Group(
+        Prompt(sequence.prompt), [sequence.completion], None if all(sequence.scored) else [sequence.scored]
+    )
 
 
 def _settled_date(context: Context, today: str) -> str:

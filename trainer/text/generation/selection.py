@@ -172,8 +172,6 @@ def start_engine(
         obstacle = f"{name} is an encoder-decoder"
     elif not policy.execution.shares_prefix:
         obstacle = f"{name} takes the plain path"
-    elif job.sampling.noise == "pcg64":
-        obstacle = "this run draws pcg64 noise, which only the host can make"
     # Rows that were not measured may be longer still, and the engine then grows.
     length = dataset.longest_prompt + _SPARE_TOKENS * (dataset.has_unmeasured_rows or not dataset.examples)
     length += max(each.max_new_tokens for each in params)

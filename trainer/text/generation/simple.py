@@ -8,7 +8,6 @@ from functools import partial
 from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,8 +20,6 @@ from trainer.text.models.language_model import LanguageModel, Policy, SupportsPr
 from trainer.text.types import Completion
 
 _SYNC_INTERVAL_ON_A_GPU = 32
-# For each completion, a seed of SplitMix64 or a generator of numpy's.
-Randomness = Sequence[int] | Sequence[np.random.Generator]
 
 
 @runtime_checkable
@@ -52,13 +49,12 @@ class SimpleGenerator(LocalGenerator):
         self,
         policy: Policy | LogitsHook,
         batch_size: int,
-        noise: str = "splitmix64",
         positions: int | None = None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         """`positions` is the most tokens that the model reads. Once it `should_stop`, a batch ends early."""
         super().__init__()
-        self._policy, self._batch_size, self._noise = policy, batch_size, noise
+        self._policy, self._batch_size = policy, batch_size
         self._positions, self._should_stop = positions or math.inf, should_stop
         self._waiting: deque[Request] = deque()
 
@@ -68,13 +64,12 @@ class SimpleGenerator(LocalGenerator):
     def step(self) -> list[tuple[Request, Completion]]:
         groups = self._next_batch()
         batch = [request for group in groups for request in group]
-        sources: Randomness = [each.seed for each in batch]
-        if self._noise == "pcg64":
-            sources = [np.random.Generator(np.random.PCG64(each.seed)) for each in batch]
         width = max(max(len(each.prompt.ids), each.padded_length) for each in batch)
         params = max((each.params for each in batch), key=lambda each: each.max_new_tokens)
         prompts = [group[0].prompt.ids for group in groups]
-        drawn = decode_batch(self._policy, prompts, width, sources, params, self._should_stop)
+        drawn = decode_batch(
+            self._policy, prompts, width, [each.seed for each in batch], params, self._should_stop
+        )
         return [(each, _cut(own, each.params.max_new_tokens)) for each, own in zip(batch, drawn, strict=True)]
 
     def sync_weights(self) -> None:
@@ -124,20 +119,20 @@ def decode_batch(
     policy: Policy | LogitsHook,
     prompts: Sequence[Sequence[int]],
     width: int,
-    sources: Randomness,
+    seeds: Sequence[int],
     params: SamplingParams,
     should_stop: Callable[[], bool],
 ) -> list[Completion]:
-    """Return a completion for each source of noise. Each prompt has the same number of them."""
+    """Return a completion for each seed. Each prompt has the same number of them."""
     processor, most = params.processor, params.max_new_tokens
-    shape = (prompts, len(sources) // len(prompts), width, most)
+    shape = (prompts, len(seeds) // len(prompts), width, most)
     decoder = HookedDecoder(policy, *shape) if isinstance(policy, LogitsHook) else policy.decoder(*shape)
     if params.beams > 1:
         untempered = Distribution(processor.stop_ids, 1.0, processor.min_new_tokens)
         found = beam_search(decoder, untempered, params.beams, most, should_stop)
     else:
         adjust = _only_the_best if params.greedy else partial(truncate_, processor=processor)
-        found = sample(decoder, processor, sources, most, adjust=adjust, should_stop=should_stop)
+        found = sample(decoder, processor, seeds, most, adjust=adjust, should_stop=should_stop)
     if params.stop:
         found = list(map(params.stop.cut, found))
     if isinstance(decoder, HookedDecoder) and decoder.masks[0] and params.beams == 1:
@@ -157,20 +152,20 @@ def _only_the_best(scores: Tensor) -> Tensor:
 def sample(
     decoder: Decoder,
     distribution: LogitsProcessor,
-    generators: Randomness,
+    seeds: Sequence[int],
     new_tokens: int,
     *,
     adjust: Callable[[Tensor], Tensor] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
     sync_interval: int | None = None,
 ) -> list[Completion]:
-    """Draw a completion for each of the decoder's sequences, each with its own generator.
+    """Draw a completion for each of the decoder's sequences, each with the noise of its own seed.
 
     Finished sequences leave after each `sync_interval` tokens. Only then does the host wait for a GPU.
     """
     output = decoder.prefill()
-    device, count = output.logits.device, len(generators)
-    noise = _Noise(generators, output.logits.shape[1], new_tokens, device)
+    device, count = output.logits.device, len(seeds)
+    all_seeds, vocabulary = torch.tensor(seeds, device=device), output.logits.shape[1]
     stop_ids = torch.tensor(distribution.stop_ids, dtype=torch.long, device=device)
     ids = torch.zeros(count, new_tokens, dtype=torch.long, device=device)
     log_probs = torch.zeros(count, new_tokens, device=device)
@@ -179,10 +174,13 @@ def sample(
     live = torch.arange(count, device=device)
     sync_interval = sync_interval or (1 if device.type == "cpu" else _SYNC_INTERVAL_ON_A_GPU)
     for offset in range(new_tokens):
-        scores = distribution.scores(output.logits, torch.full_like(live, offset))
+        offsets = torch.full_like(live, offset)
+        scores = distribution.scores(output.logits, offsets)
         if adjust:
             scores = adjust(scores)
-        tokens, log_probs[live, offset] = draw(scores, noise.at(offset)[live])
+        tokens, log_probs[live, offset] = draw(
+            scores, exponential_noise(all_seeds[live], offsets, vocabulary)
+        )
         ids[live, offset] = tokens
         lengths[live] += ~stopped[live]
         stopped[live] |= (tokens[:, None] == stop_ids).any(1)
@@ -198,34 +196,6 @@ def sample(
         output = decoder.decode(tokens)
     rows = zip(ids.tolist(), log_probs.tolist(), lengths.tolist(), stopped.tolist(), strict=True)
     return [Completion(row[:length], scores[:length], done) for row, scores, length, done in rows]
-
-
-class _Noise:
-    """This gives the [S, 2, about sqrt(V)] exponential numbers of each token, in order."""
-
-    AHEAD = 32
-
-    def __init__(
-        self,
-        generators: Randomness,
-        vocabulary: int,
-        new_tokens: int,
-        device: torch.device,
-    ) -> None:
-        self._generators = [each for each in generators if isinstance(each, np.random.Generator)]
-        self._seeds = torch.tensor([each for each in generators if isinstance(each, int)], device=device)
-        self._vocabulary, self._device = vocabulary, device
-        self._shape = (min(self.AHEAD, new_tokens), 2, math.isqrt(vocabulary - 1) + 1)
-
-    def at(self, offset: int) -> Tensor:
-        if not self._generators:
-            return exponential_noise(self._seeds, torch.full_like(self._seeds, offset), self._vocabulary)
-        if offset % self.AHEAD == 0:
-            drawn = [
-                generator.standard_exponential(self._shape, np.float32) for generator in self._generators
-            ]
-            self._ready = torch.from_numpy(np.stack(drawn, axis=1)).clamp_(min=1e-30).to(self._device)
-        return self._ready[offset % self.AHEAD]
 
 
 class HookedDecoder:

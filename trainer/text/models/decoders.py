@@ -98,7 +98,7 @@ class PlainDecoder:
 
 def lay_out_seq2seq(module: Any, groups: Sequence[Group]) -> Layout:
     """Encode the prompts, and return a layout with a right-padded decoder row for each completion."""
-    prompts = [group.prompt for group in groups]
+    prompts = [group.prompt.ids for group in groups]
     owners = [number for number, group in enumerate(groups) for _ in group.completions]
     fed = [[start_id(module), *completion[:-1]] for group in groups for completion in group.completions]
     ids, real = right_padded(fed, max(map(len, fed)), module.device)

@@ -46,9 +46,9 @@ def pack(
     for group in groups:
         fed = [completion[:-1] for completion in group.completions]  # nothing is predicted from a last token
         if len(fed) == 1:
-            predicting += add([*group.prompt, *fed[0]])[len(group.prompt) - 1 :]
+            predicting += add([*group.prompt.ids, *fed[0]])[len(group.prompt.ids) - 1 :]
             continue
-        prompt = add(group.prompt)
+        prompt = add(group.prompt.ids)
         for tokens in fed:
             predicting += [prompt[-1], *add(tokens, prompt)]
     positions = [position for span in spans for position in range(len(span.prefix), span.keys)]
@@ -64,14 +64,14 @@ def copies_in_pack(groups: Sequence[Group]) -> list[int]:
     """Return, for each position of the row that `pack` makes, the number of sequences that share it."""
     copies: list[int] = []
     for group in groups:
-        copies += [len(group.completions)] * len(group.prompt)
+        copies += [len(group.completions)] * len(group.prompt.ids)
         copies += [1] * sum(len(completion) - 1 for completion in group.completions)
     return copies
 
 
 def pad(groups: Sequence[Group], device: torch.device, *, with_positions: bool = False) -> Layout:
     """Lay the groups out with a padded row for each completion, which has its own copy of the prompt."""
-    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    pairs = [(group.prompt.ids, completion) for group in groups for completion in group.completions]
     rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
     width = max(map(len, rows))
     ids, real = right_padded(rows, width, device)

@@ -107,11 +107,11 @@ class Rollout:
             for share, width in self._shares(generator, examples, group_size):
                 starts = []
                 for n in share:
-                    example, prompt = examples[n], examples[n].prompt
+                    example = examples[n]
                     for member in range(group_size):
                         seed = randomness.seed_for(self._job.seed, *key, first + n, member)
                         request = Request(
-                            prompt, seed, params, (first + n) * group_size + member, None, width
+                            example.prompt, seed, params, (first + n) * group_size + member, None, width
                         )
                         starts.append(Start(example.row, n, request))
                 found.starts += starts
@@ -209,22 +209,18 @@ class Rollout:
             if each.env
         )
         encoded: dict[tuple[int, str], Example] = {}
-        prompts = {}
         for each, (row, observation) in zip(starts, resets, strict=False):
             if observation is not None:
                 if (each.group, observation) not in encoded:
                     (example,) = self._dataset.encode([row], each.request.params.max_new_tokens, None)
-                    encoded[each.group, observation], prompts[each.group, observation] = (
-                        example,
-                        example.prompt,
-                    )
+                    encoded[each.group, observation] = example
                     if example.is_truncated:
                         self._say_once(
                             f"warning: {row.where}: with the text of `reset`, the prompt is too long and "
                             "is cut, and so may others be. Raise data.max_prompt_tokens"
                         )
                 each.row, each.observation = row, observation
-                each.request = replace(each.request, prompt=prompts[each.group, observation])
+                each.request = replace(each.request, prompt=encoded[each.group, observation].prompt)
             self._context.ranks.on_progress()
         if len({(each.group, tuple(each.request.prompt.ids)) for each in starts}) > len(
             {each.group for each in starts}

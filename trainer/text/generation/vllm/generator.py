@@ -24,7 +24,7 @@ from trainer.text.generation.vllm.server import Probe, Server, Weights
 from trainer.text.memory.architecture import Architecture
 from trainer.text.models.head import Distribution, Tokens
 from trainer.text.models.trainable import TrainableModel
-from trainer.text.types import Completion, Group
+from trainer.text.types import Completion, Group, Prompt
 
 T = TypeVar("T")
 
@@ -146,7 +146,7 @@ class VllmGenerator(Generator):
 
     @torch.no_grad()
     def _scores(self, ids: Sequence[int]) -> list[float]:
-        groups = [Group([ids[0]], [list(ids[1:])])]
+        groups = [Group(Prompt([ids[0]]), [list(ids[1:])])]
         output, tokens = self.policy.predict(groups), Tokens.of(groups, self.policy.device)
         return Distribution(stop_ids=()).logprobs(output, tokens).full.tolist()
 
