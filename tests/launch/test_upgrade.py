@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.running import load, said, train
 from trainer import api
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError
 from trainer.launch import upgrade
 from trainer.launch.prepare import Launch
 from trainer.launch.upgrade import _TEMPLATES
@@ -108,3 +108,10 @@ def test_a_lock_that_knows_what_was_typed_needs_no_table(project, monkeypatch):
 def test_what_was_typed_is_told_from_a_templates_settings():
     typed = Launch.of(api.load("rloo", {"optimizer.lr": 0.1, "model.lora": {}})).origin.typed
     assert typed == ["extends:rloo", "model.lora", "optimizer.lr"]
+
+
+def test_another_reward_in_short_form_is_another_job(project):
+    typed = ("train.steps=2", "data={train: pairs.jsonl, val: null}")
+    train("rloo.yaml", "run", *typed, "rewards=[rouge1]", stop_after=1)
+    with pytest.raises(RlkError, match=r"rewards\.0\.type"):
+        train("rloo.yaml", "run", *typed, "rewards=[rougeL]")

@@ -55,7 +55,8 @@ def test_a_token_is_masked_whole_by_its_form_and_the_text_around_it_stays():
         token = prefix + "".join(draw.choices(string.ascii_uppercase + string.digits, k=length))
         assert redact(f"use '{token}'.") == "use '[secret]'."
     assert redact("redis://:pass-word@cache:6379") == "redis[secret]cache:6379"
-    plain = "task-" + "a" * 40 + " eyJhbGciOiJub25lIn0.eyJhIjoxfQ. http://host:8000/a@b"
+    plain = "task-" + "a" * 40 + " eyJhbGciOiJub25lIn0.eyJhIjoxfQ. http://host:8000/a@b "
+    plain += "".join(draw.choices("ACGT", k=500)) + " ACCAGTTGCATTGACGGATC MKAKIAGLLVAAGLLASASIAEEKKPLLG"
     assert redact(plain) == plain
 
 

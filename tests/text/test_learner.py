@@ -13,7 +13,7 @@ from trainer.text.generation.kv_cache import CacheShape
 from trainer.text.generation.model_runner import ModelRunner
 from trainer.text.kernels import load_kernels
 from trainer.text.kernels.types import LogitsProcessor
-from trainer.text.learner import MicroBatch
+from trainer.text.learner import Learner, MicroBatch
 from trainer.text.memory.sizing import LOGITS_AT_ONCE
 from trainer.text.models.language_model import Execution, LanguageModel
 
@@ -50,12 +50,14 @@ def test_a_budget_bounds_each_pass_and_only_a_kl_in_the_reward_needs_a_second(va
         torch.testing.assert_close(each[2], whole[2])
 
 
-def test_groups_with_no_gradient_are_not_computed(project):
+def test_groups_with_no_gradient_are_not_computed(project, monkeypatch):
     (project / "some.py").write_text(
         "def some(prompts):\n    return [n * (n < 3) for n in range(len(prompts))]\n"
     )
     settings = ("rewards=[{type: python, function: 'some.py:some'}]", "algorithm.kl_coef=0")
-    skipping, everything = passes(*settings), passes(*settings, "sampling.share_prefix=false")
+    skipping = passes(*settings)
+    monkeypatch.setattr(Learner, "token_budget", None)  # without one, passes have a fixed number of sequences
+    everything = passes(*settings)
     assert (skipping[1], everything[1]) == (
         [13],
         [72],

@@ -19,7 +19,7 @@ from trainer.launch.prepare import check
 from trainer.runs import checkpoints
 from trainer.runs.directory import RunDirectory
 from trainer.text.rewards.batch import PythonFunction, RewardBatch
-from trainer.usercode import function
+from trainer.usercode import function, loading
 from trainer.usercode.rewards import WeightedSum
 from trainer.usercode.settings import PythonSettings
 
@@ -136,6 +136,18 @@ def test_only_the_groups_or_completions_that_failed_are_tried_again(tmp_path, ki
     )
     scored = rewards.score(RewardBatch(rows, list("abcd"), [[1]] * 4, 0, 1))
     assert [(each.reward, each.extra["calls"]) for each in scored] == [(n, calls) for n in range(4)]
+
+
+@pytest.mark.parametrize("failure", ["time.sleep(60)", "1 / 0"])
+def test_a_reward_that_is_down_is_not_tried_for_every_group(tmp_path, failure):
+    (tmp_path / "mine.py").write_text(
+        f"import time\nCALLS = []\ndef reward(completions):\n  CALLS.append(1); {failure}"
+    )
+    settings = PythonSettings(type="python", function=f"{tmp_path}/mine.py:reward", timeout_seconds=0.05)
+    rows = [Row({"prompt": "p"}, f"rows:{n}") for n in range(9)]
+    with pytest.raises(RewardError, match="try 4 of 4"):
+        PythonFunction(settings)(RewardBatch(rows, ["a"] * 9, [[1]] * 9, 0, 1))
+    assert len(loading.load(settings.function).__globals__["CALLS"]) == 4
 
 
 def test_async_rewards_run_together_and_log_in_the_jobs_order(score):

@@ -12,6 +12,7 @@ from typing import Any
 from trainer.data.notices import notify
 from trainer.errors import InputError, first_line
 from trainer.spec.inputs import hash_json
+from trainer.spec.masking import WITHHELD
 from trainer.spec.sources import HubData
 
 
@@ -38,13 +39,16 @@ def _from_the_library(source: HubData, *, may_repeat: bool = True) -> Any:
     import huggingface_hub
     from datasets.packaged_modules.cache.cache import Cache
 
-    builder = datasets.load_dataset_builder(source.dataset, source.config, revision=source.revision)
+    token = WITHHELD.get("HF_TOKEN") or WITHHELD.get("HUGGING_FACE_HUB_TOKEN")  # by `rlk eval`
+    builder = datasets.load_dataset_builder(
+        source.dataset, source.config, revision=source.revision, token=token
+    )
     if isinstance(builder, Cache) and builder.hash != source.revision:
         cause = f"the hub did not give revision {source.revision}, and the cache has {builder.hash}"
         if source.is_pinned:
             # `datasets` has swallowed the hub's error, by which the caller decides whether to try again.
             try:
-                huggingface_hub.dataset_info(source.dataset, revision=source.revision)
+                huggingface_hub.dataset_info(source.dataset, revision=source.revision, token=token)
             except Exception as error:  # the hub's, or its HTTP client's
                 raise InputError(f"{cause}: {first_line(error)}") from error
             if may_repeat:

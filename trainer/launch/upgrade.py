@@ -96,7 +96,8 @@ def _never_typed(job: Job, typed: Sequence[str], typed_before: Sequence[str], ol
     return [
         name
         for name in map(dotted, _differing(old.asked_job(), job.to_dict()))
-        if not any(f"{each}.".startswith(f"{name}.") for each in taken)
+        # A word that was typed above it may stand for a whole section, as a reward's type does.
+        if not any(f"{each}.".startswith(f"{name}.") or name.startswith(f"{each}.") for each in taken)
         and not name.startswith("train.extended_from")
         and Change(name, None, None).effect(job.changeable()) != "harmless"
     ]

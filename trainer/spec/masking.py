@@ -30,7 +30,6 @@ _SHORTEST, _SHORTEST_PASSWORD, _SHORTEST_NAMED = 12, 8, 6
 # The rules of detect-secrets that know a token by its own mark. Its others guess from the words nearby, or
 # match what agents must read, such as a mock service's JWT.
 _DETECTORS = (
-    "aws:AWSKeyDetector",
     "azure_storage_key:AzureStorageKeyDetector",
     "discord:DiscordBotTokenDetector",
     "github_token:GitHubTokenDetector",
@@ -41,8 +40,9 @@ _DETECTORS = (
     "square_oauth:SquareOAuthDetector",
     "stripe:StripeDetector",
 )
-# It has no rule for these, or one that takes quadratic time or leaves the key itself in place.
+# It has no rule for these, or one that takes quadratic time, leaves the key in place, or matches DNA.
 _FURTHER_FORMS = (
+    r"A(?<!\wA)[KS]IA[A-Z0-9]{16}\b",
     r"hf_(?<!\whf_)[A-Za-z0-9]{30,}",
     r"sk-(?<!\wsk-)[\w-]{32,}",
     r"github_pat_\w{50,}",

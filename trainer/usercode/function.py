@@ -86,8 +86,8 @@ class UserScorer(ABC):
     ) -> Answer:
         """Return the function's answer to a batch, and try again what fails. `seed` keys its random draws.
 
-        After an error, each group is tried by itself. A group is never split, since a function may rank its
-        members, unless the function says which of them have failed. A part keeps its batch's `columns`.
+        After an error other than a timeout, each group is tried by itself. A group is never split, since a
+        function may rank its members, unless it says which have failed. A part keeps its batch's `columns`.
         """
         state, effects, count = self._state(), Effects(), len(batch.rows)
         offered = {name: [None] * count for name in columns} | self.arguments(batch, effects)
@@ -103,11 +103,10 @@ class UserScorer(ABC):
                 return Answer(value, effects)
             error, value, parts = items[failed[0]], list(items), [failed]
         await asyncio.sleep(self._recover(error, tries, state))
-        if not (self._retries_parts and hasattr(batch, "part")):
+        if not (self._retries_parts and hasattr(batch, "part")) or isinstance(error, TimeoutError):
             return await asyncio.create_task(self.ask(batch, seed, tries + 1))
-        answers = await asyncio.gather(
-            *(self.ask(batch.part(each), seed, tries + 1, offered) for each in parts)
-        )
+        again = (self.ask(batch.part(each), seed, tries + 1, offered) for each in parts)
+        answers = await asyncio.gather(*again) if self.is_async else [await each for each in again]
         for numbers, answer in zip(parts, answers, strict=True):
             effects += answer.effects
             for number, score in zip(numbers, self.scores(answer.value, len(numbers)), strict=True):

@@ -3,6 +3,7 @@
 Calls overlap in an order that their timing decides, so they cannot share one generator and still repeat.
 """
 
+import concurrent.futures
 import functools
 import multiprocessing.process
 import random
@@ -56,6 +57,25 @@ def _track_processes() -> None:
 
     for owner, name in ((subprocess.Popen, "__init__"), (multiprocessing.process.BaseProcess, "start")):
         setattr(owner, name, noting(getattr(owner, name)))
+
+    # A pool starts its workers in whichever call first uses it. They belong to the call that made it, if any.
+    pool: Any = concurrent.futures.ProcessPoolExecutor
+    make, submit = pool.__init__, pool.submit
+
+    @functools.wraps(make)
+    def made(self: Any, *args: Any, **kwargs: Any) -> None:
+        make(self, *args, **kwargs)
+        self._rlk_processes = _PROCESSES.get()
+
+    @functools.wraps(submit)
+    def submitted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = _PROCESSES.set(getattr(self, "_rlk_processes", None))
+        try:
+            return submit(self, *args, **kwargs)
+        finally:
+            _PROCESSES.reset(token)
+
+    pool.__init__, pool.submit = made, submitted
 
 
 @contextmanager

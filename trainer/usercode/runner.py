@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import psutil
 
@@ -92,7 +93,7 @@ async def start(
     made = _Call(seed, seconds)
     if worker:
         worker.submit(functools.partial(made.run, function))
-        return await made.result(time.monotonic, worker.replace_thread)
+        return await made.result(time.monotonic, worker.replace_thread, worker.replace_thread)
     done = asyncio.get_running_loop().create_future()
 
     def run_here() -> None:
@@ -113,7 +114,7 @@ async def finish(value: Any, seed: int | None, seconds: float | None) -> Any:
     made, loop, queued = _Call(seed, seconds), event_loop(), time.monotonic()
     asyncio.run_coroutine_threadsafe(made.run_async(value, loop), loop.loop)
     # A coroutine that blocks holds up those behind it. Their time does not count while that queue moves.
-    return await made.result(lambda: max(queued, loop.last_beginning), loop.replace_if_stuck)
+    return await made.result(lambda: max(queued, loop.last_beginning), lambda: loop.replace_if_stuck_in(made))
 
 
 class _EventLoop:
@@ -121,14 +122,25 @@ class _EventLoop:
 
     def __init__(self) -> None:
         self.loop, self.last_beginning = asyncio.new_event_loop(), time.monotonic()
+        self.calls = WeakKeyDictionary[asyncio.Task[Any], _Call]()  # that each task works for
+        self.loop.set_task_factory(self._new_task)
         threading.Thread(target=self.loop.run_forever, name="event loop", daemon=True).start()
 
-    def replace_if_stuck(self) -> None:
-        """Have later calls take a new loop, if a coroutine blocks this one in code that is not Python."""
-        answers = threading.Event()
-        self.loop.call_soon_threadsafe(answers.set)
-        if event_loop() is self and not answers.wait(_GRACE_SECONDS):
+    def is_running(self, made: "_Call") -> bool:
+        """Say whether the loop is just now in one of a call's tasks."""
+        task = asyncio.current_task(self.loop)
+        return task is not None and self.calls.get(task) is made
+
+    def replace_if_stuck_in(self, made: "_Call") -> None:
+        """Have later calls take a new loop, if a call that was interrupted still blocks this one."""
+        if self.is_running(made) and event_loop() is self:
             event_loop.cache_clear()
+
+    def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        task, parent = asyncio.Task(coroutine, loop=loop, **options), asyncio.current_task(loop)
+        if parent is not None and parent in self.calls:
+            self.calls[task] = self.calls[parent]
+        return task
 
 
 @functools.cache
@@ -207,26 +219,41 @@ class _Call:
         """Await a coroutine on the users' loop."""
         task, thread, loop.last_beginning = asyncio.current_task(), threading.get_ident(), time.monotonic()
         assert task is not None
+        loop.calls[task] = self
 
         def interrupt() -> None:
             loop.loop.call_soon_threadsafe(task.cancel)
-            if asyncio.current_task(loop.loop) is task:  # it blocks, and would never see a cancellation
+            if loop.is_running(self):  # it blocks, and would never see a cancellation
                 _raise_in(thread)
 
         with self._running(interrupt):
             self._value = None if self._is_given_up else await awaitable
 
-    async def result(self, queued_since: Callable[[], float], on_stuck: Callable[[], None]) -> Any:
-        """Wait for a call in another thread. Until it begins, its time counts from `queued_since`."""
+    async def result(
+        self,
+        queued_since: Callable[[], float],
+        on_stuck: Callable[[], None],
+        on_abandoned: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """Wait for a call in another thread. Until it begins, its time counts from `queued_since`.
+
+        `on_stuck` is called if it outlasts its interruption, and `on_abandoned` if the wait is cancelled
+        while it runs.
+        """
         ended = asyncio.wrap_future(self._ended)
         try:
             while not self._ended.done() and not self._is_given_up:
-                left = self._seconds and (self._began or queued_since()) + self._seconds - time.monotonic()
-                if left is not None and left <= 0:
-                    self._give_up()
+                left = None
+                if self._seconds is not None:
+                    left = (self._began or queued_since()) + self._seconds - time.monotonic()
+                    left = min(self._seconds, left + (0 if self._began else _GRACE_SECONDS))
+                    if left <= 0:
+                        self._give_up()
                 await asyncio.wait([ended], timeout=_GRACE_SECONDS if self._is_given_up else left)
         except asyncio.CancelledError:
             self._give_up()
+            if self._began and not self._ended.done():
+                on_abandoned()
             raise
         finally:
             ended.cancel()
@@ -257,6 +284,8 @@ class _Call:
         except BaseException as error:
             self._error = error
         finally:
+            if self._is_given_up:  # it may have started one more meanwhile
+                isolation.kill(self._processes)
             self._ended.set_result(None)
 
     def _give_up(self) -> None:

@@ -18,7 +18,7 @@ from tests.support.running import build, load, said, train, wait_until
 from trainer.assets import ROOT
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.engine.method import RewardError, ToolError
+from trainer.engine.method import RewardError, StopRequestedError, ToolError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import check
 from trainer.runs.directory import RunDirectory
@@ -26,7 +26,7 @@ from trainer.text.rollout.metrics import rollout_metrics
 from trainer.text.tools.env import Env
 from trainer.text.tools.parsing import call_of
 from trainer.text.tools.toolbox import Toolbox
-from trainer.usercode import runner
+from trainer.usercode import loading, runner
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -367,9 +367,10 @@ def test_a_timeout_ends_the_calls_processes_and_no_others(threads):
         "def serves(): return subprocess.Popen(['sleep', '60']).pid",
         "def shell(): subprocess.run(SHELL, shell=True)",
         "async def later(): await (await asyncio.create_subprocess_shell(SHELL)).wait()",
-        "def forks(): \n    child = multiprocessing.Process(target=time.sleep, args=(60,)); child.start()\n"
+        "def forks(): \n    child = SPAWN.Process(target=time.sleep, args=(60,)); child.start()\n"
         "    print(child.pid, file=open('pids', 'a'), flush=True); child.join()",
-        head="import multiprocessing, subprocess; SHELL = 'sleep 60 & echo $! >> pids; wait'",
+        head="import multiprocessing, subprocess; SHELL = 'sleep 60 & echo $! >> pids; wait'; "
+        "SPAWN = multiprocessing.get_context('spawn')",
     )
     settings = [f"tool_use={{timeout_seconds: 0.5, threads: {threads}}}", "sampling.max_new_tokens=400"]
     found = play(["serves", "shell", "later", "forks"], *settings)
@@ -389,9 +390,10 @@ def test_tools_may_start_a_loop_block_one_or_raise_what_asyncio_minds():
     write(
         "def nested(): return asyncio.run(asyncio.sleep(0, 'nested'))",
         "def empty(): return next(iter([]))",
-        "async def spins(): \n    while True: pass",
+        "async def spins(): await asyncio.gather(forever())",
         "async def cancelled(): raise asyncio.CancelledError",
         "async def after(): return 'after'",
+        head="async def forever():\n    while True: pass",
     )
     turns = ["\n".join(map(call, ["nested", "empty", "cancelled"])), call("spins"), call("after")]
     found = scripted(
@@ -399,6 +401,47 @@ def test_tools_may_start_a_loop_block_one_or_raise_what_asyncio_minds():
     ).sample(1, 1)[0]
     assert [each.status for each in found.tool_calls] == ["ok", "error", "error", "timeout", "ok"]
     assert results(found)[::4] == ["nested", "after"]
+    assert len([each for each in threading.enumerate() if each.name == "event loop"]) == 1
+
+
+def test_a_timeout_leaves_a_shared_pool_working():
+    write(
+        "def slow(): return POOL.submit(time.sleep, 1).result()",
+        "def quick(): return POOL.submit(abs, -1).result() + (POOL.shutdown() or 0)",
+        head="import concurrent.futures, multiprocessing\n"
+        "POOL = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))",
+    )
+    tools = Toolbox(load("scripted.yaml", *ONLY_TOOLS)).tools_of(None)
+    with pytest.raises(runner.OverdueError):
+        runner.run(runner.call(tools["slow"], 0, 0.3))
+    assert runner.run(runner.call(tools["quick"], 0, None)) == 1
+
+
+STOPPED = """
+import threading
+MADE, CLOSED, BLOCKED, FREE = [], [], [], threading.Event()
+class Box:
+    def __init__(self):
+        MADE.append(self)
+    def reset(self):
+        BLOCKED.append(self)
+        FREE.wait(30)
+    def close(self):
+        CLOSED.append(self)
+"""
+
+
+@pytest.mark.parametrize(("threads", "when"), [("false", "MADE"), ("true", "BLOCKED")])
+def test_a_stop_closes_every_environment_without_waiting_for_its_calls(threads, when):
+    Path("mine.py").write_text(STOPPED)
+    method = scripted([], "environment=mine.py:Box", "rewards=[length]", f"tool_use.threads={threads}")
+    module = loading.load(method.job.environment).reset.__globals__
+    method.context.stop_requested = lambda: len(module[when]) >= 3
+    began = time.monotonic()
+    with pytest.raises(StopRequestedError):
+        method.sample(1, 3)
+    assert time.monotonic() - began < 25 and set(module["CLOSED"]) == set(module["MADE"])
+    module["FREE"].set()
 
 
 def test_an_error_of_rlks_own_is_no_answer_of_a_tool(monkeypatch):

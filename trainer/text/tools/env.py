@@ -51,7 +51,8 @@ class Env:
         """Return the row with what the environment adds to its prompt, and that text alone."""
         self._row, name = row, self._toolbox.name_in(row)
         with self._required("the constructor"):
-            self.instance = await self._toolbox.take(name, seed)
+            await self._toolbox.take(name, seed, partial(setattr, self, "instance"))
+        assert self.instance is not None
         self._worker, self._tools = self.instance.worker, self._toolbox.tools_of(self.environment)
         if self.environment is None:
             return row, None
@@ -105,7 +106,7 @@ class Env:
             yield
         except runner.CallError as failure:
             owner = "the environment" if self.environment is None else type(self.environment).__name__
-            if isinstance(failure, runner.OverdueError):
+            if isinstance(failure, runner.OverdueError) and self.instance:
                 failure.error.args = (f"{failure.error}; raise tool_use.timeout_seconds",)
             cause = first_line(failure.error)
             raise ToolError(f"{self._row.where}: {called} of {owner} failed: {cause}") from failure.error

@@ -54,19 +54,20 @@ class Toolbox:
         self.threads = self._settings.threads is True or bool(job.sampling.lag)
         self._shared_worker = runner.Worker() if self.threads and self._settings.threads is not True else None
         self._idle: dict[str | None, list[Instance]] = {name: [] for name in factories}
+        self._hang_seconds = 60 * job.train.hang_timeout_minutes
         self._factories, self._say_once = factories, cache(say)
         self._kinds: dict[str | None, _Kind] = {}
         for name, factory in factories.items():
+            made: list[Instance] = []
             try:
-                instance = runner.run(self.take(name, randomness.seed_for(job.seed, "environment")))
+                runner.run(self.take(name, randomness.seed_for(job.seed, "environment"), made.append))
             except runner.CallError as failure:
                 cause = first_line(failure.error)
                 raise InputError(
                     f"{refs[name]}: cannot be made without arguments: {cause}"
                 ) from failure.error
-            assert instance is not None
-            self._kinds[name] = self._inspect(factory, instance.environment)
-            self.give_back([instance], are_reset=False)
+            self._kinds[name] = self._inspect(factory, made[0].environment)
+            self.give_back(made, are_reset=False)
 
     @property
     def reward_names(self) -> list[str]:
@@ -87,17 +88,24 @@ class Toolbox:
         """Return the tools of a rollout in an environment, or in None, by name."""
         return {tool.__name__: tool for tool in (*self._tools, *_methods(environment))}
 
-    async def take(self, name: str | None, seed: int) -> Instance:
-        """Return an instance for one rollout. A new one's constructor draws its random numbers by `seed`."""
+    async def take(self, name: str | None, seed: int, hand_over: Callable[[Instance], None]) -> None:
+        """Give `hand_over` an instance for one rollout. A new one's constructor draws its numbers by `seed`.
+
+        That happens as soon as there is one, so that it can be closed even if the rollout is cancelled.
+        """
         if self._idle[name]:
-            return self._idle[name].pop()
-        worker = self._shared_worker or (runner.Worker() if self.threads else None)
-        factory = self._factories[name]
+            return hand_over(self._idle[name].pop())
+        worker, factory = (
+            self._shared_worker or (runner.Worker() if self.threads else None),
+            self._factories[name],
+        )
+        if factory is None:
+            return hand_over(Instance(None, worker, name))
         try:
-            return Instance(
-                await runner.start(factory, seed, None, worker) if factory else None, worker, name
-            )
-        except BaseException:
+            # The watchdog hears of a hang in the main thread, and not of one in a worker.
+            seconds = self._hang_seconds if worker else None
+            await runner.start(lambda: hand_over(Instance(factory(), worker, name)), seed, seconds, worker)
+        except runner.CallError:
             self._end(worker)
             raise
 
