@@ -16,6 +16,7 @@ from trainer.errors import InputError, RlkError
 from trainer.launch import hub as launch_hub
 from trainer.launch.prepare import Launch, at_its_commits, check
 from trainer.runs.lock import Lock
+from trainer.spec.secrets import withhold_tokens
 from trainer.spec.sources import HubData
 from trainer.testing.running import run_attempt
 
@@ -40,6 +41,7 @@ def server(project, monkeypatch):
         Path(commit, "test.jsonl").write_text(json.dumps({"question": question}) + "\n")
 
     def find(name, revision, **options):
+        state.token = options["download_config"] and options["download_config"].token
         state.asked += 1
         if state.is_down:
             return real(name, revision=revision, **options)  # offline, so it falls back as after any error
@@ -71,6 +73,13 @@ def test_a_hub_data_set_is_read_by_config_and_split_at_a_pinned_commit(server):
     assert questions(OLD, "train[1:]") == ["b"]
     with pytest.raises(InputError, match=r"cannot load the data set sums \(dev\): Unknown split"):
         questions("main", "dev")
+
+
+def test_a_token_that_is_withheld_from_users_code_still_reaches_the_hub(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-0123456789")
+    with withhold_tokens(()):
+        assert questions(OLD) == ["c"]
+    assert server.token == "made-up-0123456789"
 
 
 def test_neither_a_rank_nor_a_resume_asks_the_hub_although_the_branch_has_moved(server):

@@ -222,9 +222,9 @@ class _Call:
         loop.calls[task] = self
 
         def interrupt() -> None:
-            loop.loop.call_soon_threadsafe(task.cancel)
             if loop.is_running(self):  # it blocks, and would never see a cancellation
                 _raise_in(thread)
+            loop.loop.call_soon_threadsafe(task.cancel)
 
         with self._running(interrupt):
             self._value = None if self._is_given_up else await awaitable
