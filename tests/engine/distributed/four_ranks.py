@@ -24,7 +24,7 @@ from trainer.usercode.rewards import Scored
 
 JOB = ("model.name=models/llama", "train={steps: 2, eval_every: null, batch_size: 5}", "data.val=null")
 FSDP, HYBRID = ("train.sharding=fsdp", "train.shard_size=all"), ("train.sharding=fsdp",)
-EXAMPLES = [Example({"prompt": str(number)}, [number]) for number in range(4)]
+EXAMPLES = [Example({"prompt": str(number)}, Prompt([number])) for number in range(4)]
 
 
 def train(ranks, out, *overrides, stop_after=None, on_built=None):
