@@ -150,6 +150,18 @@ def test_a_reward_that_is_down_is_not_tried_for_every_group(tmp_path, failure):
     assert len(loading.load(settings.function).__globals__["CALLS"]) == 4
 
 
+def test_an_async_reward_may_set_a_signal_handler_and_keeps_its_loop(score):
+    code = """
+import asyncio, signal
+LOOPS = set()
+async def reward(completions):
+    signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+    LOOPS.add(asyncio.get_running_loop())
+    return [len(LOOPS)] * 2
+"""
+    assert [each.reward for _ in range(3) for each in score(code, retries=0)] == [1] * 6
+
+
 def test_async_rewards_run_together_and_log_in_the_jobs_order(score):
     code = """
 import asyncio

@@ -77,7 +77,7 @@ class UserScorer(ABC):
 
     def call(self, batch: Any) -> Any:
         """Call the function on a batch, and return its result unchecked."""
-        answer = runner.run(self.ask(batch))
+        answer = runner.run(self.ask(batch), hosts_loop=self.is_async)
         assert answer is not None
         return answer.accept()
 

@@ -76,7 +76,7 @@ class WeightedSum(Generic[B]):
 
     def score_each(self, batches: Mapping[Any, B]) -> list[Scored]:
         """Score each batch by itself, and join the results. A key other than None seeds its random draws."""
-        answers = runner.run(self._await_all(batches)) if self._awaited else {}
+        answers = runner.run(self._await_all(batches), hosts_loop=True) if self._awaited else {}
         assert answers is not None
         for seed, batch in batches.items():
             if seed is not None:

@@ -1,10 +1,11 @@
 """Call users' functions under a time limit. Rewards, tools and environments all go through `call`.
 
-rlk's own coroutines, such as rollouts, await those calls on a loop that `run` makes. Users' code never runs
-on that loop, so it may block, or start a loop of its own:
+rlk's own coroutines, such as rollouts, await those calls inside `run`.
 
-- A coroutine runs on the one `event_loop` of the run, in that loop's thread.
-- A plain function runs in the thread that has called `run`, as it does in TRL, or else in a `Worker`.
+- A user's coroutine runs on the one `event_loop` of the run. That has a thread of its own, so that tools
+  work while the model decodes. Rewards borrow it for the main thread.
+- A plain function runs in the thread that has called `run`, as it does in TRL, or else in a `Worker`. No
+  loop is running there meanwhile, so it may start one.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -51,18 +52,25 @@ class _Interrupt(BaseException):
     """This ends a call that is given up. A function's own `except Exception` lets it through."""
 
 
-def run(main: Coroutine[Any, Any, T], should_stop: Callable[[], bool] = lambda: False) -> T | None:
-    """Run one of rlk's coroutines in this thread, and return its result, or None if told to stop first."""
-    waiting, is_running = deque[Callable[[], None]](), True
+def run(
+    main: Coroutine[Any, Any, T], should_stop: Callable[[], bool] = lambda: False, *, hosts_loop: bool = False
+) -> T | None:
+    """Run one of rlk's coroutines in this thread, and return its result, or None if told to stop first.
 
-    def pause(*_: object) -> None:
-        if is_running:
-            loop.stop()
+    With `hosts_loop`, users' coroutines run in this thread too. They may then set signal handlers, but one
+    that blocks cannot be interrupted.
+    """
+    waiting, users = deque[Callable[[], None]](), event_loop() if hosts_loop else None
+    with users.borrowed() if users else closing(asyncio.new_event_loop()) as loop:
 
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # it cancels what is left
-        loop, token = runner.get_loop(), _WAITING.set(waiting)
+        def run_a_while() -> None:
+            timer = loop.call_later(_POLL_SECONDS, loop.stop)
+            loop.run_forever()
+            timer.cancel()
+
+        token = _WAITING.set(waiting)
         task = loop.create_task(main)
-        task.add_done_callback(pause)
+        task.add_done_callback(lambda _: loop.stop())
         _WAITING.reset(token)
         try:
             while not task.done():
@@ -70,13 +78,17 @@ def run(main: Coroutine[Any, Any, T], should_stop: Callable[[], bool] = lambda: 
                     return None
                 if waiting:
                     waiting.popleft()()
-                    continue
-                timer = loop.call_later(_POLL_SECONDS, pause)
-                loop.run_forever()
-                timer.cancel()
+                else:
+                    run_a_while()
+            return task.result()
         finally:
-            is_running = False
-    return task.result()
+            left = [each for each in asyncio.all_tasks(loop) if not (users and each in users.calls)]
+            for each in left:
+                each.cancel()
+            ended = asyncio.gather(*left, return_exceptions=True) if left else None
+            while ended and not ended.done():
+                loop.call_soon(loop.stop)
+                loop.run_forever()
 
 
 async def call(
@@ -124,7 +136,26 @@ class _EventLoop:
         self.loop, self.last_beginning = asyncio.new_event_loop(), time.monotonic()
         self.calls = WeakKeyDictionary[asyncio.Task[Any], _Call]()  # that each task works for
         self.loop.set_task_factory(self._new_task)
-        threading.Thread(target=self.loop.run_forever, name="event loop", daemon=True).start()
+        self._is_free, self._running = threading.Event(), threading.Lock()
+        self._is_free.set()
+        threading.Thread(target=self._serve, name="event loop", daemon=True).start()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[asyncio.AbstractEventLoop]:
+        """Stop the loop in its own thread, so that the caller can run it."""
+        self._is_free.clear()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        try:
+            with self._running:
+                yield self.loop
+        finally:
+            self._is_free.set()
+
+    def _serve(self) -> None:
+        while self._is_free.wait():
+            with self._running:
+                if self._is_free.is_set():
+                    self.loop.run_forever()
 
     def is_running(self, made: "_Call") -> bool:
         """Say whether the loop is just now in one of a call's tasks."""

@@ -218,3 +218,29 @@ def test_text_is_a_users_turn_for_a_model_trained_on_chats_even_without_its_data
     del config["rlk_trained_on_chats"]
     file.write_text(json.dumps(config))
     assert list(inference.open_export(job, run, []).predict([{"prompt": "a"}])) == as_chat
+
+
+def test_the_answers_in_a_history_are_learned(project):
+    row = {"instruction": "c", "output": "d", "system": "e", "history": [["a", "b"]]}
+    Path("rows.jsonl").write_text(json.dumps(row))
+    group = (
+        build("sft.yaml", "model.name=models/llama", "data={train: rows.jsonl, val: null}").targets[0].group
+    )
+    learned = [
+        tiny.WORDS[each] for each, flag in zip(group.completions[0], group.flags()[0], strict=True) if flag
+    ]
+    assert learned == ["b", "<end>", "d", "<end>"]
+
+
+def test_a_frozen_head_that_cannot_tell_the_stop_token_from_others_is_refused(project):
+    model = tiny.model("llama", tie_word_embeddings=False)
+    model.lm_head.weight.data[[tiny.END_OF_TURN, 13, 14, 15]] = model.lm_head.weight.data[15].clone()
+    tiny.save(model, Path("base"))
+    Path("rows.jsonl").write_text(json.dumps({"instruction": "a", "output": "b"}))
+    settings = ("model={name: base, lora: {r: 2}}", "data={train: rows.jsonl, val: null}")
+    with pytest.raises(InputError, match=r"has not learned <end>.* 3 others.*model.train_embeddings"):
+        build("sft.yaml", *settings)
+    method = build("sft.yaml", *settings, "model.train_embeddings=true")
+    method.step(1)
+    head = method.policy.state_dict()["lm_head.weight"]
+    assert not head[tiny.END_OF_TURN].equal(head[15])

@@ -44,3 +44,25 @@ def test_each_completion_sees_its_prompt_and_itself(kernel, window, monkeypatch)
     expected = TiledAttention(SPANS, CPU).attend(*(each.float() for each in parts), layer_config)
     torch.testing.assert_close(attention.attend(*parts, layer_config).float(), expected, atol=0.02, rtol=0)
     assert "_tiles" not in vars(attention)
+
+
+def test_long_spans_attend_alike_without_a_mask(monkeypatch):
+    spans = [
+        Span(range(5)),
+        Span(range(5, 45), range(5)),
+        Span(range(45, 78), range(5)),
+        Span(range(78, 120)),
+    ]
+    layer_config = LayerAttentionConfig(0, 0.3, None, None)
+
+    def attended():
+        torch.manual_seed(0)
+        parts = [torch.randn(120, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+        found = (attention := packed.TiledAttention(spans, torch.device("cpu"))).attend(*parts, layer_config)
+        return [found, *torch.autograd.grad((found * torch.randn_like(found)).sum(), parts)], attention._masks
+
+    expected, _ = attended()
+    monkeypatch.setattr(packed, "_LONG_SPAN", 8)
+    found, masks = attended()
+    torch.testing.assert_close(found, expected)
+    assert not masks

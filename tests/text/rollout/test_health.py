@@ -14,3 +14,10 @@ from tests.support.running import said, train
 def test_a_warning_names_the_setting_once(project, job, settings, remedy):
     assert said(train(job, "bad", "train={steps: 8, eval_every: null}", *settings)).count(remedy) == 1
     assert remedy not in said(train(job, "good", "train={steps: 8, eval_every: null}"))
+
+
+def test_a_reward_that_is_always_0_is_named(project, capsys):
+    method = build("rloo.yaml", "rewards=[length, {type: regex, pattern: '^<think>'}]")
+    for step in range(1, 7):
+        method.step(step)
+    assert capsys.readouterr().out.count("has been 0 for every completion") == 1

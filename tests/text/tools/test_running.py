@@ -499,7 +499,7 @@ def test_a_tool_that_only_ever_fails_stops_the_run_with_its_traceback(fault, fai
         "import random\ndef roll(sides: int):\n    '''Roll.\n\n"
         f"    Args:\n        sides: Its sides.\n    '''\n    return {fault}\n"
     )
-    settings = ["tools=[mine.py:roll]", "train={steps: 2, batch_size: 12}", "data.val=null"]
+    settings = ["tools=[mine.py:roll]", "train={steps: 11, batch_size: 6, eval_every: null}", "data.val=null"]
     if not fails:
         assert train("random.yaml", "run", *settings).is_finished()
         return
@@ -507,14 +507,16 @@ def test_a_tool_that_only_ever_fails_stops_the_run_with_its_traceback(fault, fai
         ToolError, match=r"(?s)'roll' has failed on all of its \d+ calls.*mine.py\", line 8.*sidez"
     ):
         train("random.yaml", "run", *settings)
-    assert "a tool or an environment has failed; step 1 is saved" in said(RunDirectory(Path("run")))
+    assert "a tool or an environment has failed; step 9 is saved" in said(RunDirectory(Path("run")))
 
 
-def test_wrong_arguments_do_not_count_against_a_tool():
-    write("def tool(): return 1")
-    method = scripted([call("tool", '{"a": 1}')] * 10, *ONLY_TOOLS)
+@pytest.mark.parametrize(("arguments", "is_warned"), [("{}", True), ('{"a": 1}', False)])
+def test_a_short_run_is_warned_of_a_failing_tool_unless_the_arguments_are_wrong(arguments, is_warned, capsys):
+    write("def tool(): return 1 / 0")
+    method = scripted([call("tool", arguments)] * 10, *ONLY_TOOLS)
     method.context.steps = 1
     assert rollout_metrics(method.sample(1, 10))["tools/failure_frequency"] == 1
+    assert ("first error was ZeroDivisionError" in capsys.readouterr().out) == is_warned
 
 
 def test_all_trajectories_of_a_rollout_get_the_reward_of_its_last():

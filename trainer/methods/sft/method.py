@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from trainer.data.indexed import Indexed, expanded, largest
 from trainer.data.rows import Row
 from trainer.engine.method import Context, Exported, StepOutput
+from trainer.errors import InputError
 from trainer.methods.sft.settings import SftJob
 from trainer.text.data.dataset import DataOrder, PromptDataset, group_of
 from trainer.text.data.rendering import Renderer
@@ -17,7 +19,10 @@ from trainer.text.eval.likelihood import RAW, log_likelihoods
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.models.language_model import Policy
-from trainer.text.types import Example, Group, trajectories_of
+from trainer.text.types import Example, Group, Prompt, trajectories_of
+
+# A token is another's twin if their logits differ by less than this share of what is usual.
+_TWIN_DISTANCE, _FEWEST_TWINS, _PROBE_TOKENS = 0.02, 3, 17
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,30 @@ class Sft(TextMethod):
         )
         self.train_rows, self.longest = len(self.targets), longest
         self.held_out = HeldOut(job, context, self.evaluator, held_out)
+        if not context.pinned:  # a run that has begun goes on
+            self._refuse_an_untrained_stop_token(measured[0].group)
         self.build_learner(order="longest_first")
+
+    @torch.no_grad()
+    def _refuse_an_untrained_stop_token(self, group: Group) -> None:
+        """Raise if a frozen head cannot tell the token that ends an answer from several others.
+
+        Base models such as Qwen's leave their chat tokens untrained, and so all but equal to unused ones.
+        """
+        stop, renderer = group.completions[0][-1], self.dataset.renderer
+        if stop not in renderer.stop_ids or self.policy.master.get_output_embeddings().weight.requires_grad:
+            return
+        probe = [(7 * n + 3) % self.policy.vocabulary for n in range(_PROBE_TOKENS)]
+        logits = self.policy.predict([Group(Prompt(probe[:1]), [probe[1:]])]).logits.float()
+        distances = (logits - logits[:, stop, None]).abs().amax(0)
+        twins = int((distances < _TWIN_DISTANCE * distances.median()).sum()) - 1
+        if self.context.ranks.any(twins >= _FEWEST_TWINS):
+            raise InputError(
+                f"{self.dataset.source.name} has not learned {renderer.tokenizer.decode([stop])}, which ends "
+                f"each answer: its head scores that token as it does {twins} others. With the head frozen, "
+                "the model would never learn to stop. Set model.train_embeddings: true, or start from the "
+                "model's chat version"
+            )
 
     def step(self, step: int) -> StepOutput:
         groups = [group for row in self._order.rows(step) for group in self.targets[row].groups]

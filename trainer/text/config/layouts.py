@@ -80,8 +80,11 @@ def _of_an_instruction(row: Row) -> dict[str, Any]:
     answer = row.get("output", row.get("response"))
     if row.get("rejected_response") is not None and row.get("rejected") is None:
         return found | {"chosen": row.get("chosen_response", answer), "rejected": row["rejected_response"]}
-    has_one = answer is None or {"completion", "references"} & row.keys()
-    return found if has_one else found | {"completion": answer}
+    if answer is None or {"completion", "references"} & row.keys():
+        return found
+    if history and isinstance(answer, str):  # SFT learns the earlier answers too, as LLaMA-Factory does
+        found["messages"] = [*found["prompt"], {"role": "assistant", "content": answer}]
+    return found | {"completion": answer}
 
 
 def refuse_a_question_elsewhere(row: Row) -> None:

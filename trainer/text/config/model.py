@@ -89,6 +89,9 @@ class TextModelSettings(ModelSettings):
         "Whether a multimodal model's vision and audio parts are frozen. `auto` is true, and runs from "
         "before this key keep false.",
     )
+    train_embeddings: bool = setting(
+        False, "Whether the embeddings and the head are trained in full beside `lora` or `trainable_layers`."
+    )
     resize_embeddings: bool | Literal["auto"] = setting(
         "auto",
         "Whether tokens that the model has no embeddings for get new ones. `auto` does not do that for "

@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.engine.hardware import to_device
 from trainer.text.kernels.attention import Attention, LayerAttentionConfig, aligned, dense_attention, mask_of
 
 # A further tile costs about as much as this many scores of padding.
 _SCORES_WORTH_A_TILE = {"cpu": 2**14, "cuda": 2**19}
+_LONG_SPAN = 2048  # tokens
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,50 @@ class TiledAttention:
         gathered, kept = torch.cat(queries), torch.cat(real).nonzero()[:, 0]
         self._queries, self._keys = to_device(gathered, device), to_device(torch.cat(keys), device)
         self._back = to_device(kept[gathered[kept].argsort()], device)
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._masks: dict[tuple[int, int | None], Tensor] = {}  # by tile and window
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
-        if layer_config.window not in self._masks:
-            distances = (queries[:, :, None] - keys for queries, keys in self._positions)
-            self._masks[layer_config.window] = [
-                mask_of(each, layer_config.window, query.dtype) for each in distances
-            ]
         queries = query.index_select(0, self._queries).split(self._query_counts)
         keys, values = (part.index_select(0, self._keys).split(self._key_counts) for part in (key, value))
         attended = []
-        for mask, *parts in zip(self._masks[layer_config.window], queries, keys, values, strict=True):
-            q, k, v = (part.unflatten(0, (len(mask), -1)).transpose(1, 2) for part in parts)
-            attended.append(dense_attention(q, k, v, mask, layer_config).transpose(1, 2).flatten(0, 1))
+        for number, (positions, places) in enumerate(self._positions):
+            q, k, v = (
+                each[number].unflatten(0, (len(positions), -1)).transpose(1, 2)
+                for each in (queries, keys, values)
+            )
+            window = layer_config.window
+            if (
+                _is_long(positions.shape[1], len(places))
+                and not layer_config.cap
+                and (window or len(places)) >= len(places)
+            ):
+                found = _causal_attention(q, k, v, positions[:, :1], layer_config.scale)
+            else:
+                if (number, window) not in self._masks:
+                    self._masks[number, window] = mask_of(positions[:, :, None] - places, window, query.dtype)
+                found = dense_attention(q, k, v, self._masks[number, window], layer_config)
+            attended.append(found.transpose(1, 2).flatten(0, 1))
         return torch.cat(attended).index_select(0, self._back)
+
+
+def _is_long(queries: int, keys: int) -> bool:
+    """Say whether a span's mask would cost more than computing queries for its prefix too."""
+    return queries >= max(_LONG_SPAN, keys // 2)
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, first: Tensor, scale: float) -> Tensor:
+    """Attend as `dense_attention` does, but with no mask, whose size would be the square of the length.
+
+    The kernel's causal rule needs each query at its own key's place. `first` [B, 1] is that of a row's first.
+    """
+    heads, keys = query.shape[1], key.shape[2]
+    # The places beyond a row's real queries hold padding, which no real query sees.
+    taken = (torch.arange(keys, device=key.device) - first).clamp(0, query.shape[2] - 1)
+    back = (torch.arange(query.shape[2], device=key.device) + first).clamp(max=keys - 1)
+    key, value = (part.repeat_interleave(heads // key.shape[1], 1) for part in (key, value))
+    placed = query.take_along_dim(taken[:, None, :, None], 2)
+    attended = scaled_dot_product_attention(placed, key, value, is_causal=True, scale=scale)
+    return attended.take_along_dim(back[:, None, :, None], 2)
 
 
 def _tiles_of(spans: Sequence[Span], most_padding: int) -> Iterator[list[Span]]:

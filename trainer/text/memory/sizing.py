@@ -267,6 +267,8 @@ class Sizing:
 
     @property
     def _trains_embeddings(self) -> bool:
+        if self.job.model.train_embeddings:
+            return True
         settings = self.job.model
         is_whole = not settings.lora and settings.trainable_layers is None
         return is_whole or bool(self.files.grown_vocabulary and self._trained_blocks)

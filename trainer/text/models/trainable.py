@@ -44,7 +44,8 @@ class TrainableModel(LanguageModel):
         With `has_new_tokens` the embeddings and the head are trained too, unless no block is.
         """
         count, lora = settings.trainable_layers, settings.lora
-        self._exporter, self._has_new_tokens, self.lora = exporter or Exporter(), has_new_tokens, lora
+        trains_embeddings = has_new_tokens or settings.train_embeddings
+        self._exporter, self._trains_embeddings, self.lora = exporter or Exporter(), trains_embeddings, lora
         trained = text_side(master) if settings.freeze_towers else master
         trained = trained if count is None else _top_blocks(master, count)
         # peft's wrapper; the adapters themselves sit inside the model.
@@ -54,7 +55,7 @@ class TrainableModel(LanguageModel):
         if trained is not master and not lora:
             master.requires_grad_(False)
             trained.requires_grad_(True)
-        if has_new_tokens and count != 0:
+        if trains_embeddings and count != 0:
             train_embeddings(master)
         saved = {name for name, weight in master.named_parameters() if weight.requires_grad}
         if prepare:
@@ -80,7 +81,7 @@ class TrainableModel(LanguageModel):
 
     def as_it_started(self) -> SupportsPredict | None:
         """Return the starting model at no cost in memory, if there are adapters to switch off."""
-        return _WithoutAdapters(self) if self._adapted and not self._has_new_tokens else None
+        return _WithoutAdapters(self) if self._adapted and not self._trains_embeddings else None
 
     def gather_export(self) -> None:
         """Bring a sharded model's weights to rank 0, which may then `save` it. Every rank must call this."""
@@ -98,12 +99,12 @@ class TrainableModel(LanguageModel):
     def save(self, folder: Path) -> None:
         """Save a plain transformers model. Adapters are merged into its weights, and also saved apart."""
         model, adapted = self._copy_to_export(self._precision_wrapper.to_export(), torch.float32)
-        self._exporter.save_weights(model, adapted, folder, with_embeddings=self._has_new_tokens)
+        self._exporter.save_weights(model, adapted, folder, with_embeddings=self._trains_embeddings)
 
     @property
     def adapter_config(self) -> Any:
         """peft's configuration, if the adapters are all that is trained, and else None."""
-        return self._adapted.active_peft_config if self._adapted and not self._has_new_tokens else None
+        return self._adapted.active_peft_config if self._adapted and not self._trains_embeddings else None
 
     def merged(
         self,

@@ -125,6 +125,13 @@ class HealthChecks:
                 f"no rollout of the last {_STEPS} steps has called a tool, and RL can only reward what the "
                 "model tries. Ask for calls in data.chat.system, or show it some with SFT under `first`.",
             )
+        for name in (name.removesuffix("/std") for name in metrics if name.endswith("/std")):
+            if {(each.get(name), each.get(f"{name}/std")) for each in self._recent} == {(0, 0)}:
+                self._once(
+                    name,
+                    f"{name} has been 0 for every completion of the last {_STEPS} steps. Check it against "
+                    "samples/train.jsonl. A completion lacks any <think> that its prompt ends with.",
+                )
         if (equal := self._mean("equal_groups")) > 0.5:
             self._once(
                 "equal",

@@ -184,17 +184,17 @@ class BrokenToolCheck:
             is_new = self._context.steps_done not in steps
             steps.add(self._context.steps_done)
             self._failed_calls[name] += counts[name, False]
-            if name in self._has_answered:
-                if is_new and len(steps) == _PATIENCE_STEPS:
-                    self._context.say(f"warning: the tool '{name}' has only failed for {len(steps)} steps")
-            elif (
-                len(steps) >= min(_PATIENCE_STEPS, self._context.steps)
-                and self._failed_calls[name] >= _PATIENCE_CALLS
-            ):
-                shown = next(theirs[name] for _, theirs in gathered if name in theirs)
+            calls, is_last = self._failed_calls[name], self._context.steps_done + 1 == self._context.steps
+            shown = next(theirs[name] for _, theirs in gathered if name in theirs)
+            if name not in self._has_answered and len(steps) >= _PATIENCE_STEPS and calls >= _PATIENCE_CALLS:
                 raise ToolError(
-                    f"the tool '{name}' has failed on all of its {self._failed_calls[name]} calls, in "
-                    f"{len(steps)} steps. If its errors are meant as answers, return them as text.\n{shown}"
+                    f"the tool '{name}' has failed on all of its {calls} calls, in {len(steps)} steps. If "
+                    f"its errors are meant as answers, return them as text.\n{shown}"
+                )
+            if is_new and (len(steps) == _PATIENCE_STEPS or (is_last and name not in self._has_answered)):
+                self._context.say(
+                    f"warning: the tool '{name}' has only failed, in the last {len(steps)} of the steps "
+                    f"that called it. Its first error was {shown.splitlines()[-1]:.300}"
                 )
 
 
