@@ -11,14 +11,16 @@ import torch
 
 from tests.conformance.curves import assert_close, columns, stored
 from tests.support.running import curve, load, rlk, rlk_here, said, train
-from trainer import api
+from trainer import api, methods
 from trainer.data.notices import notify
+from trainer.launch import upgrade
 from trainer.launch.prepare import check
 from trainer.methods.gec.tagger import Tagger
 from trainer.methods.trajectory.task import TrajectoryTask
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock
 from trainer.runs.records import Records
+from trainer.spec import loading
 from trainer.testing import three_ranks
 from trainer.text.generation import simple
 
@@ -115,3 +117,15 @@ def test_a_job_with_a_retired_key_opens_with_a_notice(project, capsys):
     assert job.to_dict() == api.load("rloo.yaml").to_dict()
     check(job)
     assert "sampling.noise no longer has any effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", ["rloo", "ppo", "sft", "ilql", "dpo", "distill", "reward-model"])
+def test_a_stored_job_opens_with_the_defaults_that_have_changed_since(project, case):
+    stored = load(f"{case}.yaml").to_dict()
+    for name, (released, present) in upgrade._DEFAULTS.items():
+        section, key = name.split(".")
+        if key in stored.get(section, {}) and stored[section][key] == present:
+            stored[section][key] = released
+    assert (
+        loading.resolve(loading.from_dict(stored, "lock", project), (), methods.SCHEMAS).to_dict() == stored
+    )

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.running import said, train
+from tests.support.running import build, said, train
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ class RewardModelJob(PairJob):
         unused = self.model_dump(
             include={"rewards", "metrics", "sampling", "evaluation"}, exclude_defaults=True
         )
-        unused["sampling"] = unused.get("sampling", {}).keys() - _HOW_IT_COMPUTES
+        stored = {"max_new_tokens"} if self.sampling.max_new_tokens == 64 else set()  # in earlier locks
+        unused["sampling"] = unused.get("sampling", {}).keys() - _HOW_IT_COMPUTES - stored
         unused["evaluation"] = unused.get("evaluation", {}).keys() - {"pass_reward"}  # null in stored locks
         unused["sampling.engine"] = self.sampling.engine in ("paged", "vllm")
         unused["export.generation_config"] = self.export.generation_config != "auto"
