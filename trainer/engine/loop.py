@@ -15,7 +15,6 @@ from trainer.engine.checkpoint.folders import damage, latest_valid_checkpoint
 from trainer.engine.checkpoint.reward_state import RewardStates
 from trainer.engine.checkpoint.state import copy_to_host, load_state, own_share, size_of
 from trainer.engine.distributed.ranks import PeerFailedError
-from trainer.engine.distributed.sharding import checksum
 from trainer.engine.logging.run_writer import RunWriter, best_step, best_steps
 from trainer.engine.method import Context, Method, RewardError, StepOutput, StopRequestedError
 from trainer.engine.micro_batch import MicroBatchSchedule
@@ -180,10 +179,8 @@ class Loop:
     def _checksums(self) -> dict[str, int]:
         """Return an exact step's checksum of each stage, as metrics."""
         context = self._context
-        if context.exact:
-            models = (part for part in self._method.parts.values() if not isinstance(part, Optimizer))
-            weights = (each for part in models for each in part.state_dict().values())
-            context.note("weights", checksum(weights, context.ranks))
+        models = (part for part in self._method.parts.values() if not isinstance(part, Optimizer))
+        context.note_tensors("weights", (each for part in models for each in part.state_dict().values()))
         return {records.STAGE_CHECKSUM + stage: value for stage, value in context.checksums.items()}
 
     @contextmanager

@@ -15,7 +15,7 @@ from more_itertools import divide, sliced
 
 from trainer.engine import randomness
 from trainer.engine.distributed.ranks import Ranks
-from trainer.engine.distributed.sharding import Shards
+from trainer.engine.distributed.sharding import Shards, checksum
 from trainer.errors import RlkError
 from trainer.runs.records import Record
 from trainer.spec.sections import TrainSettings
@@ -180,6 +180,11 @@ class Context:
         if self.exact:
             content = value if isinstance(value, bytes) else repr(value).encode(errors="backslashreplace")
             self.checksums[stage] = zlib.crc32(content, self.checksums.get(stage, 0))
+
+    def note_tensors(self, stage: str, tensors: Iterable[torch.Tensor]) -> None:
+        """In an exact run, add to the checksum of the step's `gradient` or `weights`, on every rank."""
+        if self.exact:
+            self.note(stage, checksum(tensors, self.ranks))
 
     def in_lockstep(
         self, plans: Sequence[Sequence[T]], *, may_stop: bool = True, then: Callable[[], None] = lambda: None

@@ -17,7 +17,7 @@ from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, SamplingParams
 from trainer.text.generation.selection import choose_kernels, choose_kernels_for_other, start_engine
 from trainer.text.generation.simple import LogitsHook, SimpleGenerator
-from trainer.text.kernels.attention import Attention, LayerAttentionConfig
+from trainer.text.kernels.types import Attention, LayerAttentionConfig
 from trainer.text.memory.architecture import Architecture
 from trainer.text.models.export import Exporter
 from trainer.text.models.head import Distribution, is_separable
@@ -199,7 +199,7 @@ class ModelLoader:
                 context.dtype,
                 shares,
                 shards=context.shards,
-                kernels=self._kernels.name if job.may_fuse else "torch",
+                kernels=self._kernels.name if not job.uses_forward_ad else "torch",
                 plain_kernels=self._kernels.plain,
             )
         return self._execution

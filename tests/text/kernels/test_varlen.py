@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.text.kernels import packed
-from trainer.text.kernels.attention import LayerAttentionConfig
 from trainer.text.kernels.packed import Span, TiledAttention
+from trainer.text.kernels.types import LayerAttentionConfig
 
 CPU = torch.device("cpu")
 SPANS = [Span(range(5)), Span(range(5, 6), range(5)), Span(range(6, 12), range(5)), Span(range(12, 15))]

@@ -129,12 +129,8 @@ class A2cJob(ActorCriticJob):
 
 
 class TrpoJob(ActorCriticJob):
-    # Forward-mode derivatives pass through none of these.
-    may_shard: ClassVar[bool] = False
-    may_recompute: ClassVar[bool] = False
-    may_fuse: ClassVar[bool] = False
-
-    may_balance_experts: ClassVar[bool] = False
+    may_shard: ClassVar[bool] = False  # forward-mode derivatives do not pass through FSDP
+    uses_forward_ad: ClassVar[bool] = True
 
     algorithm: TrpoSettings = TrpoSettings()
 

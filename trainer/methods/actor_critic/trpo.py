@@ -21,7 +21,6 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.engine.distributed.integer_sum import SMALLEST, IntegerSum, underflow
-from trainer.engine.distributed.sharding import checksum
 from trainer.engine.method import Context
 from trainer.errors import RlkError
 from trainer.methods.actor_critic import maths
@@ -55,8 +54,7 @@ class Trpo(ActorCritic):
         settings = self.job.algorithm
         gradient, objective, old_logits = self._policy_gradient(batch)
         self.context.on_gradient([gradient])
-        if self.context.exact:
-            self.context.note("gradient", checksum([gradient], self.context.ranks))
+        self.context.note_tensors("gradient", [gradient])
         norm = math.sqrt(dot(gradient, gradient))
         if not math.isfinite(norm):
             raise RlkError(

@@ -62,11 +62,9 @@ class TextJob(Job):
     # Whether there is something to train with the whole language model frozen.
     has_own_heads: ClassVar[bool] = False
     may_shard: ClassVar[bool] = True
-    may_recompute: ClassVar[bool] = True
-    # Whether training may use kernels that have no forward-mode derivative.
-    may_fuse: ClassVar[bool] = True
-    # Whether the policy is trained by a loss, to which that of a mixture's router can be added.
-    may_balance_experts: ClassVar[bool] = True
+    # Whether the policy moves by forward-mode derivatives and not by a loss, as in TRPO. Those pass through
+    # no fused kernel, recomputed block or 4-bit layer, and leave no loss to add a router's to.
+    uses_forward_ad: ClassVar[bool] = False
     # Whether the method changes the logits while it decodes, which only the simple engine allows.
     needs_logits_hooks: ClassVar[bool] = False
     # Whether the method trains on the tokens of an `action_mask` alone, as rollouts with tools need.
@@ -112,8 +110,8 @@ class TextJob(Job):
         is_possible = {
             "weights": False,  # a later stage always has pretrained ones
             "trainable_layers": value != 0 or cls.has_own_heads,
-            "gradient_checkpointing": cls.may_recompute,
-            "quantization": cls.may_recompute,
+            "gradient_checkpointing": not cls.uses_forward_ad,
+            "quantization": not cls.uses_forward_ad,
         }
         return is_possible.get(name, True) and super().takes_model_setting(name, value)
 
@@ -141,9 +139,9 @@ class TextJob(Job):
             raise ValueError("model.weights: random would discard what `first` trained; set it under `first`")
         if self.model.trainable_layers == 0 and not self.has_own_heads:
             raise ValueError("model.trainable_layers: 0 leaves nothing to train")
-        if self.model.gradient_checkpointing is True and not self.may_recompute:
+        if self.model.gradient_checkpointing is True and self.uses_forward_ad:
             raise ValueError(f"model.gradient_checkpointing: the method {self.method} needs its activations")
-        if self.model.quantization and not self.may_recompute:
+        if self.model.quantization and self.uses_forward_ad:
             raise ValueError(
                 f"model.quantization: the method {self.method} cannot differentiate 4-bit layers"
             )

@@ -13,7 +13,7 @@ from trainer.engine.distributed.sharding import full_tensors, is_sharded
 from trainer.errors import RlkError
 from trainer.text.generation.kv_cache import CacheShape
 from trainer.text.kernels import Kernels
-from trainer.text.kernels.attention import Attention, LayerAttentionConfig
+from trainer.text.kernels.types import Attention, LayerAttentionConfig
 from trainer.text.models.cpu import prepack
 from trainer.text.models.head import LmHead
 from trainer.text.models.language_model import LanguageModel

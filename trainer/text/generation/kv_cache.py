@@ -12,9 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from trainer.engine.hardware import to_device
 from trainer.text.generation.block_manager import NULL_PAGE, Prefill, pages_for
 from trainer.text.kernels import Kernels
-from trainer.text.kernels.attention import LayerAttentionConfig, dense_attention
 from trainer.text.kernels.packed import Span, packed_attention
-from trainer.text.kernels.types import PAGE_SIZE, PagedBatch
+from trainer.text.kernels.types import PAGE_SIZE, LayerAttentionConfig, PagedBatch, dense_attention
 
 Chunk = list[tuple[Prefill, range]]  # the positions of each prefix that one forward pass prefills
 

@@ -31,8 +31,7 @@ from trainer.text.generation.kv_cache import (
     write_pages,
 )
 from trainer.text.kernels import Kernels
-from trainer.text.kernels.attention import Attention
-from trainer.text.kernels.types import PagedBatch
+from trainer.text.kernels.types import Attention, PagedBatch
 
 Step = Callable[[], None]
 

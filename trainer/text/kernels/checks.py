@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from trainer.text.kernels import OPERATIONS, Kernels, load_kernels
-from trainer.text.kernels.attention import LayerAttentionConfig
 from trainer.text.kernels.packed import Span, packed_attention
-from trainer.text.kernels.types import PAGE_SIZE, LogitsProcessor, PagedBatch
+from trainer.text.kernels.types import PAGE_SIZE, LayerAttentionConfig, LogitsProcessor, PagedBatch
 
 # The largest error that rounding explains, as a share of the largest value.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}

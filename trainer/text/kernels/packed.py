@@ -19,7 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.engine.hardware import to_device
-from trainer.text.kernels.attention import Attention, LayerAttentionConfig, aligned, dense_attention, mask_of
+from trainer.text.kernels.types import Attention, LayerAttentionConfig, aligned, dense_attention, mask_of
 
 # A further tile costs about as much as this many scores of padding.
 _SCORES_WORTH_A_TILE = {"cpu": 2**14, "cuda": 2**19}

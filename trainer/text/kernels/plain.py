@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.rl.tensors import rows_per_chunk
-from trainer.text.kernels.attention import LayerAttentionConfig, dense_attention, mask_of
-from trainer.text.kernels.types import PAGE_SIZE, LogitsProcessor, PagedBatch
+from trainer.text.kernels.types import (
+    PAGE_SIZE,
+    LayerAttentionConfig,
+    LogitsProcessor,
+    PagedBatch,
+    dense_attention,
+    mask_of,
+)
 
 GAMMA, FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 

@@ -121,7 +121,7 @@ def _candidates(asked: Sizing) -> list[Plan]:
     job, plans = asked.job, []
     recomputes = [job.model.gradient_checkpointing]
     if recomputes == ["auto"]:
-        recomputes = [False, True] if job.may_recompute and asked.trains else [False]
+        recomputes = [False, True] if not job.uses_forward_ad and asked.trains else [False]
     for layout in _layouts(_with_a_decode_batch(asked)):
         for each in recomputes:
             sizing = _with_a_cache(layout.with_settings({_RECOMPUTE: each}))

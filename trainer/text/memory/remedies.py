@@ -39,7 +39,7 @@ def after_running_out(plan: Plan, phase: str | None) -> str:
     if phase == "sample" and sizing.decodes and plan.need.kv_cache > 2 * sizing.least_cache:
         ways.append(f"--set sampling.kv_cache_gib={plan.need.kv_cache / 2 / GIB:.2g}")
     if phase not in ("sample", "sample/sync", "reward", "update"):
-        if sizing.job.may_recompute and not sizing.recomputes:
+        if not sizing.job.uses_forward_ad and not sizing.recomputes:
             ways.append("--set model.gradient_checkpointing=true")
         if plan.micro_batch > 1:
             tokens = sizing.job.train.micro_batch_tokens
@@ -72,7 +72,7 @@ def _changes(asked: Sizing) -> Iterator[Sequence[Change]]:
         vllm: dict[str, Any] = {"sampling.engine": "vllm"}
         yield [vllm, *(vllm | {"sampling.vllm.gpus": gpus} for gpus in (2, 4))]
     yield [{"model.lora": LoraSettings()}] * (not job.model.lora and job.model.trainable_layers != 0)
-    yield [{"model.quantization": "nf4"}] * (job.may_recompute and not job.model.quantization)
+    yield [{"model.quantization": "nf4"}] * (not job.uses_forward_ad and not job.model.quantization)
     shorter = (job.sampling.max_new_tokens >> halvings for halvings in (1, 2, 3))
     least = max(_FEWEST_NEW_TOKENS, job.sampling.min_new_tokens)
     yield [{"sampling.max_new_tokens": each} for each in shorter if each >= least and job.load().samples]

@@ -125,7 +125,7 @@ def _why_shard_size(plan: Plan) -> str:
 def _why_recomputing(plan: Plan) -> str:
     if plan.sizing.recomputes:
         return _against(plan, lambda each: not each.recomputes, "without it")
-    if not plan.sizing.job.may_recompute:
+    if plan.sizing.job.uses_forward_ad:
         return "the method needs its activations"
     return "the job fits without it" if plan.fits else "it would save nothing"
 

@@ -248,7 +248,9 @@ class Sizing:
 
     @property
     def _is_fused(self) -> bool:
-        has_kernels = self.device == "cuda" and self.job.model.kernels != "torch" and self.job.may_fuse
+        has_kernels = (
+            self.device == "cuda" and self.job.model.kernels != "torch" and not self.job.uses_forward_ad
+        )
         return has_kernels and self.is_packed and self.model.has_llama_blocks
 
     @property

@@ -27,7 +27,7 @@ def balancing_coefficient(job: TextJob, config: Any, say: Callable[[str], None])
         hasattr(text, name) for name in ("output_router_logits", "num_experts_per_tok")
     ):
         obstacle = f"a {config.model_type} model has no router logits that rlk can read"
-    elif not job.may_balance_experts:
+    elif job.uses_forward_ad:
         obstacle = f"the method {job.method} trains its policy without a loss"
     if obstacle and asked != "auto" and asked:
         raise InputError(f"model.router_aux_loss_coef: {obstacle}")

@@ -17,7 +17,15 @@ from trainer.text.models.decoders import Decoder, DecoderOutput, PlainDecoder, S
 from trainer.text.models.experts import router_sums
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import LmHead, ModelOutput, is_separable
-from trainer.text.models.layout import Layout, choose_rope_by_row, copies_in_pack, pack, pad, scored_flags
+from trainer.text.models.layout import (
+    PADDED_ATTENTION,
+    Layout,
+    choose_rope_by_row,
+    copies_in_pack,
+    pack,
+    pad,
+    scored_flags,
+)
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
 from trainer.text.models.stored import Nf4Weights, StoredWeights
@@ -73,7 +81,8 @@ class LanguageModel:
         self.execution, self.is_seq2seq = execution, bool(master.config.is_encoder_decoder)
         self.vocabulary, self.hidden_size = master.get_output_embeddings().weight.shape
         self._head_is_separable = is_separable(master)
-        self._stock_attention = master.config._attn_implementation
+        stock = master.config._attn_implementation
+        self._decodes_with = PADDED_ATTENTION if execution.shares_prefix and stock == "sdpa" else stock
         dtype, shards, packed = execution.dtype, execution.shards, execution.shares_prefix
         self._stored, self._nf4 = stored, Nf4Weights(master, dtype, stored) if quantized else None
         rounded, in_4_bits = held_rounded(master, constants), self._nf4.weights if self._nf4 else set()
@@ -169,7 +178,7 @@ class LanguageModel:
     def _forward_padded(self, module: Any, predicting: Tensor, **inputs: Any) -> tuple[DecoderOutput, Any]:
         """Run `_forward` with transformers' own attention, also where the model trains on packed rows."""
         config = module.config
-        trains_with, config._attn_implementation = config._attn_implementation, self._stock_attention
+        trains_with, config._attn_implementation = config._attn_implementation, self._decodes_with
         try:
             return _forward(module, predicting, **inputs)
         finally:

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from trainer.engine.hardware import to_device
-from trainer.text.kernels.attention import Attention, LayerAttentionConfig
 from trainer.text.kernels.packed import Span, TiledAttention
+from trainer.text.kernels.types import Attention, LayerAttentionConfig
 from trainer.text.types import Group
 
 PACKED_ATTENTION = "rlk_planned"  # its name among transformers' attention implementations
+PADDED_ATTENTION = "rlk_padded"  # transformers' SDPA, as the simple engine decodes with it
 
 
 @dataclass(frozen=True)
@@ -137,3 +140,17 @@ def _attend(
 
 # No mask function is registered under this name, so transformers builds no mask.
 AttentionInterface.register(PACKED_ATTENTION, _attend)
+
+
+def _mask_without_a_read(*given: Any, **options: Any) -> Tensor | None:
+    """Build SDPA's mask for a decode step without first asking the device whether it could be left out."""
+    if options["q_length"] > 1:
+        return sdpa_mask(*given, **options)
+    padding: Tensor = options["attention_mask"]
+    if options["mask_function"] is causal_mask_function and padding.shape[1] == options["kv_length"]:
+        return padding[:, None, None]  # the one new token sees all that is not padding
+    return sdpa_mask(*given, **options | {"allow_is_causal_skip": False})
+
+
+AttentionInterface.register(PADDED_ATTENTION, sdpa_attention_forward)
+AttentionMaskInterface.register(PADDED_ATTENTION, _mask_without_a_read)

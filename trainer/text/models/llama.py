@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.text.kernels import Kernels
-from trainer.text.kernels.attention import Attention, LayerAttentionConfig
+from trainer.text.kernels.types import Attention, LayerAttentionConfig
 
 # The projections of a block that read the same input, by the name that they have as one matrix.
 JOINED_PROJECTIONS = {

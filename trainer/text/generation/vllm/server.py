@@ -125,7 +125,7 @@ class Server:
             except (RefusedError, protocol.CutShortError) as error:
                 raise ServerError(f"{self.title} cannot be used: {error}") from None
             await asyncio.sleep(POLL_SECONDS)
-        raise ServerError(f"{self.title} has failed {TRIES} times in a row: {cause}{self._last_words()}")
+        raise ServerError(f"{self.title} has failed {TRIES} times in a row: {cause}{self._last_error()}")
 
     async def _recover(self, cause: Exception) -> None:
         """Wait for a server that may have started again, and make sure of its weights."""
@@ -150,12 +150,12 @@ class Server:
             exits, waited = now if exits is None else min(exits, now), time.monotonic() - began
             if now - exits >= _FAILED_STARTS:
                 raise ServerError(
-                    f"{self.title} has failed to start {_FAILED_STARTS} times{self._last_words()}"
+                    f"{self.title} has failed to start {_FAILED_STARTS} times{self._last_error()}"
                 )
             if waited > 60 * self._settings.start_minutes:
                 raise ServerError(
                     f"{self.title} is not ready after {self._settings.start_minutes:g} minutes "
-                    f"(sampling.vllm.start_minutes): {cause}{self._last_words()}"
+                    f"(sampling.vllm.start_minutes): {cause}{self._last_error()}"
                 )
             if waited > 5 and not has_said:
                 self._say(f"waiting for {self.title}")
@@ -271,7 +271,7 @@ class Server:
                     return file.read().decode(errors="replace")
         return ""
 
-    def _last_words(self) -> str:
+    def _last_error(self) -> str:
         errors = re.findall(r"(?:\w+Error|error): .*", self._log_tail())
         # The front end ends with a remark that the engine has failed, which says less than the engine does.
         telling = [each for each in errors if "initialization failed" not in each] or errors

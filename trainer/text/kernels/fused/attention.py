@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainer.text.kernels.attention import LayerAttentionConfig
 from trainer.text.kernels.fused.layers import with_dense_rows
-from trainer.text.kernels.types import PAGE_SIZE, PagedBatch
+from trainer.text.kernels.types import PAGE_SIZE, LayerAttentionConfig, PagedBatch
 
 SPLIT_SIZE = 256
 _LEAST_DOT_SIDE = 16  # Triton multiplies nothing smaller
