@@ -150,6 +150,8 @@ def _failure(error: BaseException, rank: int, details: str, run: RunDirectory) -
     frame = ([frame for frame in frames if frame.filename.startswith(str(run.path))] or frames)[-1]
     place = f"({Path(frame.filename).name}:{frame.lineno} in {frame.name})"
     message = _gpu_trouble(error, place) or f"{type(error).__name__}: {error} {place}"
+    if isinstance(error, KeyError) and error.args in (("HF_TOKEN",), ("WANDB_API_KEY",)):
+        message += f"; your code sees that token only with `share_tokens: [{error.args[0]}]` in the job"
     return Failure(redact(message), 1, rank, details)
 
 

@@ -1,5 +1,6 @@
 """Users' reward functions: their forms, their failures and their state."""
 
+import asyncio
 import json
 import random
 from collections import Counter, defaultdict, deque
@@ -257,3 +258,12 @@ def test_a_state_keeps_its_types_without_a_pickle():
     assert repr(reward_state.loads(reward_state.dumps(state))) == repr(state)
     with pytest.raises(TypeError, match="the type object"):
         reward_state.dumps({"client": object()})
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_a_caller_may_have_a_loop_running_as_a_notebook_does(score, kind):
+    async def cell():
+        loop, scored = asyncio.get_running_loop(), score(f"{kind}def reward(completions): return [1, 2]")
+        return asyncio.get_running_loop() is loop and [each.reward for each in scored]
+
+    assert asyncio.run(cell()) == [1, 2]

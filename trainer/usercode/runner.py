@@ -61,7 +61,7 @@ def run(
     that blocks cannot be interrupted.
     """
     waiting, users = deque[Callable[[], None]](), event_loop() if hosts_loop else None
-    with users.borrowed() if users else closing(asyncio.new_event_loop()) as loop:
+    with _outside_any_loop(), users.borrowed() if users else closing(asyncio.new_event_loop()) as loop:
 
         def run_a_while() -> None:
             timer = loop.call_later(_POLL_SECONDS, loop.stop)
@@ -89,6 +89,17 @@ def run(
             while ended and not ended.done():
                 loop.call_soon(loop.stop)
                 loop.run_forever()
+
+
+@contextmanager
+def _outside_any_loop() -> Iterator[None]:
+    """Hide the caller's own event loop, such as a notebook's, beside which asyncio would run no other."""
+    callers = asyncio.events._get_running_loop()
+    asyncio.events._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio.events._set_running_loop(callers)
 
 
 async def call(
