@@ -22,7 +22,7 @@ MOVES = {
     ("bf16", "fsdp"): [(4, 3)],
 }
 ON_EIGHT = {"rloo-dapo", "tools", "ppo", "gec"}
-DEPEND_ON_THEIR_BATCHES = {"reward-models", "unkeyed-dropout"}
+DEPEND_ON_THEIR_BATCHES = {"reward-models"}
 PRELOAD = ("diffusers.loaders.single_file_utils", "diffusers.models.autoencoders", "nltk", "peft")
 
 
