@@ -375,7 +375,7 @@ class Sizing:
         sequences, prompt = self.decode_batch, max(1, self.decoded_length - job.sampling.max_new_tokens)
         if not self.is_paged:  # the simple engine takes whole groups, as many as the cache holds
             sequences = max(siblings, min(sequences, self.sequences_in_the_cache))
-        prefilled = prompt * (-(-sequences // siblings) if job.sampling.share_prefix else sequences)
+        prefilled = prompt * (-(-sequences // siblings) if self.is_paged else sequences)
         if self.is_paged:
             prefilled = min(prefilled, TOKENS_PER_PASS[self.device])
         return max(16 * sequences * model.vocabulary, prefilled * model.kept_per_token(self.itemsize))
