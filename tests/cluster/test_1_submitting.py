@@ -53,6 +53,7 @@ def test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_
         extends: job.yaml
         seed: 12345678901234567
         requirements: [bonus>=1]
+        share_tokens: [HF_TOKEN]
         rewards:
           - type: python
             function: judge/reward.py:score
