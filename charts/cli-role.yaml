@@ -25,6 +25,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list]
+  # Optional: lets preflight see that a queue exists, and `status` read why Kueue holds a run.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues, workloads]
+    verbs: [list]
   # Optional: lets preflight see that a Secret and its key exist.
   - apiGroups: [""]
     resources: [secrets]

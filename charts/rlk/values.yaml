@@ -57,6 +57,8 @@ annotations: {}
 user: 1000  # 0 leaves the choice to the cluster, as OpenShift needs
 timeLimitSeconds: 0
 graceSeconds: 360
+# The port on which the pods meet; 0 leaves it to the back end. Runs on the host's network each need their own.
+port: 0
 
 # The training pod's whole spec as JSON text, in place of the chart's. rlk sets it to apply `cluster.pod`.
 podSpec: ""

@@ -1,13 +1,13 @@
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from tests.cluster.harness import Namespace, kubectl
-from tests.cluster.stand_ins.controller import webhook
+from tests.cluster.harness import HAS_REAL_CONTROLLERS, Namespace, kubectl
+from tests.cluster.stand_ins.controller import schemaless_crds, webhook
 from tests.cluster.stand_ins.kueue import Kueue
 from tests.cluster.stand_ins.operator_v1 import Operator
 from tests.cluster.stand_ins.trainer_v2 import Trainer
@@ -49,42 +49,57 @@ def strict(cluster):
 
 @pytest.fixture(scope="session")
 def crd(cluster):
-    api, kinds = Api(None, None), ("PyTorchJob", "TrainJob", "TrainingRuntime")
+    api, kinds = Api(None, None), ("PyTorchJob", "TrainJob", "TrainingRuntime", "Workload")
     with FileLock(Path(os.environ["RLK_TEST_CLUSTER"], "crds.lock")):
         if not all(map(api.serves, kinds)):
+            kubectl("apply", "--server-side", "-f", "-", manifest=schemaless_crds())
             kubectl("apply", "--server-side", *(f"--filename={path}" for path in fetch_all()))
             wait_until(lambda: all(map(api.serves, kinds)), pause=0.2)
 
 
-@pytest.fixture(scope="session")
-def kubeflow(crd):
-    """A namespace that the stand-in operator serves. Its workers' init container needs `baseline`."""
-    namespace = Namespace("kubeflow", "baseline")
-    with Operator(Api(None, namespace.name)):
+@contextmanager
+def served(namespace, *stand_ins):
+    """Let stand-ins serve a namespace, unless real controllers serve them all."""
+    webhooks = {
+        Operator: ("Validating", ["pytorchjobs"]),
+        Trainer: ("Validating", ["trainjobs", "trainingruntimes"]),
+        Kueue: ("Mutating", ["jobs", "trainjobs", "pytorchjobs", "pods"]),
+    }
+    with ExitStack() as stack:
+        for stand_in in () if HAS_REAL_CONTROLLERS else stand_ins:
+            controller = stack.enter_context(stand_in(Api(None, namespace.name)))
+            stack.enter_context(webhook(namespace, *webhooks[stand_in], controller.review))
         yield namespace
 
 
-@contextmanager
-def trainer_in(namespace):
-    controller = Trainer(Api(None, namespace.name))
-    with controller, webhook(namespace, "Validating", ["trainjobs", "trainingruntimes"], controller.review):
+@pytest.fixture(scope="session")
+def kubeflow(crd):
+    """A namespace that Kubeflow's operator serves. Its workers' init container needs `baseline`."""
+    with served(Namespace("kubeflow", "baseline"), Operator) as namespace:
         yield namespace
 
 
 @pytest.fixture(scope="session")
 def trainer_v2(crd):
-    """A namespace at the `restricted` level, which the stand-in for Kubeflow Trainer 2 serves."""
-    with trainer_in(Namespace("trainer", "restricted")) as namespace:
+    """A namespace at the `restricted` level, which Kubeflow Trainer 2 serves."""
+    with served(Namespace("trainer", "restricted"), Trainer) as namespace:
         yield namespace
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def queued(crd):
-    """A namespace with the stand-ins for Kueue and for Trainer 2."""
-    namespace = Namespace("queued", "restricted")
-    kueue, kinds = Kueue(Api(None, namespace.name)), ["jobs", "trainjobs", "pytorchjobs", "pods"]
-    with trainer_in(namespace), kueue, webhook(namespace, "Mutating", kinds, kueue.review):
+    """A new namespace that Kueue and Trainer 2 serve, with no queue yet."""
+    with served(Namespace("queued", "baseline"), Trainer, Kueue) as namespace:
         yield namespace
+        namespace.kubectl("delete", "trainjobs,jobs", "--all", "--wait=false")
+
+
+@pytest.fixture
+def privileged(crd):
+    """A new namespace in which pods may use the host's network, under every back end."""
+    with served(Namespace("privileged", "privileged"), Operator, Trainer) as namespace:
+        yield namespace
+        namespace.kubectl("delete", "pytorchjobs,trainjobs,jobs", "--all", "--wait=false")
 
 
 @pytest.fixture

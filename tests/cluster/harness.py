@@ -10,6 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import yaml
 
 from tests.support.running import RLK, rlk, wait_until
@@ -20,6 +21,11 @@ from trainer.cluster.kube.pods import newest_by_node
 from trainer.runs.directory import RunDirectory
 
 IMAGE = "localhost/rlk:test"
+HAS_REAL_CONTROLLERS = bool(os.environ.get("RLK_TEST_CONTROLLERS"))
+without_real_controllers = pytest.mark.skipif(
+    HAS_REAL_CONTROLLERS, reason="the real ones serve every namespace"
+)
+KUEUE = "kueue.x-k8s.io"
 
 
 def kubectl(*arguments, manifest=None):
@@ -51,6 +57,28 @@ def running(script, container=(), **spec):
 IDLE = running("trap 'exit 143' TERM; sleep 3600 & wait")
 
 
+def until_status(namespace, run, *phrases):
+    lines = []
+
+    def said():
+        lines.append(namespace.rlk("status", run).stdout)
+        return all(phrase in lines[-1] for phrase in phrases) and lines[-1]
+
+    try:
+        return wait_until(said, seconds=300, pause=1)
+    except AssertionError as error:
+        error.add_note("".join(dict.fromkeys(lines)))
+        raise
+
+
+def until_running(namespace, run, count=1):
+    def pods():
+        found = [pod for pod in namespace.pods(run) if pod["status"]["phase"] == "Running"]
+        return len(found) == count and found
+
+    return wait_until(pods, pause=0.5)
+
+
 class Namespace:
     def __init__(self, name, security_level):
         name += (
@@ -59,7 +87,9 @@ class Namespace:
         self.name, self.state = name, Path(os.environ["RLK_TEST_CLUSTER"])
         kubectl("create", "namespace", name)
         kubectl("label", "namespace", name, f"pod-security.kubernetes.io/enforce={security_level}")
-        self.kubectl("apply", "-f", discovery.ROLE)
+        role = yaml.safe_load(discovery.ROLE.read_text())
+        role["rules"] = [rule for rule in role["rules"] if rule["apiGroups"] != [KUEUE]]
+        self.kubectl("apply", "-f", "-", manifest=role)
         self.kubectl("create", "serviceaccount", "user")
         self.kubectl("create", "rolebinding", "user", "--role=rlk", f"--serviceaccount={name}:user")
         config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
@@ -77,6 +107,24 @@ class Namespace:
 
     def kubectl(self, *arguments, **options):
         return kubectl("-n", self.name, *arguments, **options)
+
+    def grant_the_optional_rights(self):
+        self.kubectl("apply", "-f", discovery.ROLE)
+
+    def add_queue(self, name, quotas, **spec):
+        """Make a LocalQueue that has a ClusterQueue and a flavor to itself."""
+        parent = f"{self.name}-{name}"
+        flavor = {"name": parent, "resources": [{"name": k, "nominalQuota": v} for k, v in quotas.items()]}
+        groups = [{"coveredResources": list(quotas), "flavors": [flavor]}]
+        items = [
+            {"apiVersion": f"{KUEUE}/v1beta2", "kind": kind, "metadata": {"name": own_name}, "spec": content}
+            for kind, own_name, content in (
+                ("ResourceFlavor", parent, {}),
+                ("ClusterQueue", parent, {"namespaceSelector": {}, "resourceGroups": groups} | spec),
+                ("LocalQueue", name, {"clusterQueue": parent}),
+            )
+        ]
+        self.kubectl("create", "-f", "-", manifest={"apiVersion": "v1", "kind": "List", "items": items})
 
     def using(self, backend):
         view = copy.copy(self)

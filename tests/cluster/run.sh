@@ -26,8 +26,16 @@ trap 'kill $cluster 2>/dev/null; wait $cluster || true; rm -rf "$state" "$state.
 inside() { tests/cluster/one-node-cluster.sh exec "$state" "$@"; }
 buildah push -q $image "docker-archive:$state/image.tar:$image"
 
-# The Kubeflow operator gives workers an init container from this image.
+# The Kubeflow operator gives workers an init container from this image, which runs `sh -c` and `nslookup`.
+# Busybox's nslookup does not try the pod's search domains, as Alpine's does.
+cat >"$state/sh" <<'END'
+#!/busybox sh
+nslookup() { /busybox nslookup -type=a "$1.$(awk '/^search/ {print $2}' /etc/resolv.conf)"; }
+eval "$2"
+END
 box=$(buildah from scratch)
+buildah copy -q --chmod 755 "$box" "$state/sh" /bin/sh
+buildah config --env PATH=/bin "$box"
 buildah copy -q "$box" "$(command -v busybox)" /busybox
 buildah commit -q --rm "$box" "docker-archive:$state/alpine.tar:docker.io/library/alpine:3.10" >/dev/null
 
@@ -40,8 +48,24 @@ for archive in image alpine; do
   rm "$state/$archive.tar"
 done
 
+# Real controllers, in place of the stand-ins; docs/development.md says what their folder holds.
+install_controllers() {
+  shopt -s nullglob
+  for program in "$RLK_TEST_CONTROLLERS"/programs/*; do
+    box=$(buildah from scratch)
+    buildah copy -q --chmod 755 "$box" "$program" /manager
+    buildah config --entrypoint '["/manager"]' --user 65532 "$box"
+    buildah commit -q --rm "$box" "docker-archive:$state/program.tar:localhost/${program##*/}:supplied" >/dev/null
+    inside ctr images import "$state/program.tar" >/dev/null
+    rm "$state/program.tar"
+  done
+  for archive in "$RLK_TEST_CONTROLLERS"/*.tar; do inside ctr images import "$archive" >/dev/null; done
+  inside python -m tests.cluster.real_controllers
+}
+
 export RLK_TEST_CLUSTER=$state RLK_TEST_IMAGE_RECORD=$cache/rlk.image.json
 if [ "${1:-}" = --shell ]; then
+  [ -z "${RLK_TEST_CONTROLLERS:-}" ] || install_controllers
   inside "${@:2}"
 else
   # The first test needs a cluster without the CRDs. The others often wait for pods, so three workers share them.
@@ -49,5 +73,6 @@ else
   first=tests/cluster/test_1_submitting.py::test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_secret
   options=(-q -m cluster -W ignore::urllib3.exceptions.InsecureRequestWarning)
   inside pytest "${options[@]}" $first "$@" || [ $? = 5 ]
-  inside pytest "${options[@]}" tests/cluster/test_[123]_*.py --deselect $first -n 3 --dist worksteal "$@" || [ $? = 5 ]
+  [ -z "${RLK_TEST_CONTROLLERS:-}" ] || install_controllers
+  inside pytest "${options[@]}" tests/cluster/test_[1-4]_*.py --deselect $first -n 3 --dist worksteal "$@" || [ $? = 5 ]
 fi

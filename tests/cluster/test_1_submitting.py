@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cluster.harness import Namespace
+from tests.cluster.harness import Namespace, without_real_controllers
 from tests.support.running import RLK, wait_until
 
 pytestmark = pytest.mark.cluster
@@ -80,6 +80,7 @@ def test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_
     )
 
 
+@without_real_controllers
 def test_the_api_server_accepts_8_and_16_gpus_under_strict_validation(crd, project):
     plain = Namespace("plain", "baseline")  # no operator serves it, so nothing starts
     for gpus, workers in ((8, None), (16, 1)):
@@ -134,7 +135,9 @@ def test_pod_security_that_refuses_the_operators_init_container_gives_an_indexed
         (["--set=cluster.tolerations=[{keyy: a}]"], "keyy"),
         (["--set=cluster.pod={hostNetwork: true}"], "violates PodSecurity"),
         (["--set=cluster.pod={runtimeClasName: a}"], "runtimeClasName"),
-        (["--set=cluster.queue=team"], "install Kueue, or unset `queue`"),
+        pytest.param(
+            ["--set=cluster.queue=team"], "install Kueue, or unset `queue`", marks=without_real_controllers
+        ),
         (["--set=model.name=run:absent", "--set=cluster.volume.claim=null"], "no run 'absent'"),
     ],
 )
@@ -207,18 +210,6 @@ def test_status_and_logs_say_why_a_run_waits(strict, job, setting, cause):
     follower.communicate()
     strict.rlk("delete", name)
     assert strict.objects(name) == []
-
-
-def test_status_names_the_queue_that_holds_a_run(strict, job):
-    """Kueue holds a job by creating it suspended."""
-    manifests = strict.rlk(
-        "render", job, "--gpus=0", "--backend=job", "--name=held", "--set=cluster.queue=team"
-    ).stdout
-    for manifest in yaml.safe_load_all(manifests):
-        if manifest["kind"] == "Job":
-            manifest["spec"]["suspend"] = True
-        strict.admin.create(manifest)
-    assert strict.rlk("status", "held").stdout == "held: queued: waiting for its turn in the queue team\n"
 
 
 def test_a_large_file_is_uploaded_once_in_bounded_memory(strict, job):

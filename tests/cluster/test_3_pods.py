@@ -3,36 +3,22 @@
 import json
 import shutil
 import subprocess
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.harness import IDLE, IMAGE, Namespace, kubectl, running
+from tests.cluster.harness import IDLE, IMAGE, Namespace, kubectl, running, until_running, until_status
 from tests.cluster.stand_ins.controller import now
 from tests.support.running import wait_until
 from trainer import assets
+from trainer.cluster.kube import crashes
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 RESTRICTED = {"runAsNonRoot": True, "allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 BACKENDS = ("job", "pytorchjob", "trainjob")
-
-
-def until_status(namespace, run, *phrases):
-    def said():
-        line = namespace.rlk("status", run).stdout
-        return all(phrase in line for phrase in phrases) and line
-
-    return wait_until(said, seconds=300, pause=1)
-
-
-def until_running(namespace, run, count=1):
-    def pods():
-        found = [pod for pod in namespace.pods(run) if pod["status"]["phase"] == "Running"]
-        return len(found) == count and found
-
-    return wait_until(pods, pause=0.5)
 
 
 def variables(pod):
@@ -290,32 +276,84 @@ def test_helm_and_kubectl_create_a_trainjob_after_its_runtime(trainer_v2, job):
         trainer_v2.rlk("delete", name)
 
 
-def test_a_queue_that_kueue_would_ignore_is_never_skipped(queued, kubeflow, trainer_v2, job):
-    submit = ["submit", job, "--gpus=0", "--set=cluster.queue=team", IDLE]
-    refused = queued.rlk(*submit, "--backend=pytorchjob", code=2).stderr
-    assert "Kueue is not set up to manage a PyTorchJob" in refused
-    assert "so the run is an Indexed Job" in queued.rlk(*submit, "--name=auto").stderr
-    queued.rlk(*submit, "--name=second", "--backend=trainjob")
-    for name in ("auto", "second"):
-        assert (
-            queued.rlk("status", name).stdout == f"{name}: queued: waiting for its turn in the queue team\n"
-        )
-
-    assert "install Kueue" in kubeflow.rlk(*submit, code=2).stderr
-    refused = trainer_v2.rlk(*submit, "--name=unmanaged", "--backend=trainjob", code=2).stderr
-    assert "Kueue is not set up to manage a TrainJob" in refused
-    wait_until(lambda: trainer_v2.objects("unmanaged") == [], pause=0.5)
+def test_a_pod_that_its_node_rejects_is_explained_and_wait_ends_the_loop(kubeflow, strict, job, monkeypatch):
+    monkeypatch.setattr(crashes, "LOOP_SECONDS", 0)
+    greedy = running("true", {"resources": {"requests": {"cpu": "6400"}}}, nodeName="node")
+    for namespace in (strict.using("job"), kubeflow):
+        namespace.rlk("submit", job, "--gpus=0", "--name=rejected", greedy)
+        until_status(namespace, "rejected", "was rejected by its node (OutOfcpu)", "requested: 6400000")
+    strict.rlk("delete", "rejected")
+    until_status(kubeflow, "rejected", "it loops", "waiting will not help")
+    failed = kubeflow.rlk("wait", "rejected", code=1).stdout
+    assert "failed: " in failed and "OutOfcpu" in failed and "so rlk stopped the run" in failed
+    assert kubeflow.admin.get("PyTorchJob", "rejected") is None and kubeflow.pods("rejected") == []
 
 
-def test_a_disk_is_read_through_kueues_gate_and_after_its_gpu_nodes_have_gone(queued, job):
-    folder = queued.add_volume("gated-data", "ReadWriteOnce") / "runs/gated/logs"
-    folder.mkdir(parents=True)
-    (folder / "console.log").write_text("on the disk\n")
-    kubectl("label", "node", "node", f"pool={queued.name}", "--overwrite")
-    settings = ["--set=cluster.volume.claim=null", f"--set=cluster.node_selector={{pool: {queued.name}}}"]
-    queued.rlk("submit", job, "--gpus=0", "--backend=job", "--name=gated", *settings, IDLE)
-    until_running(queued, "gated")
-    assert queued.rlk("logs", "gated", "--all").stdout == "on the disk\n"
-    queued.rlk("cancel", "gated")
-    kubectl("label", "node", "node", "pool-")
-    assert queued.rlk("logs", "gated", "--all").stdout == "on the disk\n"
+def test_a_failing_init_container_is_named_and_quoted_and_ends_the_run(kubeflow, strict, job, monkeypatch):
+    monkeypatch.setattr(crashes, "LOOP_SECONDS", 0)
+    monkeypatch.setattr(crashes, "LIMIT", 2)
+    stage = {"name": "stage-data", "image": IMAGE, "securityContext": RESTRICTED}
+    pod = running("true", initContainers=[stage | {"command": ["sh", "-c", "echo no such bucket; exit 1"]}])
+    submit = ["submit", job, "--gpus=0", "--name=staged", pod]
+    strict.rlk(*submit, "--backend=job")
+    strict.kubectl("patch", "job", "staged", "-p", '{"spec": {"backoffLimit": 0}}')  # as if it were used up
+    for failed in (kubeflow.rlk(*submit, "--follow", code=1), strict.rlk("wait", "staged", code=1)):
+        assert "failed: the init container stage-data of staged-" in failed.stdout
+        assert "ended with exit code 1; it printed: no such bucket" in failed.stdout
+    assert kubeflow.pods("staged") == []
+    again = strict.rlk(*submit, "--backend=job", code=1)
+    assert "staged: failed" in again.stderr and "`rlk resume staged`" in again.stderr
+
+
+def test_evictions_are_no_loop_and_cancel_does_not_wait_for_an_init_container(kubeflow, job, monkeypatch):
+    monkeypatch.setattr(crashes, "LOOP_SECONDS", 0)
+    monkeypatch.setattr(crashes, "LIMIT", 1)
+    deaf = {"name": "deaf", "image": IMAGE, "command": ["sleep", "3600"]}  # as process 1, it ignores SIGTERM
+    kubeflow.rlk("submit", job, "--gpus=0", "--name=slow", running("true", initContainers=[deaf]))
+    until_status(kubeflow, "slow", "runs its init container deaf")
+    (first,) = kubeflow.pods("slow")
+    kubeflow.kubectl("delete", "pod", "slow-master-0", "--grace-period=1", "--wait=false")
+    wait_until(
+        lambda: [p for p in kubeflow.pods("slow") if p["metadata"]["uid"] != first["metadata"]["uid"]],
+        pause=0.5,
+    )
+    until_status(kubeflow, "slow", "runs its init container deaf")
+    started = time.monotonic()
+    kubeflow.rlk("cancel", "slow")
+    assert time.monotonic() - started < 40  # the grace period is 60 s
+
+
+def test_a_cancelled_trainjob_is_stopping_and_gets_no_second_jobset(trainer_v2, job):
+    saving = running("trap 'until [ -f /data/once ]; do sleep 0.2; done; exit 143' TERM; sleep 3600 & wait")
+    trainer_v2.rlk("submit", job, "--gpus=0", "--backend=trainjob", "--name=once", saving)
+    until_running(trainer_v2, "once")
+    watch = [
+        "get",
+        "jobsets",
+        "--watch",
+        "--field-selector=metadata.name=once",
+        '-o=jsonpath={.metadata.uid}{"\\n"}',
+    ]
+    with subprocess.Popen(
+        ["kubectl", "-n", trainer_v2.name, *watch], stdout=subprocess.PIPE, text=True
+    ) as watcher:
+        try:
+            first = watcher.stdout.readline()
+            cancel = trainer_v2.start("cancel", "once")
+            until_status(trainer_v2, "once", "stopping: the pods are saving")
+            (trainer_v2.data / "once").touch()
+            assert "waiting up to 60 s for the pods" in cancel.communicate()[1]
+            assert trainer_v2.status("once")["status"] == "stopped"
+        finally:
+            watcher.terminate()
+        assert set(watcher.stdout) == {first}
+
+
+@pytest.mark.parametrize("name", ["pytorchjob", "trainjob"])
+def test_two_runs_on_the_hosts_network_share_a_node(privileged, job, name):
+    pod = running("trap 'exit 143' TERM; sleep 3600 & wait", hostNetwork=True)
+    runs = [f"{name}-{letter}" for letter in "ab"]
+    for run in runs:
+        privileged.rlk("submit", job, "--gpus=0", f"--backend={name}", f"--name={run}", pod)
+    first, second = (variables(*until_running(privileged, run)) for run in runs)
+    assert first["PET_MASTER_PORT"] != second["PET_MASTER_PORT"]

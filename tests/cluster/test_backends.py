@@ -27,9 +27,13 @@ def cluster_with(*objects, has_crd=True, allows_init_containers=True):
     """An `Api` that holds `objects`, and whose login may do anything."""
 
     def create(pod, *, dry_run):
-        assert dry_run and (pod["kind"], pod["metadata"]["generateName"]) == ("Pod", "test-")
+        assert dry_run
+        if pod["kind"] != "Pod":
+            return pod
+        assert pod["metadata"]["generateName"] == "test-"
         if "initContainers" in pod["spec"] and not allows_init_containers:
             raise ApiError('violates PodSecurity "restricted:latest"', 403)
+        return pod
 
     def find(kind, labels="", fields=""):
         return [each for each in objects if each["kind"] == kind]

@@ -69,3 +69,7 @@ def test_a_large_model_raises_the_pods_sizes_and_a_resume_keeps_them(project, tm
     again = plan_again(run, tmp_path, [], None, None, None).values()
     assert all(again[key] == made.values()[key] for key in ("memory", "volume", "graceSeconds"))
     assert again["graceSeconds"] > 1000 and again["volume"]["size"] != "100Gi"
+
+
+def test_a_time_limit_is_not_rounded_up_by_a_floats_error(project):
+    assert plan("cluster.time_limit_hours=0.035").values()["timeLimitSeconds"] == 126

@@ -18,7 +18,10 @@ def test_later_sources_of_settings_win(project, tmp_path, monkeypatch):
     monkeypatch.setenv("RLK_NAMESPACE", "123")
     monkeypatch.setenv("RLK_IMAGE", "d")
     monkeypatch.setenv("RLK_GPUS_PER_NODE", "4")
-    found = settings.load(load("rloo.yaml", "cluster={image: c, namespace: c, queue: c}"), image="e")
+    monkeypatch.setenv("RLK_CPU", "1")
+    Path("job.yaml").write_text("{extends: rloo.yaml, cluster: {image: c, namespace: c, queue: c}}")
+    found = settings.load(load("job.yaml", "cluster.cpu=64"), image="e")
+    assert found.cpu == "64"
     assert (found.priority_class, found.context, found.queue, found.namespace, found.image) == (
         "a",
         "b",

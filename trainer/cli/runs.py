@@ -45,9 +45,7 @@ def watch(api: "Api", name: str, cluster: "ClusterSettings", *, follow: bool) ->
     from trainer.cluster.status import follow_log, wait_for
 
     run = ClusterRun(api, name, cluster, say)
-    if follow:
-        follow_log(run, show)
-    return wait_for(run)
+    return (follow_log(run, show) if follow else None) or wait_for(run)
 
 
 def exit_with(outcomes: Sequence["Status"], *, quiet: bool = False) -> None:
@@ -130,8 +128,10 @@ def logs(
     run = open_run(name, namespace, context)
     if from_volume:
         show_stored_log(run, show, rank, server)
-    else:
-        (follow_log if follow else show_log)(run, show)
+    elif not follow:
+        show_log(run, show)
+    elif failed := follow_log(run, show):
+        exit_with([failed])
 
 
 @commands.command()
@@ -156,7 +156,9 @@ def cancel(name: RunName, namespace: Namespace = None, context: KubeContext = No
     from trainer.cluster.status import FINAL, status_of
 
     run = open_run(name, namespace, context)
-    if (found := status_of(run, read_volume=False)).status in FINAL:
+    found = status_of(run, read_volume=False)
+    # A run that Kueue has deactivated is stopped, but could be activated again while it has its workload.
+    if found.status in FINAL and not (found.status == "stopped" and run.workload()):
         print(f"nothing to cancel; {found}")
     else:
         run.cancel()

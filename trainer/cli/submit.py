@@ -107,6 +107,8 @@ def submit(
     )
     if (follow or wait) and not dry_run:
         exit_with([watch(api, plan.name, plan.settings, follow=follow) for plan in plans], quiet=as_json)
+    elif not dry_run:
+        exit_with([each.ended for each in outcomes if each.ended], quiet=True)
 
 
 @commands.command()
@@ -133,7 +135,8 @@ def resume(
     status = status_of(run, read_volume=False)
     if status.status not in FINAL and changed:
         raise InputError(f"{name} is {status.status}; stop it first with `rlk cancel {name}`")
-    if status.status not in ("stopped", "failed", "stopping") and not changed:
+    has_ended = status.status in ("stopped", "failed", "stopping") and not status.waiting_helps
+    if not (has_ended or changed):
         say(f"nothing to resume; {status}")
     else:
         with tempfile.TemporaryDirectory() as scratch:

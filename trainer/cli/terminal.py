@@ -1,13 +1,17 @@
 """What the cluster commands show besides their answer. It goes to stderr, so that scripts can read stdout."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trainer.runs.reporting.console import printable
+
+_LINE_SECONDS = 30  # between two lines of progress, where no bar can be drawn
 
 
 def say(text: str) -> None:
@@ -31,5 +35,15 @@ def transfer(caption: str, size: int) -> Iterator[Callable[[int], None]]:
     )
     with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task(printable(caption), total=size)
-        yield lambda count: progress.advance(task, count)
+        due = time.monotonic() + _LINE_SECONDS
+
+        def advance(count: int) -> None:
+            nonlocal due
+            progress.advance(task, count)
+            if not progress.console.is_terminal and time.monotonic() >= due:
+                due = time.monotonic() + _LINE_SECONDS
+                done = filesize.decimal(int(progress.tasks[0].completed))
+                say(f"{caption}: {done} of {filesize.decimal(size)}")
+
+        yield advance
         progress.update(task, completed=size)

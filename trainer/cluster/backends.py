@@ -35,7 +35,8 @@ class Backend(ABC):
     is_custom_resource: bool  # if so, a cluster may lack it, and a login may have no rights to it
     success_condition: str  # the type of the status condition that marks a finished workload
     container = "pytorch"  # the name of the trainer's container
-    limits_restarts = True  # whether it gives up on pods that die before their supervisor can count a start
+    # In the foreground, a deleted workload stays, and keeps its quota, until its pods have saved and gone.
+    deletion = "Foreground"
     helper_kinds: tuple[str, ...] = ()  # kinds in its API group that are made before it, and go with it
 
     @abstractmethod
@@ -65,6 +66,10 @@ class Backend(ABC):
     def child_job(self, run: str) -> str | None:
         """Return the name of the Job that the workload's controller makes to run the pods, if any."""
         return None
+
+    def reused_pod_names(self, workload: Manifest) -> list[str]:
+        """Return the names under which the controller replaces dead pods without limit, if it does so."""
+        return []
 
     def why_no_pods(self, workload: Manifest) -> str:
         """Describe a workload that has no pod, when no event gives the reason."""
@@ -111,7 +116,6 @@ class PyTorchJob(Backend):
     resource = "pytorchjobs"
     is_custom_resource = True
     success_condition = "Succeeded"
-    limits_restarts = False
 
     def pod_template(self, manifests: Mapping[str, Manifest]) -> Manifest:
         return dict(manifests[self.kind]["spec"]["pytorchReplicaSpecs"]["Master"]["template"])
@@ -144,6 +148,13 @@ class PyTorchJob(Backend):
                 )
         return None
 
+    def reused_pod_names(self, workload: Manifest) -> list[str]:
+        return [
+            f"{workload['metadata']['name']}-{kind.lower()}-{index}"
+            for kind, replica in workload["spec"]["pytorchReplicaSpecs"].items()
+            for index in range(replica["replicas"])
+        ]
+
     def why_no_pods(self, workload: Manifest) -> str:
         # The CRD can be installed without its operator, and then nothing ever writes a status.
         hint = "" if workload.get("status") else "; is the Kubeflow operator running?"
@@ -162,6 +173,7 @@ class TrainJob(IndexedJob):
     resource = "trainjobs"
     is_custom_resource = True
     container = "node"
+    deletion = "Background"  # Trainer 2.3 makes the JobSet again for as long as the TrainJob exists
     helper_kinds = ("TrainingRuntime",)
 
     def pod_template(self, manifests: Mapping[str, Manifest]) -> Manifest:

@@ -8,13 +8,14 @@ from kubernetes.utils import parse_quantity
 
 from trainer import assets
 from trainer.cluster import backends, image, preflight, storage
-from trainer.cluster.kube import helm
+from trainer.cluster.kube import helm, kueue
 from trainer.cluster.kube.api import Api
 from trainer.cluster.kube.volume import gpus_of, is_shared
 from trainer.errors import RlkError
 from trainer.spec.cluster import ClusterSettings
 
 ROLE = assets.CHART.parent / "cli-role.yaml"
+_OPTIONAL = ("secrets", "localqueues", "workloads")
 _GPU = ClusterSettings.model_fields["gpu_resource"].default
 
 Finding = tuple[Literal["ok", "note", "problem"], str]
@@ -66,7 +67,8 @@ def propose(api: Api) -> tuple[dict[str, Any], list[str]]:
             proposed["volume"] = {"storage_class": classes[0]["metadata"]["name"]}
     if queues := api.find_if_allowed("LocalQueue"):
         seen.append(f"Kueue queues: {', '.join(queue['metadata']['name'] for queue in queues)}")
-        proposed["queue"] = queues[0]["metadata"]["name"]
+        names = [queue["metadata"]["name"] for queue in queues]
+        proposed["queue"] = "default" if "default" in names else names[0]
     return proposed, seen
 
 
@@ -99,7 +101,7 @@ def _examine_cluster(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
         for rule in yaml.safe_load(ROLE.read_text())["rules"]
         for resource in rule["resources"]
         for verb in rule["verbs"]
-        if resource != "secrets"
+        if resource not in _OPTIONAL
         and not api.may(verb, rule["apiGroups"][0], resource)
         and _is_used(api, settings, rule["apiGroups"][0])
     ]
@@ -118,6 +120,7 @@ def _examine_cluster(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
         )
     if warning := preflight.old_drivers(api.find_if_allowed("Node") or []):
         yield "note", warning
+    yield from _examine_queues(api, settings)
     if settings.volume.claim:
         yield from _examine_claim(api, settings, settings.volume.claim)
     elif not settings.volume.storage_class and api.find_if_allowed("StorageClass") == []:
@@ -126,6 +129,37 @@ def _examine_cluster(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
             "the cluster has no storage class to make a run's volume from; name a claim as volume.claim",
         )
     preflight.check_secrets(api, settings)
+
+
+def _examine_queues(api: Api, settings: ClusterSettings) -> Iterator[Finding]:
+    """Find the queue that runs would wait in, and check it with the smallest run on a GPU."""
+    values = {
+        "backend": "job",
+        "queue": settings.queue or "",
+        "gpusPerNode": 1,
+        "gpuResource": settings.gpu_resource,
+    }
+    said: list[str] = []
+    try:
+        job = helm.manifests("doctor", helm.placement_values(settings) | values)[-1]
+        if queue := preflight.queue_for(api, job, settings.queue, said.append):
+            said += kueue.check_queue(api, queue, kueue.requests_of(job["spec"]["template"]["spec"], 1))
+            yield "ok", f"Kueue manages this namespace's jobs, and runs wait in the queue '{queue}'"
+            yield from _examine_quota(api, queue, settings, said)
+        if settings.volume.queue:
+            said += kueue.check_queue(api, settings.volume.queue, {})
+        elif queue and not settings.queue:
+            said.append("the pod that reaches a volume waits in that queue too; volume.queue names another")
+    except RlkError as error:
+        yield "problem", str(error)
+    yield from (("note", line.removeprefix("warning: ")) for line in dict.fromkeys(said))
+
+
+def _examine_quota(api: Api, queue: str, settings: ClusterSettings, said: list[str]) -> Iterator[Finding]:
+    try:
+        said += kueue.check_queue(api, queue, {settings.gpu_resource: settings.gpus_per_node})
+    except RlkError as error:
+        yield "note", f"a whole node is too much: {error}"
 
 
 def _examine_claim(api: Api, settings: ClusterSettings, name: str) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import base64
 import math
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -233,9 +234,15 @@ class RunPlan:
             "priorityClass": settings.priority_class or "",
             "queue": settings.queue or "",
             "annotations": settings.annotations,
-            "timeLimitSeconds": math.ceil((settings.time_limit_hours or 0) * 3600),
+            "timeLimitSeconds": math.ceil(round((settings.time_limit_hours or 0) * 3600, 6)),
+            "port": host_port(self.name) if settings.pod.get("hostNetwork") else 0,
             "graceSeconds": sizes["grace_seconds"],
         }
+
+
+def host_port(name: str) -> int:
+    """Return the port on which a run's pods meet when they share their nodes' ports with other runs."""
+    return 20000 + zlib.crc32(name.encode()) % 9000  # below NodePorts and the kernel's ephemeral ports
 
 
 def claim_of(name: str, settings: ClusterSettings) -> str:

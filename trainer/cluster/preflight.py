@@ -14,7 +14,7 @@ from kubernetes.utils import parse_quantity
 
 from trainer.cluster import backends, image, storage
 from trainer.cluster.backends import Backend, ClusterProbe
-from trainer.cluster.kube import helm
+from trainer.cluster.kube import helm, kueue
 from trainer.cluster.kube.api import Api, ApiError
 from trainer.cluster.kube.volume import gpus_of, with_fs_group
 from trainer.cluster.plan import RunPlan, claim_of
@@ -67,7 +67,7 @@ def check(api: Api, plan: RunPlan, say: Say) -> RunPlan:
     storage.warn_of_fs_group(api, plan.settings, say)
     check_secrets(api, plan.settings)
     plan = with_other_runs(api, plan, say)
-    return _changed(plan, backend=choose_backend(api, plan, say))
+    return admit(api, plan, say)
 
 
 def _changed(plan: RunPlan, **settings: object) -> RunPlan:
@@ -207,8 +207,8 @@ def _training_rows(stage: Job) -> Rows | None:
     return None
 
 
-def choose_backend(api: Api, plan: RunPlan, say: Say) -> str:
-    """Return the name of the back end to use, or raise `InputError` if the cluster would not run it."""
+def admit(api: Api, plan: RunPlan, say: Say) -> RunPlan:
+    """Return the plan with its queue and back end, or raise `InputError` if the cluster would not run it."""
     wanted, fallback = backends.named(plan.settings.backend), backends.FALLBACK
     plain = _workload(plan, fallback)
     # A controller's failure to create a pod is silent.
@@ -216,25 +216,55 @@ def choose_backend(api: Api, plan: RunPlan, say: Say) -> str:
     if refusal := _refusal(api, pod):
         raise InputError(f"the cluster would refuse this job's pods: {refusal}")
     _warn_of_idle_capabilities(pod["spec"], say)
-    obstacle = wanted.obstacle(ClusterProbe(api.serves, partial(_refusal, api)), pod, plan.shape.nodes)
-    if not obstacle and plan.settings.queue and _skips_the_queue(api, _workload(plan, wanted)):
-        obstacle = not_managed(wanted)
-    if not obstacle:
-        return wanted.name
-    if plan.settings.queue and _skips_the_queue(api, plain):
+    if queue := queue_for(api, plain, plan.settings.queue, say):
+        for warning in kueue.check_queue(api, queue, kueue.requests_of(pod["spec"], plan.shape.nodes)):
+            say(f"warning: {warning}")
+        plan = _changed(plan, queue=queue)
+    elif plan.shape.nodes > 1 and (admitted := _dry_run(api, pod)) and kueue.gates(admitted):
         raise InputError(
-            "Kueue does not manage this namespace's jobs, so the run would not wait in the queue "
-            f"'{plan.settings.queue}'; install Kueue, or unset `queue`"
+            "Kueue manages this namespace's pods but not its Jobs, so it would admit the run's pods one by "
+            "one; have batch/job added to its frameworks"
         )
+    obstacle = wanted.obstacle(ClusterProbe(api.serves, partial(_refusal, api)), pod, plan.shape.nodes)
+    if not obstacle and queue and wanted is not fallback:
+        admitted = _dry_run(api, _workload(plan, wanted))
+        obstacle = not_managed(wanted) if admitted and not wanted.is_suspended(admitted) else None
+    if not obstacle:
+        return _changed(plan, backend=wanted.name)
     if plan.settings.backend != "auto":
         raise InputError(f"{obstacle}; use --backend {fallback.name}")
     say(f"{obstacle}, so the run is an {fallback.title}")
-    return fallback.name
+    return _changed(plan, backend=fallback.name)
+
+
+def queue_for(api: Api, job: Manifest, named: str | None, say: Say) -> str | None:
+    """Return the queue in which a Job would wait: the `named` one, the namespace's default, or None.
+
+    Kueue suspends what it manages and labels it with its queue, which shows in a dry run.
+    """
+    admitted = _dry_run(api, job)
+    if admitted is None:
+        return named
+    if not backends.FALLBACK.is_suspended(admitted):
+        if named:
+            raise InputError(
+                "Kueue does not manage this namespace's jobs, so the run would not wait in the queue "
+                f"'{named}'; install Kueue, or unset `queue`"
+            )
+        return None
+    queue = kueue.queue_of(admitted)
+    if queue is None:
+        say(
+            "warning: the cluster suspends jobs that name no queue, and Kueue never starts those; set `queue`"
+        )
+    elif not named:
+        say(f"runs wait in the namespace's default queue '{queue}', since no `queue` is set")
+    return queue
 
 
 def not_managed(backend: Backend) -> str:
     """Return the message that Kueue does not manage a back end's kind of workload."""
-    return f"Kueue is not set up to manage a {backend.title}, which would ignore its queue"
+    return f"Kueue is not set up to manage a {backend.title}, whose pods would not queue as a whole"
 
 
 def lacks_its_runtime(error: BaseException) -> bool:
@@ -247,14 +277,14 @@ def _workload(plan: RunPlan, backend: Backend) -> Manifest:
     return helm.manifests(plan.name, replace(plan, settings=settings).values())[-1]
 
 
-def _skips_the_queue(api: Api, workload: Manifest) -> bool:
-    """Return whether Kueue would ignore a workload, which shows in a dry run that comes back unsuspended."""
+def _dry_run(api: Api, manifest: Manifest) -> Manifest | None:
+    """Return an object as the cluster's webhooks would leave it, or None if it would be refused."""
     # Under another name, since a run that is being resumed still has its old workload.
-    renamed = workload | {"metadata": workload["metadata"] | {"name": f"dry-run-{uuid.uuid4().hex[:6]}"}}
+    renamed = manifest | {"metadata": manifest["metadata"] | {"name": f"dry-run-{uuid.uuid4().hex[:6]}"}}
     try:
-        return not backends.BY_KIND[workload["kind"]].is_suspended(api.create(renamed, dry_run=True))
+        return api.create(renamed, dry_run=True)
     except ApiError:  # the submit's own dry run tells, and for a TrainJob once its runtime exists
-        return False
+        return None
 
 
 def _refusal(api: Api, pod: Manifest) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer.cluster import backends, preflight
-from trainer.cluster.kube import helm
+from trainer.cluster.kube import helm, kueue
 from trainer.cluster.kube.volume import Transfer, is_beside_another, pod_manifest, volume_through
 from trainer.cluster.run import ClusterRun
 from trainer.cluster.submit import plan_again
@@ -16,8 +16,6 @@ from trainer.spec import masking
 from trainer.spec.cluster import Manifest
 from trainer.spec.fields import DataRef
 from trainer.spec.inputs import Input
-
-_QUEUE = "kueue.x-k8s.io/queue-name"
 
 
 def run_remotely(
@@ -86,6 +84,8 @@ def _manifest(run: ClusterRun, gpus: int | None) -> Manifest:
         run.say("the run's disk ties this pod to its node; if no GPU is free there, use --gpus 0")
     elif gpus:  # it must go where the run's GPUs are
         pod["spec"] |= {name: spec[name] for name in ("nodeSelector", "affinity") if name in spec}
+    if gpus:  # volume.queue is for pods without GPUs
+        pod["metadata"]["labels"].pop(kueue.QUEUE_LABEL, None)
     if gpus and run.settings.queue:
-        pod["metadata"]["labels"][_QUEUE] = run.settings.queue
+        pod["metadata"]["labels"][kueue.QUEUE_LABEL] = run.settings.queue
     return pod

@@ -6,7 +6,6 @@ A run is its ConfigMap. The workload comes and goes with `cancel` and `resume`; 
 import base64
 import hashlib
 import json
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,7 +19,6 @@ from trainer.cluster.kube.volume import Transfer, Volume, open_volume
 from trainer.cluster.plan import check_name, claim_of
 from trainer.errors import InputError, RlkError, suggest
 from trainer.launch.submission import Submission, run_folder
-from trainer.runs import files
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.spec.fields import replace
 
@@ -55,6 +53,8 @@ class ClusterRun:
         else:  # deleted with its results kept, or installed with plain Helm
             own_claim = self.objects("PersistentVolumeClaim")
             self.settings = replace(defaults, ("volume", "claim"), None) if own_claim else defaults
+        if defaults.volume.queue:  # it is about how this command reaches the volume, and not about the run
+            self.settings = replace(self.settings, ("volume", "queue"), defaults.volume.queue)
 
     def require(self) -> "ClusterRun":
         """Return this run if it or its results exist, and otherwise raise `InputError`."""
@@ -87,6 +87,10 @@ class ClusterRun:
     def pods(self) -> list[Manifest]:
         """List the run's trainer pods, including those that have ended."""
         return self.objects("Pod", ",app.kubernetes.io/component=trainer")
+
+    def live_pods(self) -> list[Manifest]:
+        """List the run's trainer pods that have not ended."""
+        return [pod for pod in self.pods() if not pods.has_ended(pod)]
 
     def leader(self) -> Manifest | None:
         """Return the newest pod of node 0, if there is one."""
@@ -128,12 +132,20 @@ class ClusterRun:
 
         Suspending it would do the same, but a queue such as Kueue owns that field and would undo it.
         """
-        for manifest in filter(None, [self.workload(), *self.objects("Service")]):
+        workload, live = self.workload(), self.live_pods()
+        # These have nothing to save, and an init container that ignores SIGTERM would hold the GPUs for the
+        # whole grace period. They go first, since a kubelet does not shorten a period that has begun.
+        for pod in live:
+            if pod["status"]["phase"] == "Pending" and pod["spec"].get("nodeName"):
+                self.api.delete(pod, grace_seconds=1)
+        for manifest in filter(None, [workload, *self.objects("Service")]):
             self.api.delete(manifest)
-        graces = (pod["spec"].get("terminationGracePeriodSeconds", 0) for pod in self.pods())
-        grace_ends = time.monotonic() + max(graces, default=0)
+        grace = max((pod["spec"].get("terminationGracePeriodSeconds", 0) for pod in live), default=0)
+        if any(pod["status"]["phase"] == "Running" for pod in live):
+            self.say(f"waiting up to {grace} s for the pods of {self.name} to save and leave")
+        grace_ends = time.monotonic() + grace
         deadline = grace_ends + 120
-        while (left := self.pods()) or self.workload():
+        while (left := self.pods()) or self.workload() or self._children():
             if time.monotonic() > deadline:
                 raise RlkError(f"the pods of {self.name} have not left; is their node still up?")
             # By this machine's clock alone, a pod that is still saving might look stuck.
@@ -156,7 +168,18 @@ class ClusterRun:
             self.say(
                 f"removing {pod['metadata']['name']}: its node {pod['spec']['nodeName']} does not answer"
             )
-            self.api.delete(pod, force=True)
+            self.api.delete(pod, grace_seconds=0)
+
+    def _children(self) -> list[Manifest]:
+        """List the Job and the Service of the run's JobSet, which outlast a deleted TrainJob for a moment."""
+        names = {"Job": backends.named("trainjob").child_job(self.name), "Service": self.name}
+        found = (self.api.get(kind, name) for kind, name in names.items() if name and self._helpers())
+        return [
+            each
+            for each in found
+            if each
+            and any(owner["kind"] == "JobSet" for owner in each["metadata"].get("ownerReferences", ()))
+        ]
 
     def _helpers(self) -> list[Manifest]:
         kinds = [kind for backend in backends.BY_KIND.values() for kind in backend.helper_kinds]
@@ -184,12 +207,11 @@ def fetch_run(run: ClusterRun, folder: Path, transfer: Transfer, *, with_checkpo
         if not volume.exists(run.folder):
             raise InputError(f"{run.name} has written nothing yet")
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+        mark.write_text(source)  # first, so that a fetch that is cut off can go on in this folder
+        try:
             with transfer(f"fetching {run.name}", volume.size(run.folder, skipped)) as advance:
-                volume.download(run.folder, Path(partial), skipped, advance)
-            mark.write_text(source)
-            # Entry by entry, so that what the user added to an earlier copy stays.
-            for entry in Path(partial).iterdir():
-                if entry.is_dir():
-                    files.remove_folder(folder / entry.name)
-                entry.replace(folder / entry.name)
+                volume.download(run.folder, folder, skipped, advance)
+        except RlkError as error:
+            raise RlkError(
+                f"{error}. What has arrived is kept, and the same command goes on from there."
+            ) from None

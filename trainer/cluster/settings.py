@@ -9,7 +9,7 @@ from trainer.errors import InputError
 from trainer.spec import yaml_io
 from trainer.spec.cluster import ClusterSettings, VolumeSettings
 from trainer.spec.job import Job
-from trainer.spec.layers import overlay, validate
+from trainer.spec.layers import overlay, parse_override, validate
 from trainer.spec.yaml_io import Document, Key, Place
 
 FILE = "rlk.yaml"
@@ -43,6 +43,9 @@ def load(job: Job | None = None, **flags: Any) -> ClusterSettings:
         overlay(document, _layer(job.cluster.model_dump(exclude_unset=True), "the job's cluster section"))
     for key, variable in _variables():
         overlay(document, variable, key)
+    # These are in the job's section too, but as flags they win over the variables.
+    for key, value in map(parse_override, job._cluster_overrides if job else ()):
+        overlay(document, value, key[1:])
     return _with_flags(document, flags)
 
 

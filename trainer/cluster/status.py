@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.cluster import backends
-from trainer.cluster.kube import pods
+from trainer.cluster.kube import crashes, events, kueue, pods
 from trainer.cluster.kube.api import ApiError, UnreachableError, retry
 from trainer.cluster.run import ClusterRun
 from trainer.errors import Exit, RlkError
@@ -20,6 +20,7 @@ from trainer.runs.reporting import console
 from trainer.spec.cluster import Manifest
 
 FINAL = ("succeeded", "failed", "stopped")
+_WATCH_SECONDS = 20  # for which to watch a loop for one more death, and for the failed container's output
 Show = Callable[[str], None]
 
 
@@ -38,6 +39,8 @@ class Status:
     weights_sha256: str | None = None
     exit_code: int | None = None
     servers: list[str] = field(default_factory=list)  # a line for each vLLM server's container
+    waiting_helps: bool | None = None  # whether a run that waits will go on by itself; None if unknown
+    loops: bool = False  # whether its pods keep dying as they start, with no controller to end that
 
     def __str__(self) -> str:
         return f"{self.name}: {self.status}" + (f": {self.detail}" if self.detail else "")
@@ -69,7 +72,8 @@ def status_of(run: ClusterRun, *, read_volume: bool = True) -> Status:
     everyone = run.pods()
     by_node = pods.newest_by_node(everyone)
     failure = conditions.get("Failed")
-    if workload and workload["metadata"].get("deletionTimestamp"):
+    # A deleted TrainJob is gone before its pods are.
+    if workload["metadata"].get("deletionTimestamp") if workload else not all(map(pods.has_ended, everyone)):
         return Status(run.name, "stopping", "the pods are saving and leaving")
     if workload and not (failure or backends.BY_KIND[workload["kind"]].success_condition in conditions):
         servers = [line for pod in by_node.values() for line in pods.servers_in(pod)]
@@ -103,9 +107,14 @@ def status_of_folder(folder: Path) -> Status:
 
 
 def wait_for(run: ClusterRun, timeout: float | None = None) -> Status:
-    """Wait until a run has ended, reporting each change of state, and return its final status."""
+    """Wait until a run has ended, reporting each change of state, and return its final status.
+
+    A run whose pods loop is stopped, and counts as failed.
+    """
     started, said = time.monotonic(), None
     while (status := retry(lambda: status_of(run), run.say)).status not in FINAL:
+        if status.loops and (failed := retry(lambda: _end_the_loop(run), run.say)):
+            return failed
         if timeout is not None and time.monotonic() - started > timeout:
             raise RlkError(f"still not finished after {timeout:g} seconds; {status}")
         if (status.status, status.cause) != said:
@@ -115,18 +124,53 @@ def wait_for(run: ClusterRun, timeout: float | None = None) -> Status:
     return status
 
 
+def _end_the_loop(run: ClusterRun) -> Status | None:
+    """Stop a run whose pods keep dying, and return its failure. Return None if it may have recovered."""
+    deadline, counts = time.monotonic() + _WATCH_SECONDS, set()
+    while True:
+        workload = run.workload()
+        crash = crashes.latest(run.api, workload, run.pods()) if workload else None
+        if not (crash and crash.is_a_loop):
+            return None
+        # Earlier deaths are not enough, since the present pod may be the one that starts.
+        counts.add(crash.count)
+        is_late = time.monotonic() > deadline
+        # A log can be read only in the moment between the container's end and the deletion of its pod.
+        if len(counts) > 1 and (is_late or not crash.lacks_output):
+            break
+        if is_late:
+            return None
+        time.sleep(0.2)
+    run.cancel()
+    cause = f"{crash.cause}, so rlk stopped the run; `rlk resume {run.name}` tries again"
+    return Status(run.name, "failed", cause, exit_code=Exit.FAILED)
+
+
+def _held(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) -> Status:
+    """Return the status of a run whose workload is suspended."""
+    hold = kueue.why_held(run.api, workload)
+    if not all(map(pods.has_ended, everyone)):
+        cause = f"the pods are saving and leaving; {hold.cause}"
+        return Status(run.name, "stopping", cause, waiting_helps=hold.waiting_helps)
+    if hold.is_deactivated:
+        cause = f"{hold.cause}; `rlk resume {run.name}` queues it again"
+        return Status(run.name, "stopped", cause, exit_code=Exit.STOPPED, waiting_helps=False)
+    return Status(run.name, "queued", hold.cause, waiting_helps=hold.waiting_helps)
+
+
 def _in_progress(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) -> Status:
     backend = backends.BY_KIND[workload["kind"]]
     if backend.is_suspended(workload):
-        queue = workload["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
-        return Status(
-            run.name, "queued", f"waiting for its turn in the queue {queue}" if queue else "suspended"
-        )
+        return _held(run, workload, everyone)
+    # The workload's own condition follows only once the other pods have gone.
+    if failed := sorted(filter(pods.fails_its_run, everyone), key=pods.node_index):
+        error = pods.last_message(failed[0]).get("error") or pods.ending(failed[0])
+        return Status(run.name, "stopping", f"it has failed: {error}", waiting_helps=False)
     # A pod on a dead node may hide behind a newer one, or behind a Pending pod of another node.
     if stranded := [pod for pod in everyone if pods.is_stuck(pod) or pods.has_lost_its_node(pod)]:
         return Status(run.name, "pending", _dead_node(run, stranded[0]))
     if waiting := _why_waiting(run, workload, everyone):
-        return Status(run.name, "pending", waiting)
+        return waiting
     lines: list[str] = []
     if leader := pods.newest_by_node(everyone).get(0):
         try:
@@ -138,9 +182,7 @@ def _in_progress(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) 
     progress = next(filter(None, map(console.parse_step_line, reversed(lines))), None)
     if progress and not lines[-1].startswith("waiting"):
         return Status(run.name, "running", **progress)
-    return Status(
-        run.name, "running", lines[-1] if lines else pods.crashes(run.api, workload, everyone) or "starting"
-    )
+    return Status(run.name, "running", lines[-1] if lines else "starting")
 
 
 def _dead_node(run: ClusterRun, pod: Manifest) -> str:
@@ -152,25 +194,32 @@ def _dead_node(run: ClusterRun, pod: Manifest) -> str:
     )
 
 
-def _why_waiting(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) -> str | None:
-    """Return why not all of a run's pods are running, or None if they are."""
-
-    def crashes() -> str | None:
-        return pods.crashes(run.api, workload, everyone)
-
-    if not everyone:
-        owners = filter(None, (_child_job(run, workload), workload))
-        events = filter(None, (pods.latest_event(run.api, owner) for owner in owners))
-        return crashes() or next(events, backends.BY_KIND[workload["kind"]].why_no_pods(workload))
-    for pod in pods.newest_by_node(everyone).values():
-        if pod["status"]["phase"] == "Pending":
-            obstacle = pods.obstacle(run.api, pod)
-            return (obstacle == "starting" and crashes()) or obstacle
-        if pod["status"]["phase"] == "Failed" and (cause := crashes()):
-            return cause
-        if pod["metadata"].get("deletionTimestamp") or pod["status"]["phase"] == "Failed":
-            return f"{pod['metadata']['name']} is leaving"
-    return None
+def _why_waiting(run: ClusterRun, workload: Manifest, everyone: list[Manifest]) -> Status | None:
+    """Return a status that says why not all of a run's pods are running, or None if they are."""
+    backend, newest = backends.BY_KIND[workload["kind"]], pods.newest_by_node(everyone).values()
+    pending = [pod for pod in newest if pod["status"]["phase"] == "Pending"]
+    leaving = [
+        pod
+        for pod in newest
+        if pod["metadata"].get("deletionTimestamp") or pod["status"]["phase"] == "Failed"
+    ]
+    if everyone and not (pending or leaving) and len(newest) >= len(backend.reused_pod_names(workload)):
+        return None
+    if obstacle := next(filter(None, (pods.obstacle(run.api, pod) for pod in pending)), None):
+        return Status(run.name, "pending", obstacle.cause, waiting_helps=obstacle.waiting_helps)
+    if crash := crashes.latest(run.api, workload, everyone):
+        advice = f"; waiting will not help, so `rlk cancel {run.name}`" if crash.is_a_loop else ""
+        helps = False if crash.is_a_loop else None
+        return Status(run.name, "pending", crash.cause + advice, waiting_helps=helps, loops=crash.is_a_loop)
+    if pending:
+        return Status(run.name, "pending", pods.progress(run.api, pending[0]))
+    if leaving:
+        return Status(run.name, "pending", f"{leaving[0]['metadata']['name']} is leaving", waiting_helps=True)
+    owners = filter(None, (_child_job(run, workload), workload))
+    warnings = filter(None, (events.latest_trouble(run.api, owner) for owner in owners))
+    return Status(
+        run.name, "pending", next(warnings, "starting" if everyone else backend.why_no_pods(workload))
+    )
 
 
 def _child_job(run: ClusterRun, workload: Manifest | None) -> Manifest | None:
@@ -192,7 +241,8 @@ def _root_cause(
     if "deadline" in failure.get("message", "").lower():
         return f"it reached its time limit; `rlk resume {run.name}` goes on from the last checkpoint"
     failed = [pod for pod in by_node.values() if pod["status"]["phase"] == "Failed"]
-    return pods.ending(failed[0]) if failed else str(failure.get("message", "unknown"))
+    failed = [pod for pod in failed if pods.has_died(pod)] or failed
+    return crashes.describe(run.api, failed[0]) if failed else str(failure.get("message", "unknown"))
 
 
 def show_stored_log(run: ClusterRun, show: Show, rank: int | None = None, server: int | None = None) -> None:
@@ -213,22 +263,29 @@ def show_log(run: ClusterRun, show: Show) -> None:
         run.say(str(status))
 
 
-def follow_log(run: ClusterRun, show: Show) -> None:
-    """Show the run's log until it ends, through waits, replaced pods and dropped connections."""
+def follow_log(run: ClusterRun, show: Show) -> Status | None:
+    """Show the run's log until it ends, through waits, replaced pods and dropped connections.
+
+    A run whose pods loop is stopped, and its failure is returned, since the cluster keeps no record of it.
+    """
     tail, said = _Tail(run, show), None
     while True:
         # The status comes first: once it is final, the read that follows has every line.
         status = retry(lambda: status_of(run, read_volume=False), run.say)
-        if status.status in ("queued", "pending") and status.cause != said:
+        if status.loops and (failed := retry(lambda: _end_the_loop(run), run.say)):
+            return failed
+        if status.status != "running" and status.cause not in (said, None):
             said = status.cause
-            run.say(f"waiting: {status.detail}")
+            run.say(f"{status.status}: {status.detail}")
         leader = retry(run.leader, run.say)
         if leader and pods.has_log(leader):
             with suppress(ApiError, UnreachableError):  # the next round finds out what happened
                 # With a follower still Pending, come back soon to say why.
                 tail.read(leader, follow=status.status == "running")
         if status.status in FINAL:
-            return None if tail.has_shown else show_stored_log(run, show)
+            if not tail.has_shown:
+                show_stored_log(run, show)
+            return None
         time.sleep(1)
 
 

@@ -19,6 +19,7 @@ from trainer.cluster.kube.api import Api, ApiError
 from trainer.cluster.kube.volume import Transfer, open_volume
 from trainer.cluster.plan import RunPlan, Topology
 from trainer.cluster.run import ClusterRun, Say
+from trainer.cluster.status import Status, status_of
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import Launch
 from trainer.launch.submission import VOLUME
@@ -37,6 +38,7 @@ class SubmitOutcome:
     name: str
     kind: str
     created: bool
+    ended: Status | None = None  # of an existing run that has failed, or that its queue has stopped
 
     def kubectl_logs(self, namespace: str, context: str | None) -> str:
         """Return the kubectl command that follows the run's log."""
@@ -50,8 +52,8 @@ def submit(
     """Check every plan, then create the runs that do not exist. A failure removes what was created."""
     outcomes, to_create = [], []
     for plan in plans:
-        if workload := _already_submitted(api, plan, say):
-            outcomes.append(SubmitOutcome(plan.name, workload["kind"], created=False))
+        if existing := _already_submitted(api, plan, say):
+            outcomes.append(existing)
             continue
         checked = preflight.check(api, plan, say)
         manifests = _missing(api, checked)
@@ -82,7 +84,7 @@ def resubmit(run: ClusterRun, plan: RunPlan, transfer: Transfer) -> SubmitOutcom
     return SubmitOutcome(plan.name, manifests[-1]["kind"], created=True)
 
 
-def _already_submitted(api: Api, plan: RunPlan, say: Say) -> Manifest | None:
+def _already_submitted(api: Api, plan: RunPlan, say: Say) -> SubmitOutcome | None:
     run = ClusterRun(api, plan.name, plan.settings, say)
     if run.submission and run.submission.identity != plan.submission.identity:
         raise InputError(
@@ -90,9 +92,18 @@ def _already_submitted(api: Api, plan: RunPlan, say: Say) -> Manifest | None:
             "--name, change that run with `rlk resume`, or remove it with `rlk delete`."
         )
     workload = run.workload()
-    if workload and workload["metadata"].get("deletionTimestamp"):
+    if workload["metadata"].get("deletionTimestamp") if workload else run.live_pods():
         raise InputError(f"the run '{plan.name}' is still stopping; submit again once its pods have left")
-    return workload
+    if workload is None:
+        return None
+    status = status_of(run, read_volume=False)
+    if status.status == "failed":
+        say(f"{status}\nThis submit starts nothing; `rlk resume {plan.name}` tries the run again.")
+    elif status.waiting_helps is False:
+        say(str(status))
+    return SubmitOutcome(
+        plan.name, workload["kind"], created=False, ended=status if status.exit_code else None
+    )
 
 
 def _missing(api: Api, plan: RunPlan) -> list[Manifest]:
@@ -140,7 +151,7 @@ def _create(
     if backend.helper_kinds:
         admitted = _create_once_seen(api, workload, dry_run=True)
         if plan.settings.queue and not backend.is_suspended(admitted):
-            raise InputError(f"{preflight.not_managed(backend)}; use --backend job, or unset `queue`")
+            raise InputError(f"{preflight.not_managed(backend)}; use --backend job")
     if plan.uploads:
         _upload(api, plan, say, transfer)
     _create_once_seen(api, workload, dry_run=False)

@@ -53,6 +53,9 @@ class VolumeSettings(Section):
         "Whether the kubelet gives the volume's files to the pods' group; null does, "
         "except on an existing ReadWriteMany claim.",
     )
+    queue: str | None = setting(
+        None, "The Kueue queue of the small pod that reaches the volume; null leaves it to the namespace."
+    )
 
 
 class VllmContainerSettings(Section):

@@ -102,6 +102,8 @@ class Job(Section):
 
     # For the lock: the dotted names of the settings that the user gave, and the templates under them.
     _typed: list[str] | None = PrivateAttr(None)
+    # The overrides of `cluster`, which outrank RLK_* variables as the job file's own section does not.
+    _cluster_overrides: tuple[str, ...] = PrivateAttr(())
 
     @model_validator(mode="before")
     @classmethod

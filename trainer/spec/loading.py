@@ -81,7 +81,9 @@ def resolve(
             remedy = ". `rlk data JOB` downloads a recipe's data" if place.folder == RECIPES else ""
             raise InputError(f"{place}: {dotted(key)}: {error}{remedy}") from None
 
-    return _with_adapters_base(map_refs(job, absolute), document, only)
+    job = _with_adapters_base(map_refs(job, absolute), document, only)
+    job._cluster_overrides = tuple(each for each in overrides if each.startswith(("cluster.", "cluster=")))
+    return job
 
 
 def data_paths(source: str | Path, overrides: Sequence[str], schemas: Schemas) -> list[Path]:

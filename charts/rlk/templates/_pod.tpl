@@ -85,6 +85,10 @@ spec:
     - name: {{ include "rlk.container" . }}
       {{- include "rlk.containerBasics" . | nindent 6 }}
       command: [python, -m, trainer.supervisor]
+      {{- if and .Values.port (eq .Values.backend "pytorchjob") }}
+      {{- /* Without a port of this name, the operator adds 23456. */}}
+      ports: [{name: pytorchjob-port, containerPort: {{ int64 .Values.port }}}]
+      {{- end }}
       env:
         {{- include "rlk.env" . | nindent 8 }}
       resources:
@@ -136,12 +140,12 @@ spec:
 {{- with .Values.timeLimitSeconds }}
 {{- $_ = set $env "RLK_TIME_LIMIT_SECONDS" (int64 . | toString) }}
 {{- end }}
-{{- if eq .Values.backend "job" }}
-{{- /* Kubeflow injects these into a PyTorchJob or a TrainJob. */}}
+{{- if or (eq .Values.backend "job") (and .Values.port (eq .Values.backend "trainjob")) }}
+{{- /* Kubeflow injects these into a PyTorchJob, and into a TrainJob whose runtime has the torch policy. */}}
 {{- $_ = set $env "PET_NNODES" (int64 .Values.nodes | toString) }}
 {{- $_ = set $env "PET_NPROC_PER_NODE" (include "rlk.procsPerNode" .) }}
-{{- $_ = set $env "PET_MASTER_ADDR" (printf "%s-0.%s" .Release.Name .Release.Name) }}
-{{- $_ = set $env "PET_MASTER_PORT" "23456" -}}
+{{- $_ = set $env "PET_MASTER_ADDR" (printf "%s%s-0.%s" .Release.Name (eq .Values.backend "job" | ternary "" "-node-0") .Release.Name) }}
+{{- $_ = set $env "PET_MASTER_PORT" (.Values.port | default 23456 | int64 | toString) -}}
 - name: PET_NODE_RANK
   valueFrom:
     fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}

@@ -12,5 +12,5 @@ spec:
     app.kubernetes.io/instance: {{ toJson .Release.Name }}
     app.kubernetes.io/component: trainer
   ports:
-    - {name: rendezvous, port: 23456}
+    - {name: rendezvous, port: {{ .Values.port | default 23456 | int64 }}}
 {{- end }}

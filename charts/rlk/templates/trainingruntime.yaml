@@ -11,7 +11,10 @@ metadata:
 spec:
   mlPolicy:
     numNodes: {{ int64 .Values.nodes }}
+    {{- if not .Values.port }}
+    {{- /* This policy always declares port 29500, which on the host's network only one pod of a node can have. */}}
     torch: {}
+    {{- end }}
   template:
     spec:
       # With no failurePolicy here, a failed Job fails the run.

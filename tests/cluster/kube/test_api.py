@@ -2,6 +2,10 @@
 
 import json
 import socket
+import socketserver
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +13,8 @@ import pytest
 
 from tests.support.running import rlk
 from trainer.cluster import submit
-from trainer.cluster.kube.api import ApiError, UnreachableError, retry
+from trainer.cluster.kube.api import Api, ApiError, UnreachableError, retry
+from trainer.errors import RlkError
 
 
 def test_no_image_no_kubeconfig_and_no_server_are_one_line_each(project, monkeypatch):
@@ -46,3 +51,42 @@ def test_a_workload_is_sent_again_only_while_its_runtime_is_not_seen(monkeypatch
     assert submit._create_once_seen(api, {}, dry_run=False) == "created"
     with pytest.raises(ApiError, match="invalid"):
         submit._create_once_seen(api, {}, dry_run=False)
+
+
+def api_at(server, tmp_path, monkeypatch, user=(), **cluster):
+    config = {
+        "clusters": [{"name": "c", "cluster": {"server": server, **cluster}}],
+        "users": [{"name": "u", "user": dict(user) or {"token": "a"}}],
+        "contexts": [{"name": "mine", "context": {"cluster": "c", "user": "u"}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    return Api("mine", None)
+
+
+@contextmanager
+def serving(handler):
+    with socketserver.TCPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+class Refusing(BaseHTTPRequestHandler):
+    def do_GET(self):
+        page = b"<html>\r\n<head><title>414 Request-URI Too Large</title></head>\r\n</html>"
+        self.wfile.write(b"HTTP/1.1 414 Too Large\r\nContent-Length: %d\r\n\r\n%s" % (len(page), page))
+
+
+def test_a_proxys_refusal_of_an_exec_keeps_its_status(tmp_path, monkeypatch):
+    with serving(Refusing) as port, pytest.raises(ApiError, match=r"^HTTP 414 Request-URI Too Large$"):
+        api_at(f"http://127.0.0.1:{port}", tmp_path, monkeypatch).execute("pod", "volume", ["true"])
+
+
+def test_a_credential_plug_in_that_fails_says_to_log_in(tmp_path, monkeypatch):
+    plug_in = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
+    plug_in["args"] = ["-c", "echo the session has expired >&2; exit 1"]
+    with pytest.raises(RlkError, match=r"the session has expired\); log in again$"):
+        api_at("https://127.0.0.1:1", tmp_path, monkeypatch, {"exec": plug_in})

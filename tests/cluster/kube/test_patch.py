@@ -32,7 +32,8 @@ pod:
 
 @pytest.mark.parametrize("backend", backends.BY_KIND.values(), ids=lambda backend: backend.name)
 def test_pod_is_merged_by_name_and_a_sidecar_ends_with_the_trainer(project, backend):
-    before = backend.pod_template(render(f"cluster.backend={backend.name}"))["spec"]
+    on_the_host = "cluster.pod.hostNetwork=true"  # which also gives the run a port of its own
+    before = backend.pod_template(render(f"cluster.backend={backend.name}", on_the_host))["spec"]
     Path("rlk.yaml").write_text(POD)
     spec = backend.pod_template(render(f"cluster.backend={backend.name}"))["spec"]
     assert (spec["runtimeClassName"], spec["dnsPolicy"]) == ("nvidia", "ClusterFirstWithHostNet")

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -51,6 +52,50 @@ class Controller(threading.Thread):
         with suppress(ApiError):  # a conflict; the next round tries again
             path = self.api._path(manifest["kind"], manifest["metadata"]["name"])
             self.api._json("PUT", path + part, body=manifest)
+
+    def report(self, manifest, kind, reason, message):
+        """Record an event about an object."""
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": f"{manifest['metadata']['name']}.{time.time_ns():x}"},
+            "involvedObject": reference_to(manifest) | {"namespace": self.api.namespace},
+            "type": kind,
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": now(),
+        }
+        self.api.create(event)
+
+
+def schemaless_crds():
+    """Return CRDs that accept any content, for the kinds of Kueue and JobSet that the stand-ins use."""
+    kinds = {
+        "Workload": ("kueue.x-k8s.io", "v1beta2", "Namespaced"),
+        "LocalQueue": ("kueue.x-k8s.io", "v1beta2", "Namespaced"),
+        "ClusterQueue": ("kueue.x-k8s.io", "v1beta2", "Cluster"),
+        "ResourceFlavor": ("kueue.x-k8s.io", "v1beta2", "Cluster"),
+        "JobSet": ("jobset.x-k8s.io", "v1alpha2", "Namespaced"),
+    }
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    items = [
+        {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {
+                "name": f"{kind.lower()}s.{group}",
+                "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in"},
+            },
+            "spec": {
+                "group": group,
+                "scope": scope,
+                "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+                "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+            },
+        }
+        for kind, (group, version, scope) in kinds.items()
+    ]
+    return {"apiVersion": "v1", "kind": "List", "items": items}
 
 
 def now():
@@ -108,9 +153,9 @@ def webhook(namespace, kind, resources, review):
         def log_message(self, *_):
             pass
 
-    name = f"{namespace.name}-{kind.lower()}"
+    name = f"{namespace.name}-{resources[0]}"
     key, certificate = (namespace.state / f"{name}.{suffix}" for suffix in ("key", "crt"))
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=webhook", "-addext"]
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=webhook", "-addext"]
     files = ["-keyout", key, "-out", certificate]
     subprocess.run(
         ["openssl", *request, f"subjectAltName=IP:{NODE_IP}", *files], check=True, capture_output=True

@@ -1,20 +1,22 @@
 """A stand-in for Kubeflow's Training Operator v1, which cannot be installed without its image.
 
 It follows the operator's source for what rlk uses: the webhook's rules, the names and labels of pods and
-Services, the injected variables, the workers' init container, `restartPolicy: ExitCode` and its events, the
-conditions, success by the Master alone, `suspend`, `cleanPodPolicy`, and the deadline, which counts from
-`startTime` and is checked only when something else happens.
+Services, the injected variables and port, the workers' init container, `restartPolicy: ExitCode`, events that
+stop after a burst, the conditions, success by the Master alone, `suspend`, `cleanPodPolicy`, and the
+deadline, which counts from `startTime` and is checked only when something else happens.
 """
 
 import copy
 import re
 import time
+from collections import Counter
 from datetime import datetime
 
-from tests.cluster.stand_ins.controller import Controller, holds, now, owned_by, reference_to, set_condition
+from tests.cluster.stand_ins.controller import Controller, holds, now, owned_by, set_condition
 
 LABEL = "training.kubeflow.org/"
-PORT = 23456
+PORT = {"name": "pytorchjob-port", "containerPort": 23456}
+EVENT_BURST = 25  # after which Kubernetes' client lets one event about an object through in five minutes
 NO_EXIT_CODE = 0xBEEF  # the operator's own number for a code that was never recorded
 
 
@@ -42,7 +44,16 @@ class Operator(Controller):
 
     def __init__(self, api):
         super().__init__(api)
-        self._last_seen, self._cleaned = {}, set()
+        self._last_seen, self._cleaned, self._events = {}, set(), Counter()
+
+    def review(self, job):
+        """Answer as the operator's validating webhook does."""
+        return webhook_refusal(job)
+
+    def report(self, job, *event):
+        self._events[job["metadata"]["uid"]] += 1
+        if self._events[job["metadata"]["uid"]] <= EVENT_BURST:
+            super().report(job, *event)
 
     def reconcile(self, job):
         if job["metadata"]["uid"] in self._cleaned:
@@ -73,8 +84,6 @@ class Operator(Controller):
 
     def keep_running(self, job, pods):
         name, spec = job["metadata"]["name"], job["spec"]
-        if refusal := webhook_refusal(job):
-            return _tell(job, "Failed", refusal)
         versions = sorted(pod["metadata"]["resourceVersion"] for pod in pods.values())
         if self._last_seen.get(job["metadata"]["uid"]) != versions:
             self._last_seen[job["metadata"]["uid"]] = versions
@@ -93,6 +102,10 @@ class Operator(Controller):
                 elif phase == "Failed":
                     self.report_exit(job, pod)
                     self.api.delete(pod)
+                    self.report(
+                        job, "Normal", "SuccessfulDeletePod", f"Deleted pod: {pod['metadata']['name']}"
+                    )
+                    self.report(job, "Warning", "PyTorchJobRestarting", f"job {name} is restarting")
                     _tell(job, "Restarting", f"{kind} replica {index} failed", replaces=["Running"])
                 elif kind == "Master" and phase == "Succeeded":  # even one that is being deleted
                     return _tell(job, "Succeeded", "the Master succeeded")
@@ -106,17 +119,8 @@ class Operator(Controller):
 
     def report_exit(self, job, pod):
         if (code := _exit_code(pod)) != NO_EXIT_CODE:
-            event = {
-                "apiVersion": "v1",
-                "kind": "Event",
-                "metadata": {"generateName": f"{job['metadata']['name']}."},
-                "involvedObject": reference_to(job) | {"namespace": self.api.namespace},
-                "type": "Normal",
-                "reason": "ExitedWithCode",
-                "message": f"Pod: {self.api.namespace}.{pod['metadata']['name']} exited with code {code}",
-                "lastTimestamp": now(),
-            }
-            self.api.create(event)
+            message = f"Pod: {self.api.namespace}.{pod['metadata']['name']} exited with code {code}"
+            self.report(job, "Normal", "ExitedWithCode", message)
 
     def create(self, job, kind, index):
         name, spec = job["metadata"]["name"], job["spec"]
@@ -132,6 +136,10 @@ class Operator(Controller):
         pod["metadata"] |= metadata
         pod["metadata"]["labels"] |= labels | ({f"{LABEL}job-role": "master"} if kind == "Master" else {})
         pod["spec"]["restartPolicy"] = "Never"
+        declared = pod["spec"]["containers"][0].setdefault("ports", [])
+        if not any(each.get("name") == PORT["name"] for each in declared):
+            declared.append(PORT)
+        (port,) = (each["containerPort"] for each in declared if each.get("name") == PORT["name"])
         rank = 0 if kind == "Master" else index + 1
         injected = {
             "PYTHONUNBUFFERED": 1,
@@ -139,26 +147,26 @@ class Operator(Controller):
             "PET_NNODES": nodes,
             "WORLD_SIZE": nodes * int(spec["nprocPerNode"]),
             **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), master),
-            **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), PORT),
+            **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), port),
             **dict.fromkeys(("RANK", "PET_NODE_RANK"), rank),
         }
         for container in pod["spec"]["containers"]:
             container["env"] += [{"name": key, "value": str(value)} for key, value in injected.items()]
         if kind == "Worker":
-            host = f"{master}.{self.api.namespace}.svc.cluster.local"
-            look = f"/busybox nslookup -type=a {host} && exit"
-            wait = f"for i in $(/busybox seq 100); do {look}; /busybox sleep 2; done; exit 1"
-            init = {"name": "init-pytorch", "image": "alpine:3.10", "command": ["/busybox", "sh", "-c", wait]}
+            wait = f"for i in $(seq 100); do nslookup {master} && exit; sleep 2; done; exit 1"
+            init = {"name": "init-pytorch", "image": "alpine:3.10", "command": ["sh", "-c", wait]}
             init["resources"] = {
                 "limits": {"cpu": "100m", "memory": "20Mi"},
                 "requests": {"cpu": "50m", "memory": "10Mi"},
             }
             pod["spec"].setdefault("initContainers", []).append(init)
-        ports = [{"name": "pytorchjob-port", "port": PORT}]
+        ports = [{"name": "pytorchjob-port", "port": port}]
         service = {"clusterIP": "None", "selector": labels, "ports": ports}
         if self.api.get("Service", metadata["name"]) is None:
             self.api.create({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service})
+            self.report(job, "Normal", "SuccessfulCreateService", f"Created service: {metadata['name']}")
         self.api.create(pod)
+        self.report(job, "Normal", "SuccessfulCreatePod", f"Created pod: {metadata['name']}")
 
 
 def _tell(job, kind, message, replaces=()):

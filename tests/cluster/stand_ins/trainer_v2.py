@@ -1,8 +1,9 @@
 """A stand-in for Kubeflow Trainer 2 and JobSet, which cannot be installed without their images.
 
-It turns a TrainJob and its TrainingRuntime straight into the Indexed Job and the headless Service that
-JobSet would make. It follows them in the webhooks' rules, names, labels, defaults, injected variables,
-`suspend`, conditions, and the finalizer that holds a runtime in use up to Trainer 2.2.
+It turns a TrainJob and its TrainingRuntime into an empty JobSet, which owns the Indexed Job and the headless
+Service. It follows the two in the webhooks' rules, names, labels, defaults, the injected variables and port,
+`suspend`, conditions, the finalizer that holds a runtime in use up to Trainer 2.2, and the JobSet that
+Trainer 2.3 makes again while a TrainJob is deleted in the foreground.
 """
 
 import copy
@@ -10,6 +11,7 @@ import re
 import time
 
 from tests.cluster.stand_ins.controller import Controller, holds, owned_by, set_condition
+from trainer.cluster.kube.api import ignoring
 
 ANCESTOR = "trainer.kubeflow.org/trainjob-ancestor-step"
 IN_USE = "trainer.kubeflow.org/resource-in-use"
@@ -34,7 +36,8 @@ class Trainer(Controller):
 
     def __init__(self, api):
         super().__init__(api)
-        self._first_seen = {}
+        self._first_seen, self._leaving = {}, {}
+        self._jobsets = f"/apis/jobset.x-k8s.io/v1alpha2/namespaces/{api.namespace}/jobsets"
 
     def review(self, manifest):
         """Answer as Trainer's validating webhooks do."""
@@ -57,7 +60,15 @@ class Trainer(Controller):
         runtimes = self.api.find("TrainingRuntime")
         if not runtimes:
             return
-        used = {job["spec"]["runtimeRef"]["name"] for job in self.api.find("TrainJob")}
+        jobs = self.api.find("TrainJob")
+        self._leaving |= {
+            job["metadata"]["uid"]: job for job in jobs if "deletionTimestamp" in job["metadata"]
+        }
+        for uid, job in list(self._leaving.items()):
+            with ignoring(409):  # its first JobSet is still there
+                self.create_jobset(job)
+                del self._leaving[uid]
+        used = {job["spec"]["runtimeRef"]["name"] for job in jobs}
         for runtime in runtimes:
             wanted = [IN_USE] if runtime["metadata"]["name"] in used else []
             if runtime["metadata"].get("finalizers", []) != wanted:
@@ -83,7 +94,13 @@ class Trainer(Controller):
         if job != before:
             self.put(job, "/status")
 
+    def create_jobset(self, job):
+        metadata = {"name": job["metadata"]["name"]} | owned_by(job)
+        jobset = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "metadata": metadata}
+        return self.api._json("POST", self._jobsets, body=jobset)
+
     def create(self, job):
+        of_its_jobset = owned_by(self.create_jobset(job))
         name, trainer = job["metadata"]["name"], job["spec"].get("trainer")
         runtime = self.api.get("TrainingRuntime", job["spec"]["runtimeRef"]["name"])["spec"]
         jobset = runtime["template"]["spec"]
@@ -103,6 +120,7 @@ class Trainer(Controller):
                 }
                 (container,) = (each for each in pod["spec"]["containers"] if each["name"] == "node")
                 container["env"] += [{"name": key, "value": str(value)} for key, value in injected.items()]
+                container["ports"] = [*container.get("ports", ()), {"containerPort": 29500}]
                 container["env"].append(
                     {"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": {"fieldPath": INDEX}}}
                 )
@@ -111,13 +129,13 @@ class Trainer(Controller):
         of_jobset = {"jobset.sigs.k8s.io/jobset-name": name}
         for metadata in (child["metadata"], pod["metadata"]):
             metadata["labels"] |= of_jobset | {"jobset.sigs.k8s.io/replicatedjob-name": replicated["name"]}
-        child["metadata"] |= {"name": child_name} | owned_by(job)
+        child["metadata"] |= {"name": child_name} | of_its_jobset
         spec.setdefault("completionMode", "Indexed")
         spec["suspend"] = job["spec"].get("suspend", False)
         pod["spec"].setdefault("restartPolicy", "OnFailure")
         pod["spec"]["subdomain"] = name
         if self.api.get("Service", name) is None:
             service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": of_jobset}
-            metadata = {"name": name} | owned_by(job)
+            metadata = {"name": name} | of_its_jobset
             self.api.create({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service})
         return self.api.create(child)

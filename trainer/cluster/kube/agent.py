@@ -1,8 +1,9 @@
-"""The operations that the CLI runs on the volume. This source is sent to a pod and run with `python -c`.
+"""The operations that the CLI runs on the volume. This source is sent to a pod's Python on standard input.
 
 It uses the standard library alone, so it works whichever rlk the image holds.
 """
 
+import hashlib
 import json
 import os
 import queue
@@ -89,13 +90,28 @@ def size(path: Path, *skipped: str) -> None:
 
 
 def send(path: Path, *skipped: str) -> None:
-    """Write a folder to standard output as a tar stream, without the entries named in `skipped`."""
-    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
-        for file in _files(path, skipped):
-            with file.open("rb") as source:
-                archive.addfile(
-                    archive.gettarinfo(arcname=str(file.relative_to(path)), fileobj=source), source
-                )
+    """Write to standard output what the receiver lacks of a folder, without the entries named in `skipped`.
+
+    A key stands for one version of one file. A line of JSON on standard input says how many bytes the
+    receiver has of each key. Each file goes out as a line of JSON with its name, its key and the number of
+    bytes that follow.
+    """
+    received, out = json.loads(sys.stdin.buffer.readline()), sys.stdout.buffer
+    for file in _files(path, skipped):
+        try:
+            source = file.open("rb")
+        except FileNotFoundError:  # a run that is training has removed an old checkpoint
+            continue
+        with source:
+            name, stat = str(file.relative_to(path)), os.fstat(source.fileno())
+            key = hashlib.sha256(json.dumps([name, stat.st_size, stat.st_mtime_ns]).encode()).hexdigest()
+            left = stat.st_size - source.seek(received.get(key, 0))
+            out.write(json.dumps([name, key, left]).encode() + b"\n")
+            while left:
+                if not (chunk := source.read(min(left, 2**20))):
+                    raise EOFError(f"{name} was cut short while it was being sent")
+                out.write(chunk)
+                left -= len(chunk)
 
 
 def rlk(path: Path) -> None:

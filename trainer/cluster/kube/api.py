@@ -2,7 +2,9 @@
 
 import json
 import logging
+import logging.handlers
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,9 +24,9 @@ from trainer.spec.cluster import Manifest
 _GROUPS = {
     **backends.API_PATHS,
     "StorageClass": "/apis/storage.k8s.io/v1",
-    "LocalQueue": "/apis/kueue.x-k8s.io/v1beta2",
+    **dict.fromkeys(("LocalQueue", "ClusterQueue", "Workload"), "/apis/kueue.x-k8s.io/v1beta2"),
 }
-_CLUSTER_WIDE = ("Node", "StorageClass", "PersistentVolume")
+_CLUSTER_WIDE = ("Node", "StorageClass", "PersistentVolume", "ClusterQueue")
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -109,19 +111,16 @@ class Api:
         query = [("fieldValidation", "Strict"), *([("dryRun", "All")] if dry_run else [])]
         return self._json("POST", self._path(manifest["kind"]), query, manifest)
 
-    def delete(self, manifest: Manifest, *, force: bool = False) -> None:
+    def delete(self, manifest: Manifest, *, grace_seconds: int | None = None) -> None:
         """Ask for an object to be deleted, without waiting. It is no error if it is already gone.
 
-        With `force`, a pod is removed without its kubelet's word that it has ended.
+        `grace_seconds` replaces a pod's own. With 0, the pod goes without its kubelet's word that it ended.
         """
-        # Foreground: a workload stays, marked as leaving, until its pods have saved and gone.
-        policy = "Foreground" if manifest["kind"] in backends.BY_KIND else "Background"
+        backend = backends.BY_KIND.get(manifest["kind"])
+        query = [("propagationPolicy", backend.deletion if backend else "Background")]
+        query += [] if grace_seconds is None else [("gracePeriodSeconds", str(grace_seconds))]
         with ignoring(404):
-            self._json(
-                "DELETE",
-                self._path(manifest["kind"], manifest["metadata"]["name"]),
-                [("propagationPolicy", policy), *([("gracePeriodSeconds", "0")] if force else [])],
-            )
+            self._json("DELETE", self._path(manifest["kind"], manifest["metadata"]["name"]), query)
 
     def may(self, verb: str, group: str, resource: str) -> bool:
         """Return whether the login may use `verb` on a resource, such as `pods/log`, in the namespace."""
@@ -157,7 +156,12 @@ class Api:
         headers = {name.lower(): value for name, value in headers.items()}
         headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
         with self._connection():
-            return ws_client.create_websocket(self._configuration, "ws" + url.removeprefix("http"), headers)
+            try:
+                return ws_client.create_websocket(
+                    self._configuration, "ws" + url.removeprefix("http"), headers
+                )
+            except websocket.WebSocketBadStatusException as refusal:
+                raise self._error(refusal.status_code, refusal.resp_body or b"") from None
 
     def _path(self, kind: str, name: str = "") -> str:
         plural = kind.lower() + ("es" if kind.endswith("s") else "s")
@@ -187,16 +191,19 @@ class Api:
             response = self._client.call_api(*request, _request_timeout=(5, 60)).response
             if response.status < 300:
                 return response
-            message = _message_of(response.data)
-        if response.status == 401:
-            raise ApiError(
+            raise self._error(response.status, response.data)
+
+    def _error(self, status: int, body: bytes) -> RlkError:
+        message = _message_of(status, body)
+        if status == 401 or (status == 403 and '"system:anonymous"' in message):
+            return ApiError(
                 f"the login for {self._configuration.host} has expired or is not valid; log in again", 401
             )
-        if response.status == 403 and " cannot " in message:
+        if status == 403 and " cannot " in message:
             message += ". `rlk setup --print-role` shows the Role that rlk needs."
-        if response.status == 429 or response.status >= 500:
-            raise UnreachableError(f"the cluster at {self._configuration.host} answers: {message}")
-        raise ApiError(message, response.status)
+        if status == 429 or status >= 500:
+            return UnreachableError(f"the cluster at {self._configuration.host} answers: {message}")
+        return ApiError(message, status)
 
     @contextmanager
     def _connection(self) -> Iterator[None]:
@@ -238,7 +245,8 @@ def _load_login(configuration: Any, context: str | None) -> tuple[str, str]:
         if in_a_pod and not context and not Path(path).expanduser().exists():
             config.load_incluster_config(configuration)
             return "in-cluster", _POD_NAMESPACE.read_text()
-        config.load_kube_config(path, context, configuration)
+        with _logged_errors() as failures:
+            config.load_kube_config(path, context, configuration)
         contexts, current = config.list_kube_config_contexts(path) if not context else (_contexts(path), None)
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError) as error:
         cause = str(error).partition("\n")[0]
@@ -246,7 +254,22 @@ def _load_login(configuration: Any, context: str | None) -> tuple[str, str]:
             f"no cluster to talk to: {cause} ({path}). Set KUBECONFIG, or give --context."
         ) from None
     chosen = current or next(entry for entry in contexts if entry["name"] == context)
+    # When a credential plug-in fails, the client only logs that, and would go on with no login.
+    if failures and not (configuration.api_key or configuration.cert_file):
+        cause = " ".join(failures[-1].getMessage().split())[:300]
+        raise RlkError(f"the login for the context {chosen['name']} failed ({cause}); log in again")
     return chosen["name"], chosen["context"].get("namespace") or "default"
+
+
+@contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    handler = logging.handlers.BufferingHandler(capacity=100)
+    handler.setLevel(logging.ERROR)
+    logging.root.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.root.removeHandler(handler)
 
 
 def _contexts(path: str) -> list[Mapping[str, Any]]:
@@ -254,8 +277,11 @@ def _contexts(path: str) -> list[Mapping[str, Any]]:
     return [entry.value for entry in config.kube_config.KubeConfigMerger(path).config["contexts"]]
 
 
-def _message_of(body: bytes) -> str:
+def _message_of(status: int, body: bytes) -> str:
     try:
         return str(json.loads(body)["message"])
-    except (ValueError, KeyError, TypeError):
-        return body.decode(errors="replace").strip()[:300]
+    except (ValueError, KeyError, TypeError):  # a proxy's page
+        text = body.decode(errors="replace")
+        title = re.search(r"<title>(.*?)</title>", text, re.DOTALL)
+        told = " ".join((title[1] if title else text).split()).removeprefix(f"{status} ")
+        return f"HTTP {status} {told[:300]}".strip()

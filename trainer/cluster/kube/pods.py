@@ -1,18 +1,29 @@
 """Read from a pod's status and events which node it is, why it waits, and how it ended."""
 
 import json
-import re
 import time
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from trainer.cluster import backends
+from trainer.cluster.kube import events, kueue
 from trainer.cluster.kube.api import Api
+from trainer.errors import Exit
 from trainer.spec.cluster import Manifest
 
-_IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
+_NO_IMAGE = ("ErrImageNeverPull", "InvalidImageName")
 _STUCK_SECONDS = 15  # past a pod's grace period, by when a live kubelet has killed and removed it
-_STOPS = (0, 130, 143)
+STOPS = (Exit.OK, Exit.INTERRUPTED, Exit.STOPPED)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What keeps a pod from starting."""
+
+    cause: str
+    waiting_helps: bool | None = None  # None if that depends on what others do
 
 
 def node_index(pod: Manifest) -> int:
@@ -32,13 +43,45 @@ def has_ended(pod: Manifest) -> bool:
     return pod["status"]["phase"] in ("Succeeded", "Failed")
 
 
-def _state(pod: Manifest, which: str) -> dict[str, Any]:
-    containers = [
-        *pod["status"].get("initContainerStatuses", ()),
-        *pod["status"].get("containerStatuses", ()),
-    ]
-    states = [container["state"][which] for container in containers if which in container["state"]]
-    return states[0 if which == "waiting" else -1] if states else {}
+def ended_container(pod: Manifest) -> Manifest | None:
+    """Return the status of the container that ended a pod: a failed init container, or else the trainer."""
+    sidecars = {
+        each["name"] for each in pod.get("spec", {}).get("initContainers", ()) if "restartPolicy" in each
+    }
+    for each in pod["status"].get("initContainerStatuses", ()):
+        if each["name"] not in sidecars and each["state"].get("terminated", {}).get("exitCode"):
+            return dict(each)
+    return next(
+        (each for each in pod["status"].get("containerStatuses", ()) if "terminated" in each["state"]), None
+    )
+
+
+def _end_state(pod: Manifest) -> dict[str, Any]:
+    return dict(container["state"]["terminated"]) if (container := ended_container(pod)) else {}
+
+
+def _ended_in_init(pod: Manifest) -> bool:
+    return ended_container(pod) in pod["status"].get("initContainerStatuses", ())
+
+
+def _was_disrupted(pod: Manifest) -> bool:
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    return conditions.get("DisruptionTarget") == "True" or pod["status"].get("reason") == "Evicted"
+
+
+def _was_rejected(pod: Manifest) -> bool:
+    return bool(pod["status"].get("message", "").startswith("Pod was rejected"))
+
+
+def has_died(pod: Manifest) -> bool:
+    """Return whether a pod's node rejected it or a container failed, as opposed to its being stopped."""
+    return _was_rejected(pod) or (not _was_disrupted(pod) and _end_state(pod).get("exitCode", 0) not in STOPS)
+
+
+def fails_its_run(pod: Manifest) -> bool:
+    """Return whether a pod's trainer has exited with a code for which no back end replaces it."""
+    is_final = _end_state(pod).get("exitCode") in (Exit.FAILED, Exit.BAD_INPUT)
+    return is_final and has_died(pod) and not _ended_in_init(pod)
 
 
 def trainer_container(pod: Manifest) -> str:
@@ -69,23 +112,28 @@ def has_log(pod: Manifest) -> bool:
 def last_message(pod: Manifest) -> dict[str, Any]:
     """Return the result that the supervisor left as the pod's termination message, or {}."""
     try:
-        return dict(json.loads(_state(pod, "terminated").get("message", "")))
+        return dict(json.loads(_end_state(pod).get("message", "")))
     except (ValueError, TypeError):
         return {}
 
 
 def ran_out_of_memory(pod: Manifest) -> bool:
     """Return whether the pod's container was killed for running out of memory."""
-    return _state(pod, "terminated").get("reason") == "OOMKilled"
+    return _end_state(pod).get("reason") == "OOMKilled"
 
 
 def ending(pod: Manifest) -> str:
     """Describe in one line how a pod ended."""
-    name, state = pod["metadata"]["name"], _state(pod, "terminated")
-    if ran_out_of_memory(pod):
+    name, state, result = pod["metadata"]["name"], _end_state(pod), last_message(pod)
+    if _was_rejected(pod):
+        told = pod["status"]["message"].removeprefix("Pod was rejected:").strip()
+        return f"{name} was rejected by its node ({pod['status'].get('reason')}): {told}"
+    if (container := ended_container(pod)) and _ended_in_init(pod):
+        name = f"the init container {container['name']} of {name}"
+    elif ran_out_of_memory(pod):
         return f"out of memory in {name}; raise cluster.memory or lower train.micro_batch_size"
-    told = pod["status"].get("message") or state.get("message") or ""
-    return f"{name} ended with exit code {state.get('exitCode', 'unknown')} {told}".strip()
+    told = pod["status"].get("message") or (result.get("error") if result else state.get("message"))
+    return f"{name} ended with exit code {state.get('exitCode', 'unknown')}" + (f": {told}" if told else "")
 
 
 def is_stuck(pod: Manifest) -> bool:
@@ -103,76 +151,66 @@ def has_lost_its_node(pod: Manifest) -> bool:
     return marked and pod["status"]["phase"] == "Running" and not pod["spec"].get("readinessGates")
 
 
-def crashes(api: Api, workload: Manifest, pods: list[Manifest]) -> str | None:
-    """Describe in one line the pods of a workload that died and were replaced, if any did.
-
-    A Job keeps them. Kubeflow's operator deletes them with their logs, and leaves only events.
-    """
-    endless = "" if backends.BY_KIND[workload["kind"]].limits_restarts else "; it is replaced without limit"
-    if dead := [pod for pod in pods if _state(pod, "terminated").get("exitCode", 0) not in _STOPS]:
-        last = max(dead, key=lambda pod: pod["metadata"]["creationTimestamp"])
-        return ending(last) + (endless or f" ({len(dead)} of the run's pods died so far)")
-    about = f"involvedObject.uid={workload['metadata']['uid']},reason=ExitedWithCode"
-    for event in _newest_first(api, about):
-        exited = re.search(r"Pod: [^.]+\.(\S+) exited with code (\d+)", event["message"])
-        if exited and int(exited[2]) not in _STOPS:
-            errors = _newest_first(api, f"involvedObject.name={exited[1]},reason=Failed")
-            cause = {"137": "perhaps for lack of memory; raise cluster.memory"}
-            cause["128"] = errors[0]["message"] if errors else "its container could not start"
-            told = f": {cause[exited[2]]}" if exited[2] in cause else ""
-            return f"{exited[1]} ended with exit code {exited[2]}{told}{endless}"
-    return None
-
-
-def _newest_first(api: Api, fields: str) -> list[Manifest]:
-    # Controllers that use the newer API for events set eventTime alone.
-    events = api.find_if_allowed("Event", fields=fields) or []
-    return sorted(events, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or "", reverse=True)
-
-
-def obstacle(api: Api, pod: Manifest) -> str:
-    """Describe in one line why a Pending pod is not running yet."""
+def obstacle(api: Api, pod: Manifest) -> Obstacle | None:
+    """Return what keeps a Pending pod from starting, or None if it is on its way."""
+    if kueue.gates(pod):
+        hold = kueue.why_held(api, pod)
+        return Obstacle(f"held by Kueue: {hold.cause}", hold.waiting_helps)
     for condition in pod["status"].get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             cause = condition.get("message", "").partition(" preemption:")[0]
             if condition.get("reason") == "SchedulingGated":
-                return f"queued: {cause}"
-            of_claim = _claim_trouble(api, pod) if "PersistentVolumeClaim" in cause else ""
-            return f"unschedulable: {cause}{of_claim}"
-    waiting = _state(pod, "waiting")
-    if waiting.get("reason") in _IMAGE_TROUBLE:
-        return f"image pull: {waiting.get('message', waiting['reason'])}"
-    if waiting.get("message"):
-        return f"cannot start: {waiting['message']}"
-    return latest_event(api, pod) or _claim_trouble(api, pod).strip() or "starting"
+                gates = ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", ()))
+                return Obstacle(f"queued: held by the scheduling gate {gates}")
+            if "PersistentVolumeClaim" in cause:
+                return Obstacle(f"unschedulable: {cause}{_claim_trouble(api, pod)}")
+            return Obstacle(
+                f"unschedulable: {cause} Waiting helps only if other pods leave or nodes are added."
+            )
+    for each in (
+        *pod["status"].get("initContainerStatuses", ()),
+        *pod["status"].get("containerStatuses", ()),
+    ):
+        waiting = each["state"].get("waiting", {})
+        told = waiting.get("message", waiting.get("reason"))
+        if waiting.get("reason") in _NO_IMAGE:
+            return Obstacle(f"image pull: {told}; waiting will not help", False)
+        if waiting.get("reason") in _PULL_FAILED:
+            return Obstacle(f"image pull: {told}; waiting helps only if the registry is at fault")
+        if waiting.get("message"):
+            return Obstacle(f"cannot start: the container {each['name']}: {told}")
+    return None
+
+
+def progress(api: Api, pod: Manifest) -> str:
+    """Describe in one line what a Pending pod that has no obstacle is doing."""
+    busy = [
+        each["name"] for each in pod["status"].get("initContainerStatuses", ()) if "running" in each["state"]
+    ]
+    doing = f"starting: {pod['metadata']['name']} runs its init container {busy[-1]}" if busy else "starting"
+    return events.latest_trouble(api, pod) or _claim_trouble(api, pod).strip() or doing
 
 
 def _claim_trouble(api: Api, pod: Manifest) -> str:
     """Return what a provisioner says of a pod's unbound claim, such as that it lacks the access mode."""
     for volume in pod["spec"].get("volumes", ()):
-        name = volume.get("persistentVolumeClaim", {}).get("claimName")
+        name = claim_in(volume)
         claim = api.get("PersistentVolumeClaim", name) if name else None
-        if claim and claim["status"]["phase"] == "Pending" and (message := latest_event(api, claim)):
+        if claim and claim["status"]["phase"] == "Pending" and (message := events.latest_trouble(api, claim)):
             return f" The claim {name}: {message}"
     return ""
 
 
-def latest_event(api: Api, about: Manifest) -> str | None:
-    """Return the message of an object's latest event, if that is a warning or explains a wait."""
-    latest = next(iter(_newest_first(api, f"involvedObject.uid={about['metadata']['uid']}")), None)
-    return (
-        latest["message"]
-        if latest and (latest["type"] == "Warning" or latest["reason"] in ("Pulling", "FailedBinding"))
-        else None
-    )
+def mounting(api: Api, claim: str) -> list[Manifest]:
+    """List the running rlk pods on live nodes that mount a claim."""
+    return [
+        pod
+        for pod in api.find("Pod", "app.kubernetes.io/name=rlk", "status.phase=Running")
+        if not has_lost_its_node(pod) and any(claim_in(volume) == claim for volume in pod["spec"]["volumes"])
+    ]
 
 
-def mounting(api: Api, claim: str) -> Manifest | None:
-    """Return a running rlk pod on a live node that mounts the claim, if there is one."""
-    for pod in api.find("Pod", "app.kubernetes.io/name=rlk", "status.phase=Running"):
-        if not has_lost_its_node(pod) and any(
-            volume.get("persistentVolumeClaim", {}).get("claimName") == claim
-            for volume in pod["spec"]["volumes"]
-        ):
-            return pod
-    return None
+def claim_in(volume: Manifest) -> str | None:
+    """Return the name of the claim that an entry of a pod's `volumes` stands for, if it is a claim."""
+    name: str | None = volume.get("persistentVolumeClaim", {}).get("claimName")
+    return name

@@ -3,7 +3,11 @@
 import io
 import json
 import shutil
+import signal
+import ssl
+import sys
 import tarfile
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +18,10 @@ from typing import Any
 import websocket
 from kubernetes.utils import parse_quantity
 
-from trainer.cluster.kube import helm, pods
-from trainer.cluster.kube.api import Api, UnreachableError
+from trainer.cluster.kube import helm, kueue, pods
+from trainer.cluster.kube.api import Api, UnreachableError, retry
 from trainer.errors import RlkError
+from trainer.runs import files
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.spec.inputs import Input
 
@@ -27,6 +32,9 @@ Transfer = Callable[[str, int], AbstractContextManager[Advance]]
 _STDIN, _STDOUT, _STDERR, _STATUS = range(4)
 _CHUNK = 256 * 1024
 _START_SECONDS = 1200  # a new node, and a first pull of a CUDA image, each take minutes
+_GATE_SECONDS = 3  # in which Kueue admits a pod that has nothing ahead of it
+_SILENCE_SECONDS = 120  # after which a download's connection is taken for lost
+_STAGING = ".download.partial"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _ZONE = "topology.kubernetes.io/zone"
@@ -63,7 +71,10 @@ class _Command(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._pending and self._status is None:
-            message = self._socket.recv()
+            try:
+                message = self._socket.recv()
+            except OSError as error:  # to tell it from the error of a local file
+                raise ConnectionError(str(error)) from None
             if not isinstance(message, bytes) or not message:
                 raise ConnectionError("the connection closed early")
             if message[0] == _STDOUT:
@@ -86,8 +97,8 @@ class _Command(io.RawIOBase):
 class Volume:
     """The files on a run's volume, reached by running `agent.py` in a pod that mounts it."""
 
-    def __init__(self, api: Api, pod: str, container: str) -> None:
-        self._api, self._pod, self._container = api, pod, container
+    def __init__(self, api: Api, pod: str, container: str, say: Callable[[str], None]) -> None:
+        self._api, self._pod, self._container, self._say = api, pod, container, say
 
     def exists(self, path: Path) -> bool:
         """Return whether a path exists on the volume."""
@@ -123,18 +134,56 @@ class Volume:
             command.readall()
 
     def download(self, path: Path, target: Path, skipped: Sequence[str], advance: Advance) -> None:
-        """Copy the folder `path` into `target`, without the entries named in `skipped`."""
-        with self._agent("send", path, *skipped, advance=advance) as command:
+        """Copy the folder `path` into `target`, without the entries named in `skipped`.
+
+        What has arrived waits in a hidden folder of `target`, so a download goes on where it was cut off,
+        within this call or in the next. At the end, each entry replaces the one of its name in `target`.
+        """
+        staging, whole = target / _STAGING, target / _STAGING / "whole"
+        shutil.rmtree(whole, ignore_errors=True)
+        staging.mkdir(parents=True, exist_ok=True)
+        advance(sum(_sizes_in(staging).values()))
+
+        def attempt() -> dict[str, str] | None:
+            before = _sizes_in(staging)
+            try:
+                return self._receive(path, staging, skipped, advance)
+            except UnreachableError as error:
+                if _sizes_in(staging) == before:
+                    raise
+                self._say(f"{error}; going on from there")
+                return None  # since it got further, the time for which `retry` tries starts anew
+
+        while (keys := retry(attempt, self._say)) is None:
+            pass
+        whole.mkdir()
+        for name, key in keys.items():
+            (whole / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / key).rename(whole / name)
+        for entry in whole.iterdir():
+            if entry.is_dir():
+                files.remove_folder(target / entry.name)
+            entry.replace(target / entry.name)
+        shutil.rmtree(staging)
+
+    def _receive(self, path: Path, staging: Path, skipped: Sequence[str], advance: Advance) -> dict[str, str]:
+        """Complete the files in `staging`, which are named by their keys, and return the key of each name."""
+        keys = {}
+        with self._agent("send", path, *skipped, timeout=_SILENCE_SECONDS) as command:
+            command.write(json.dumps(_sizes_in(staging)).encode() + b"\n")
             stream = io.BufferedReader(command, _CHUNK)
-            with tarfile.open(fileobj=stream, mode="r|") as archive:
-                for member in archive:
-                    file, source = (target / member.name).resolve(), archive.extractfile(member)
-                    if source is None or not file.is_relative_to(target.resolve()):
-                        raise RlkError(f"the volume sent '{member.name}', which is not a file of the run")
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    with file.open("wb") as copy:
-                        shutil.copyfileobj(source, copy)
-            stream.read()
+            while header := stream.readline():
+                name, key, left = json.loads(header)
+                if not key.isalnum() or Path(name).is_absolute() or ".." in Path(name).parts:
+                    raise RlkError(f"the volume sent '{name}', which is not a file of the run")
+                keys[name] = key
+                with (staging / key).open("ab") as copy:
+                    while left:
+                        if not (chunk := stream.read1(min(left, _CHUNK))):
+                            raise ConnectionError("the connection closed early")
+                        left -= copy.write(chunk)
+                        advance(len(chunk))
+        return keys
 
     def run_rlk(
         self, path: Path, arguments: Sequence[str], typed: str, show: Callable[[str, str], None]
@@ -160,18 +209,31 @@ class Volume:
 
     @contextmanager
     def _agent(
-        self, verb: str, path: Path, *arguments: str, advance: Advance = lambda _: None
+        self,
+        verb: str,
+        path: Path,
+        *arguments: str,
+        advance: Advance = lambda _: None,
+        timeout: float | None = None,
     ) -> Iterator[_Command]:
-        source = Path(__file__).with_name("agent.py").read_text()
+        # The command is part of a URL, of which a proxy may allow only 8 kB.
+        source = Path(__file__).with_name("agent.py").read_bytes()
+        start = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
         socket = self._api.execute(
-            self._pod, self._container, ["python", "-Ic", source, verb, str(path), *arguments]
+            self._pod, self._container, ["python", "-Ic", start, verb, str(path), *arguments]
         )
         try:
+            socket.settimeout(timeout)
+            socket.send_binary(bytes([_STDIN]) + source)
             yield _Command(socket, advance)
-        except (ConnectionError, TimeoutError, websocket.WebSocketException, tarfile.ReadError) as error:
+        except (ConnectionError, TimeoutError, ssl.SSLError, websocket.WebSocketException) as error:
             raise UnreachableError(f"lost the connection to the pod {self._pod}: {error}") from None
         finally:
             socket.shutdown()
+
+
+def _sizes_in(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir()}
 
 
 def open_volume(
@@ -181,32 +243,91 @@ def open_volume(
 
     `for_gpus` says that a disk which this pod is the first to use must be made where GPUs can reach it.
     """
-    return volume_through(api, pod_manifest(api, name, settings, say, for_gpus=for_gpus), say)
+    return volume_through(
+        api, pod_manifest(api, name, settings, say, for_gpus=for_gpus), say, may_borrow=True
+    )
 
 
 @contextmanager
-def volume_through(api: Api, pod: Manifest, say: Callable[[str], None]) -> Iterator[Volume]:
-    """Start a pod from `pod_manifest`, yield the volume, and then delete the pod."""
+def volume_through(
+    api: Api, pod: Manifest, say: Callable[[str], None], *, may_borrow: bool = False
+) -> Iterator[Volume]:
+    """Start a pod from `pod_manifest`, yield the volume, and then delete the pod.
+
+    With `may_borrow`, a running trainer's pod serves in its place if Kueue holds this one back.
+    """
     with ExitStack() as cleanup:
+        cleanup.enter_context(_unwinding_on_signals())
+        cleanup.callback(
+            _delete_quietly, api, pod
+        )  # first, since a signal may cut off the answer to `create`
         api.create(pod)
-        cleanup.callback(api.delete, pod)
-        _wait_until_running(api, pod["metadata"]["name"], say)
-        yield Volume(api, pod["metadata"]["name"], "volume")
+        host = _wait_until_running(api, pod["metadata"]["name"], say, may_borrow)
+        if host["metadata"]["name"] != pod["metadata"]["name"]:
+            api.delete(pod)
+        yield Volume(api, host["metadata"]["name"], host["spec"]["containers"][0]["name"], say)
 
 
-def _wait_until_running(api: Api, name: str, say: Callable[[str], None]) -> None:
+def _delete_quietly(api: Api, pod: Manifest) -> None:
+    with suppress(RlkError):  # the pod ends by itself, and an error that led here is the one to show
+        api.delete(pod)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into `SystemExit`, since Python would otherwise end without cleaning up."""
+    with ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) == signal.SIG_DFL
+            ):
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _wait_until_running(api: Api, name: str, say: Callable[[str], None], may_borrow: bool) -> Manifest:
+    """Return the pod `name` once it runs, or a trainer's pod that can take its place."""
     started, said = time.monotonic(), None
     while (pod := api.get("Pod", name)) and pod["status"]["phase"] == "Pending":
         waited, obstacle = time.monotonic() - started, pods.obstacle(api, pod)
-        if waited > (30 if obstacle.startswith("image pull") else _START_SECONDS):
-            raise RlkError(f"the pod that reaches the volume did not start: {obstacle}")
-        if waited > 5 and obstacle != said:
-            say(f"waiting for the volume: {(said := obstacle)}")
+        cause = obstacle.cause if obstacle else pods.progress(api, pod)
+        if may_borrow and kueue.gates(pod):
+            if waited > _GATE_SECONDS and (trainer := _trainer_like(api, pod)):
+                return trainer
+            cause += ". To pass the GPU jobs, name a queue with room for a small pod as volume.queue"
+        is_hopeless = cause.startswith("image pull") or (obstacle and obstacle.waiting_helps is False)
+        if waited > (30 if is_hopeless else _START_SECONDS):
+            raise RlkError(f"the pod that reaches the volume did not start: {cause}")
+        if waited > 5 and cause != said:
+            say(f"waiting for the volume: {(said := cause)}")
         time.sleep(0.3)
     if pod is None or pod["status"]["phase"] != "Running":
         raise RlkError(
             f"the pod that reaches the volume ended at once: {pods.ending(pod) if pod else 'deleted'}"
         )
+    return pod
+
+
+def _trainer_like(api: Api, pod: Manifest) -> Manifest | None:
+    """Return a running trainer's pod that has the same volume and user as `pod`, of the same run if any."""
+
+    def access(of: Manifest) -> tuple[str | None, int | None]:
+        claims = (pods.claim_in(volume) for volume in of["spec"]["volumes"] if volume["name"] == "data")
+        return next(claims, None), of["spec"].get("securityContext", {}).get("runAsUser")
+
+    def label(of: Manifest, name: str) -> str:
+        return str(of["metadata"]["labels"].get(f"app.kubernetes.io/{name}"))
+
+    trainers = [
+        each
+        for each in pods.mounting(api, access(pod)[0] or "")
+        if label(each, "component") == "trainer"
+        and access(each) == access(pod)
+        and not each["metadata"].get("deletionTimestamp")
+    ]
+    return max(trainers, key=lambda each: label(each, "instance") == label(pod, "instance"), default=None)
 
 
 def is_shared(claim: Manifest) -> bool:
@@ -239,6 +360,8 @@ def pod_manifest(
     own_name = f"{name[:48].rstrip('-')}-volume-{uuid.uuid4().hex[:6]}"
     values = helm.placement_values(with_fs_group(settings, claim)) | {"volumePod": own_name}
     (pod,) = helm.manifests(name, values)
+    if settings.volume.queue:
+        pod["metadata"]["labels"][kueue.QUEUE_LABEL] = settings.volume.queue
     # Without these, GKE never mounts a bucket, and so it could not be found to be one.
     pod["metadata"]["annotations"] |= {
         k: v for k, v in settings.annotations.items() if k.startswith("gke-gcsfuse/")
@@ -249,8 +372,8 @@ def pod_manifest(
     spec["tolerations"] = [*spec.get("tolerations", ()), {"key": settings.gpu_resource, "operator": "Exists"}]
     if claim is None:
         return pod
-    if not is_shared(claim) and (holder := pods.mounting(api, claim_name)):
-        _place_beside(spec, holder)
+    if not is_shared(claim) and (holders := pods.mounting(api, claim_name)):
+        _place_beside(spec, holders[0])
     elif is_shared(claim) or claim["status"]["phase"] == "Bound":
         _prefer_selected_nodes(spec)
     elif for_gpus and not _keep_to_gpu_zones(api, spec, settings.gpu_resource):
