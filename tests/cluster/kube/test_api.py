@@ -85,6 +85,28 @@ def test_a_proxys_refusal_of_an_exec_keeps_its_status(tmp_path, monkeypatch):
         api_at(f"http://127.0.0.1:{port}", tmp_path, monkeypatch).execute("pod", "volume", ["true"])
 
 
+class RefusingBehindSocks(Refusing):
+    """Speaks the opening of SOCKS 5, and then answers in the place of the server that was asked for."""
+
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])
+        self.wfile.write(b"\5\0")
+        self.rfile.read(10)
+        self.wfile.write(b"\5\0\0\1" + bytes(6))
+        super().handle()
+
+
+def test_requests_and_execs_go_through_a_socks_proxy(tmp_path, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with serving(RefusingBehindSocks) as port:
+        proxy = {"proxy-url": f"socks5://127.0.0.1:{port}"}
+        api = api_at(f"http://127.0.0.1:{port}", tmp_path, monkeypatch, **proxy)
+        for ask in (api.version, lambda: api.execute("pod", "volume", ["true"])):
+            with pytest.raises(ApiError, match="HTTP 414"):
+                ask()
+
+
 def test_a_credential_plug_in_that_fails_says_to_log_in(tmp_path, monkeypatch):
     plug_in = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
     plug_in["args"] = ["-c", "echo the session has expired >&2; exit 1"]

@@ -157,11 +157,22 @@ class Api:
         headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
         with self._connection():
             try:
+                if (self._configuration.proxy or "").startswith("socks"):
+                    return self._websocket_through_socks(url, headers)
                 return ws_client.create_websocket(
                     self._configuration, "ws" + url.removeprefix("http"), headers
                 )
             except websocket.WebSocketBadStatusException as refusal:
                 raise self._error(refusal.status_code, refusal.resp_body or b"") from None
+
+    def _websocket_through_socks(self, url: str, headers: Mapping[str, str]) -> websocket.WebSocket:
+        """Open a WebSocket on a connection of urllib3's, since the client's own knows only HTTP proxies."""
+        connection = self._client.rest_client.pool_manager.connection_from_url(url)._new_conn()
+        connection.connect()
+        lines = [f"{name}: {value}" for name, value in headers.items() if name.startswith(("auth", "sec-"))]
+        return websocket.create_connection(
+            "ws" + url.removeprefix("http"), socket=connection.sock, header=lines
+        )
 
     def _path(self, kind: str, name: str = "") -> str:
         plural = kind.lower() + ("es" if kind.endswith("s") else "s")
