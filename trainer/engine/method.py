@@ -105,6 +105,7 @@ class Context:
     software: dict[str, str] = field(default_factory=dict)
     exact: bool = False  # whether the result must have the same bits on any number of ranks
     checksums: dict[str, int] = field(default_factory=dict)  # of what an exact step has noted, by stage
+    replays: bool = False  # whether tools, agents and rewards are answered from a journal, and never called
     fallbacks: list[str] = field(default_factory=list)  # the lines that `fall_back` has said
     _key: tuple[int | str, ...] = field(default=(), init=False)
     _calls_of_shares: int = field(default=0, init=False)

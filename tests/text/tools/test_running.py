@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tests.support.agents import call, results, scripted
@@ -18,7 +19,8 @@ from tests.support.running import build, load, said, train, wait_until
 from trainer.assets import ROOT
 from trainer.data.notices import notify
 from trainer.data.rows import Row
-from trainer.engine.method import RewardError, StopRequestedError, ToolError
+from trainer.engine.distributed.ranks import Ranks
+from trainer.engine.method import Context, RewardError, StopRequestedError, ToolError
 from trainer.errors import InputError, RlkError
 from trainer.launch.prepare import check
 from trainer.runs.directory import RunDirectory
@@ -27,6 +29,8 @@ from trainer.text.tools.env import Env
 from trainer.text.tools.parsing import call_of
 from trainer.text.tools.toolbox import Toolbox
 from trainer.usercode import loading, runner
+
+CONTEXT = Context(Ranks(torch.device("cpu")), torch.float32)
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -179,14 +183,14 @@ def test_tools_that_need_the_main_thread_get_it_or_stop_the_run(head, code):
 def test_sync_tools_do_not_run_at_once_unless_that_is_asked_for(lag):
     write("def tool(): BUSY.append(1); time.sleep(0.02); return len(BUSY) * BUSY.pop()", head="BUSY = []")
     served = ["sampling={engine: vllm, lag: 1}"] * lag
-    toolbox = Toolbox(load("scripted.yaml", *ONLY_TOOLS, *served))
+    toolbox = Toolbox(load("scripted.yaml", *ONLY_TOOLS, *served), CONTEXT)
 
     async def rollout(env):
         await env.reset(Row({"prompt": []}, "row"), 0)
         return (await env.step([call_of("tool", {})], 1, 0))[0].result
 
     async def four():
-        return await asyncio.gather(*(rollout(Env(toolbox, 60)) for _ in range(4)))
+        return await asyncio.gather(*(rollout(Env(toolbox, 60, CONTEXT)) for _ in range(4)))
 
     assert runner.run(four()) == ["1"] * 4
 
@@ -411,7 +415,7 @@ def test_a_timeout_leaves_a_shared_pool_working():
         head="import concurrent.futures, multiprocessing\n"
         "POOL = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context('spawn'))",
     )
-    tools = Toolbox(load("scripted.yaml", *ONLY_TOOLS)).tools_of(None)
+    tools = Toolbox(load("scripted.yaml", *ONLY_TOOLS), CONTEXT).tools_of(None)
     with pytest.raises(runner.OverdueError):
         runner.run(runner.call(tools["slow"], 0, 0.3))
     assert runner.run(runner.call(tools["quick"], 0, None)) == 1

@@ -13,7 +13,6 @@ from trainer.errors import InputError, require
 from trainer.spec import refs
 from trainer.spec.cluster import Servers
 from trainer.spec.fields import (
-    CodeRef,
     setting,
 )
 from trainer.spec.job import ExportTraits, Job
@@ -25,9 +24,17 @@ from trainer.text.config.model import ExportSettings, TextModelSettings
 from trainer.text.config.prompts import TokenSequence, check_prompts
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.config.scores import AnyMetric, AnyReward
-from trainer.text.config.tools import Environments, ToolUseSettings, by_name, environment_name, with_a_prompt
+from trainer.text.config.tools import (
+    Environments,
+    ToolEntry,
+    ToolUseSettings,
+    check_sources,
+    environment_name,
+    is_single,
+    libraries_of,
+    with_a_prompt,
+)
 from trainer.usercode.settings import RewardSettings, ScoreSettings, by_unique_names
-from trainer.usercode.source import check_environment, check_tool
 
 if TYPE_CHECKING:
     from trainer.text.data.rendering import Renderer
@@ -84,11 +91,15 @@ class TextJob(Job):
 
     model: TextModelSettings
     data: DataSettings = setting(..., "The data to train and evaluate on.")
-    tools: list[CodeRef] = setting([], "Functions that the model may call, each as `file.py:name`.")
+    tools: list[ToolEntry] = setting(
+        [],
+        "What the model may call: a function as `file.py:name`, the sandboxed interpreter `python`, or an "
+        "MCP server as `{mcp: COMMAND or URL}`.",
+    )
     environment: Environments | None = setting(
         None,
         "A class whose methods are tools, as `file.py:name`, with an instance for each rollout; or several "
-        "by name, of which a row's column `environment` chooses one.",
+        "by name, of which a row's column `environment` chooses one. An OpenEnv server is `{openenv: URL}`.",
     )
     tool_use: ToolUseSettings = setting(ToolUseSettings(), "How tools and environments are run.")
     rewards: list[AnyReward] = setting([], "The scores whose weighted sum is a completion's reward.")
@@ -205,7 +216,7 @@ class TextJob(Job):
             if getattr(self, name) and self._declares(name) and not self.may_use_tools:
                 raise ValueError(f"{name}: the method {self.method} cannot train on several turns")
         if self.data.train is None:
-            if not (self.uses_tools and isinstance(self.environment, str) and self.load().samples):
+            if not (self.uses_tools and is_single(self.environment) and self.load().samples):
                 raise ValueError("data.train: is required, unless a single `environment` makes the tasks")
             if self.train.epochs or isinstance(self.data.val, float) or self.data.weighted_by:
                 raise ValueError(
@@ -303,10 +314,7 @@ class TextJob(Job):
         if self.data.chat and self.data.chat.template and (file := refs.local_path(self.data.chat.template)):
             read_template(file)
         if self.uses_tools:
-            for tool in self.tools:
-                check_tool(tool)
-            for environment in filter(None, by_name(self.environment).values()):
-                check_environment(environment)
+            check_sources(self.tools, self.environment)
         elif self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns:
             notify("tool_use and sampling.max_turns have no effect without `tools` or an `environment`")
         if self.data.loader:
@@ -329,6 +337,7 @@ class TextJob(Job):
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
         used |= {"peft"} if self.model.lora or self.model.base else set()
         used |= {"bitsandbytes"} if self.model.quantization else set()
+        used |= libraries_of(self.tools, self.environment) if self.uses_tools else set()
         return tuple(sorted(used | {"nltk"} if "rouge-score" in used else used))  # nltk stems for ROUGE
 
     def require_libraries(self) -> None:

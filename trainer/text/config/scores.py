@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from trainer.data.rows import Row
 from trainer.errors import suggest
 from trainer.spec.fields import Count, ModelRef, Natural, Positive, setting
+from trainer.text.config.code import CodeSettings
+from trainer.text.config.judge import JudgeSettings
 from trainer.text.config.numbers import final_number
 from trainer.text.config.references import references_of
 from trainer.usercode.settings import PythonSettings, RewardSettings, ScoreSettings
@@ -211,6 +213,8 @@ _OfOneCompletion = (
     | ExactMatchSettings
     | NumericAnswerSettings
     | MathAnswerSettings
+    | CodeSettings
+    | JudgeSettings
 )
 AnyReward = Annotated[_OfOneCompletion, Field(discriminator="type"), BeforeValidator(_spelt_out)]
 AnyMetric = Annotated[

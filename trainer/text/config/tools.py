@@ -1,12 +1,14 @@
 """The settings of tools and environments, and what a row needs to be played in one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from trainer.data.rows import Row
 from trainer.errors import suggest
 from trainer.spec.fields import CodeRef, Count, Positive, Section, setting
+from trainer.usercode.source import check_environment, check_tool
 
+ToolEntry = CodeRef
 Environments = CodeRef | dict[str, CodeRef]
 
 
@@ -31,6 +33,24 @@ class ToolUseSettings(Section):
     reuse_environments: bool = setting(
         False, "Whether instances are kept and reset for later rollouts, as in TRL, and not made anew."
     )
+
+
+def check_sources(tools: Sequence[ToolEntry], environments: Environments | None) -> None:
+    """Raise if a tool or an environment cannot work, as far as that shows without running it."""
+    for tool in tools:
+        check_tool(tool)
+    for environment in filter(None, by_name(environments).values()):
+        check_environment(environment)
+
+
+def libraries_of(tools: Sequence[ToolEntry], environments: Environments | None) -> set[str]:
+    """Return the optional distributions through which some tools and environments are reached."""
+    return set()
+
+
+def is_single(environments: Environments | None) -> bool:
+    """Say whether a job has one environment, which its rows need not choose."""
+    return environments is not None and not isinstance(environments, Mapping)
 
 
 def by_name(environments: Environments | None) -> dict[str | None, CodeRef | None]:

@@ -65,7 +65,7 @@ class PromptDataset:
         self._job, self._say = job, context.say
         self.source = source or PretrainedSource.of(job.model)
         located = map_refs(job, partial(self._located, ("tools", "environment", "data.chat")))
-        self.toolbox = Toolbox(located, context.say) if job.uses_tools else None
+        self.toolbox = Toolbox(located, context) if job.uses_tools else None
         self.renderer = Renderer(
             self.source,
             empty_prompts=job.empty_prompts,

@@ -9,6 +9,8 @@ from trainer.text.config.scores import AnyReward
 from trainer.text.rewards import overlap, rules
 from trainer.text.rewards.batch import PythonFunction, RewardBatch
 from trainer.text.rewards.classifier import Classifier
+from trainer.text.rewards.code import Code
+from trainer.text.rewards.judge import Judge
 from trainer.text.rewards.rules import MathAnswer
 from trainer.usercode import isolation
 from trainer.usercode.rewards import Scored, WeightedSum, mean, mean_of_each_source
@@ -35,6 +37,10 @@ def scorer_for(entry: AnyReward, context: Context) -> RewardFunction:
             return rules.NumericAnswer()
         case "math_answer":
             return MathAnswer(entry, context)
+        case "code":
+            return Code(entry, context)
+        case "judge":
+            return Judge(entry, context)
         case "rouge1" | "rouge2" | "rougeL" | "rougeLsum":
             return overlap.Rouge(entry)
         case "bleu" | "chrf" | "ter":

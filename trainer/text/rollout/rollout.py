@@ -200,7 +200,7 @@ class Rollout:
         """Give each rollout an environment, and put its text into the prompt. Return False on a stop."""
         assert self._toolbox is not None
         for each in starts:
-            each.env = Env(self._toolbox, self._job.tool_use.timeout_seconds)
+            each.env = Env(self._toolbox, self._job.tool_use.timeout_seconds, self._context)
         # All members of a group reset with the same random numbers, so that they get one task.
         seeds = (randomness.seed_for(self._job.seed, *key, first + each.group, "group") for each in starts)
         resets = self._together(

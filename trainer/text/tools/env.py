@@ -35,9 +35,9 @@ _PATIENCE_STEPS, _PATIENCE_CALLS = 10, 8
 class Env:
     """One rollout's tools, and its own instance of an environment. `reset` comes first, then each `step`."""
 
-    def __init__(self, toolbox: Toolbox, seconds: float) -> None:
+    def __init__(self, toolbox: Toolbox, seconds: float, context: Context) -> None:
         """Each call of the user's code may take `seconds`."""
-        self._toolbox, self._seconds = toolbox, seconds
+        self._toolbox, self._seconds, self._context = toolbox, seconds, context
         self.instance: Instance | None = None
         # For each call that reached its tool, the tool's name, and its error unless it answered.
         self.outcomes: list[tuple[str, BaseException | None]] = []

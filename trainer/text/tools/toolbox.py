@@ -12,6 +12,7 @@ from transformers.utils import get_json_schema
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
+from trainer.engine.method import Context
 from trainer.errors import InputError, first_line
 from trainer.spec.fields import CodeRef
 from trainer.text.config.job import TextJob
@@ -43,7 +44,7 @@ class _Kind:
 class Toolbox:
     """A job's standalone tools, and a source of instances of each of its environments."""
 
-    def __init__(self, job: TextJob, say: Callable[[str], None] = print) -> None:
+    def __init__(self, job: TextJob, context: Context) -> None:
         """Import the user's code, and make one instance of each environment to find its tools."""
         isolation.key_random_functions()
         self._settings, self._choices = job.tool_use, job.environment
@@ -55,7 +56,7 @@ class Toolbox:
         self._shared_worker = runner.Worker() if self.threads and self._settings.threads is not True else None
         self._idle: dict[str | None, list[Instance]] = {name: [] for name in factories}
         self._hang_seconds = 60 * job.train.hang_timeout_minutes
-        self._factories, self._say_once = factories, cache(say)
+        self._factories, self._say_once = factories, cache(context.say)
         self._kinds: dict[str | None, _Kind] = {}
         for name, factory in factories.items():
             made: list[Instance] = []
