@@ -4,6 +4,7 @@ An unknown key is refused with a remedy, which for a key of TRL or peft is rlk's
 """
 
 import difflib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
@@ -132,6 +133,20 @@ class CodeRef(Ref):
     """A setting that names code, as `file.py:name`, or as `module:name` for an installed module."""
 
     __slots__ = ()
+
+
+class Argument(Ref):
+    """A word of a command line. It is an input if it names a file, and otherwise it is only text."""
+
+    __slots__ = ()
+
+    def is_input(self, path: Path) -> bool:
+        """Return whether the word names an input, given the absolute path that it spells."""
+        return os.path.isfile(path)  # noqa: PTH113  # pathlib raises if the text is too long for a name
+
+    def must_exist(self) -> bool:
+        """Return whether it is a mistake if no file has this name."""
+        return False
 
 
 class ModelRef(Ref):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.spec import refs
-from trainer.spec.fields import CodeRef, Ref, map_refs, walk
+from trainer.spec.fields import Ref, map_refs, walk
 from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
 
@@ -39,7 +39,7 @@ class Input:
 
     @classmethod
     def of(cls, ref: Ref, path: Path) -> "Input":
-        is_code = isinstance(ref, CodeRef)
+        is_code = refs.is_python(ref)
         files = refs.code_files(path) if is_code else [*refs.files_under(path), *ref.companions(path)]
         root = refs.import_root(path) if is_code else refs.holder(path)
         if files == [path]:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from trainer.errors import InputError, suggest
-from trainer.spec.fields import CodeRef, DataRef, ModelRef, Ref
+from trainer.spec.fields import Argument, CodeRef, DataRef, ModelRef, Ref
 
 ON_VOLUME = "volume:"
 OF_RUN = "run:"
@@ -30,7 +30,13 @@ def split(ref: Ref) -> tuple[str, str]:
 def local_path(ref: Ref) -> Path | None:
     """Return a located reference's file or folder, or None for a hub id, a module or a cluster's file."""
     path = Path(split(ref)[0])
-    return path if path.is_absolute() else None
+    is_text = isinstance(ref, Argument) and not ref.is_input(path)
+    return path if path.is_absolute() and not is_text else None
+
+
+def is_python(ref: Ref) -> bool:
+    """Return whether a local input is Python code, which goes with the modules that it imports."""
+    return isinstance(ref, CodeRef) or (isinstance(ref, Argument) and ref.endswith(".py"))
 
 
 def is_remote(ref: Ref) -> bool:
@@ -52,7 +58,9 @@ def locate(ref: Ref, folder: Path) -> str:
         if not isinstance(ref, ModelRef):
             raise InputError(f"'{OF_RUN}' stands for a run's export, so only a model can be named that way")
         return _locate_export(ref, folder)
-    path = Path(os.path.abspath(folder / Path(source).expanduser()))
+    path = Path(os.path.abspath(folder / os.path.expanduser(source)))  # noqa: PTH111  # pathlib's may raise
+    if isinstance(ref, Argument) and not (ref.must_exist() or Argument.is_input(ref, path)):
+        return ref
     if isinstance(ref, ModelRef) and not path.is_dir():
         if _HUB_ID.match(source):
             return ref

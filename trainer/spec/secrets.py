@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer.errors import InputError
 from trainer.spec import inputs, refs
-from trainer.spec.fields import CodeRef, Ref, Section, walk
+from trainer.spec.fields import Argument, CodeRef, Ref, Section, walk
 from trainer.spec.masking import FROM_A_SECRET, WITHHELD, has_a_token, known_secrets, mask_text
 from trainer.spec.yaml_io import dotted
 
@@ -48,7 +48,7 @@ def refuse_secrets(job: Section) -> None:
         if not isinstance(value, Ref) or not (path := refs.local_path(value)):
             continue
         # Data may well hold made-up tokens, so only the environment's own secrets count there.
-        is_code = isinstance(value, CodeRef) or "files" in key
+        is_code = isinstance(value, CodeRef | Argument) or "files" in key
         for file in _scanned(value, path, is_code) if is_code or known else ():
             # Without its zeros, the ASCII of a UTF-16 file reads as it does in any other.
             text = file.read_bytes().replace(b"\0", b"").decode(errors="replace")
