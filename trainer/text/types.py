@@ -1,10 +1,13 @@
 """The records that pass between data, generators, models and the learner."""
 
-from collections.abc import Hashable, Sequence
+import hashlib
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
+from more_itertools import flatten, map_reduce
 from torch import Tensor
 
 from trainer.data.rows import Row
@@ -25,6 +28,10 @@ class Prompt:
     def then(self, ids: Sequence[int]) -> "Prompt":
         """Return the prompt with further tokens at its end."""
         return replace(self, ids=[*self.ids, *ids]) if ids else self
+
+    def digest(self) -> str:
+        """Return a hash of its tokens."""
+        return hashlib.sha256(array("i", self.ids)).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -104,9 +111,30 @@ class ToolCall:
     sha256: str = ""  # the start of the hash of the whole result
 
 
+@dataclass(frozen=True)
+class AgentOutcome:
+    """How a user's agent fared in one rollout."""
+
+    # `limit` if it gave up after a request for which there was no room, and `silent` if it made none.
+    status: Literal["ok", "limit", "crash", "timeout", "silent"]
+    requests: int = 0  # that were answered
+    refusals: int = 0
+    error: str = ""
+    reward: float | None = None  # that it returned
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended in a way that no limit of the job's explains."""
+        return self.status not in ("ok", "limit")
+
+
 @dataclass(eq=False)
 class Trajectory:
-    """A prompt and one completion of it, with all that is known of them."""
+    """A prompt and one completion of it, with all that is known of them.
+
+    A rollout is one trajectory. If an agent has rewritten its history or run sub-agents, that one holds the
+    rollout's answer, and its `branches` hold the rest. Each sampled token is an action in just one of them.
+    """
 
     prompt: Prompt  # which the trajectories of a group share
     completion_ids: list[int]  # with the stop token, if one was drawn
@@ -123,6 +151,10 @@ class Trajectory:
     # With tools: the assistant's and the tools' messages. `text` is then the content of the last answer.
     messages: list[Message] | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # With an agent: the messages that its `prompt` was rendered from, and the rollout's other sequences.
+    prompt_messages: list[Message] | None = None
+    branches: list["Trajectory"] = field(default_factory=list)
+    agent: AgentOutcome | None = None
 
     # Training adds these. The tensors are [completion tokens], on the CPU.
     old_logprobs: LogProbs | None = None  # under the weights that drew it
@@ -134,6 +166,16 @@ class Trajectory:
     def prompt_ids(self) -> Sequence[int]:
         """The tokens of its prompt."""
         return self.prompt.ids
+
+    @property
+    def sequences(self) -> list["Trajectory"]:
+        """All of its rollout that is trained on: its branches and itself, or nothing if nothing was drawn."""
+        return [*self.branches, self] if self.completion_ids else []
+
+    @property
+    def sampled_count(self) -> int:
+        """The number of tokens that were drawn in its rollout, over all branches."""
+        return sum(each.action_count for each in self.sequences)
 
     @property
     def length(self) -> int:
@@ -163,14 +205,38 @@ class Trajectory:
 
     def record(self) -> Record:
         """Return its line of the run's samples."""
-        own = {"prompt": self.row["prompt"], "completion": self.text, "completion_ids": self.completion_ids}
-        if self.messages is not None:
-            own["action_mask"] = list(map(int, self.action_mask or ()))
-            own["messages"] = [*self.row["prompt"], *self.messages]
+        own = {"prompt": self.row["prompt"], "completion": self.text} | self._tokens_and_messages()
+        if self.agent:
+            own["branches"] = [each._tokens_and_messages() for each in self.branches]
+            own |= {"status": self.agent.status} | ({"error": self.agent.error} if self.agent.error else {})
+        elif self.messages is not None:
             own["tool_calls"] = list(map(vars, self.tool_calls))
         rewarded = {"reward": self.reward, "rewards": self.scored.parts} if self.scored.parts else {}
         extra = self.scored.extra.items()
         return own | rewarded | {name: value for name, value in extra if name not in (*own, "reward", "step")}
+
+    def _tokens_and_messages(self) -> Record:
+        if self.messages is None:
+            return {"completion_ids": self.completion_ids}
+        before = self.row["prompt"] if self.prompt_messages is None else self.prompt_messages
+        return {
+            "completion_ids": self.completion_ids,
+            "action_mask": list(map(int, self.action_mask or ())),
+            "messages": [*before, *self.messages],
+        }
+
+
+def sequences_of(rollouts: Iterable[Trajectory]) -> list[Trajectory]:
+    """Return what the learner takes of some rollouts. Each branch gets its rollout's group and rewards."""
+    found = []
+    for rollout in rollouts:
+        for each in rollout.branches:
+            each.group, each.scored = rollout.group, rollout.scored
+        found += rollout.sequences
+    if not any(each.branches for each in found):
+        return found
+    # Neighbours with one prompt share its computation.
+    return list(flatten(map_reduce(found, lambda each: (each.group, each.prompt.digest())).values()))
 
 
 def sampler_gap(trajectories: Sequence[Trajectory]) -> float:

@@ -50,8 +50,8 @@ def test_a_simulated_cache_always_holds_each_sequences_tokens(groups, rows, step
     """A request's seed is where it stops. With turns, rows are fixed, and a second turn follows the first."""
     longest = PAGE_SIZE + max(length for length, _ in groups) + 2 * MOST + len(RESULT)
     pages = pages_needed(rows, longest) if spare_pages is None else pages_needed(1, longest) + spare_pages
-    blocks, cache, prefilled, firsts = BlockManager(pages, SYSTEM if has_turns else None), {}, 0, []
-    scheduler = Scheduler(rows, blocks, fixed_rows=has_turns)
+    blocks, cache, prefilled, firsts = BlockManager(pages), {}, 0, []
+    scheduler = Scheduler(rows, blocks, fixed_rows=has_turns, common=SYSTEM if has_turns else None)
     for number, (length, ends) in enumerate(groups):
         prompt = Prompt([*SYSTEM.ids * has_turns, *((number, n) for n in range(length))])
         for end in ends:

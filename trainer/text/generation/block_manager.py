@@ -33,6 +33,8 @@ class Prefix(NamedTuple):
 
     ids: tuple[int, ...]
     cache_key: Hashable
+    # Its first tokens, in whole pages, that others begin with too, such as a system prompt and its schemas.
+    common: int = 0
 
     def begins_with(self, other: "Prefix") -> bool:
         """Say whether this has the other's keys and values at its start."""
@@ -78,10 +80,9 @@ Operation = Prefill | Copy | Swap
 class BlockManager:
     """This hands out pages, counts the users of each, and keeps a prefix until its sequences have started."""
 
-    def __init__(self, pages: int, common: Prefix | None = None) -> None:
-        """`common` is whole pages that many prefixes begin with, such as a system prompt and its schemas."""
+    def __init__(self, pages: int) -> None:
         self.free_pages, self._users = list(range(pages - 1, NULL_PAGE, -1)), Counter[int]()
-        self._common, self._prefixes, self._expected = common, dict[Prefix, list[int]](), Counter[Prefix]()
+        self._prefixes, self._expected = dict[Prefix, list[int]](), Counter[Prefix]()
         self._operations: list[Operation] = []
 
     def expect(self, prefix: Prefix) -> None:
@@ -93,16 +94,19 @@ class BlockManager:
         shared = 0 if prefix in self._prefixes else pages_for(len(prefix.ids))
         return shared + pages_for(length) - len(prefix.ids) // PAGE_SIZE
 
-    def fork(self, prefix: Prefix) -> PageTable:
-        """Return a new table that shares a prefix's full pages, and has a copy of the rest."""
+    def fork(self, prefix: Prefix, *, keep: bool = False) -> PageTable:
+        """Return a new table that shares a prefix's full pages, and has a copy of the rest.
+
+        With `keep`, the prefix stays for sequences that are not expected yet, until its pages are needed.
+        """
         pages, full = self._pages_of(prefix), len(prefix.ids) // PAGE_SIZE
         own = self._share(pages[:full]) + self._take(len(pages) - full)
         if len(pages) > full:  # the copy holds on to its source, which nothing else may write until then
             self._operations.append(Copy(self._share(pages[-1:])[0], own[-1]))
         self._expected[prefix] -= 1
-        if not self._expected[prefix] and prefix != self._common:
+        if not self._expected[prefix]:
             del self._expected[prefix]
-            self._release(self._prefixes.pop(prefix))
+            self._release([] if keep else self._prefixes.pop(prefix))
         return PageTable(own, len(prefix.ids))
 
     def reserve(self, table: PageTable, length: int) -> None:
@@ -116,6 +120,7 @@ class BlockManager:
         """Compute those of a sequence's tokens that its table does not hold yet."""
         if table.cached < len(tokens):
             self._operations.append(Prefill(tokens, list(table.pages), table.cached))
+            table.cached = len(tokens)
 
     def swap_out(self, table: PageTable) -> None:
         """Free a table's pages, and keep their content on the host."""
@@ -136,6 +141,14 @@ class BlockManager:
         self._release(self._prefixes.popitem()[1])
         return True
 
+    def drop_an_unused_prefix(self) -> bool:
+        """Let go of the oldest prefix that no sequence waits for, if that frees a page, and say so."""
+        for prefix, pages in self._prefixes.items():
+            if pages and self._users[pages[-1]] == 1 and prefix not in self._expected:
+                self._release(self._prefixes.pop(prefix))
+                return True
+        return False
+
     def take_operations(self) -> list[Operation]:
         """Return what the device must do, in order, before pages are next handed out."""
         operations, self._operations = self._operations, []
@@ -144,9 +157,8 @@ class BlockManager:
 
     def _pages_of(self, prefix: Prefix) -> list[int]:
         if prefix not in self._prefixes:
-            common, shared = self._common, []
-            if common and prefix != common and prefix.begins_with(common):
-                shared = self._share(self._pages_of(common))
+            common = Prefix(prefix.ids[: prefix.common], prefix.cache_key)
+            shared = self._share(self._pages_of(common)) if prefix.common else []
             table = PageTable(
                 shared + self._take(pages_for(len(prefix.ids)) - len(shared)), len(shared) * PAGE_SIZE
             )

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from trainer.engine import randomness
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
@@ -82,8 +83,8 @@ class SamplingParams:
         return cls(processor, most, changes.temperature == 0, changes.beams, stop)
 
     def batches_with(self, other: "SamplingParams") -> bool:
-        """Say whether two requests can decode together, which they can if they differ in length alone."""
-        return replace(other, max_new_tokens=self.max_new_tokens) == self
+        """Say whether two requests can decode together, which they can if they differ in their ends alone."""
+        return replace(other, max_new_tokens=self.max_new_tokens, stop=self.stop) == self
 
     def text_of(self, renderer: Renderer, ids: Sequence[int], *, continues: bool = False) -> str:
         """Return what a completion says, which ends before any stop string. See `Renderer.decode`."""
@@ -107,6 +108,18 @@ class Request:
     conversation: int | None = None
     # An engine that pads prompts pads this one so far, which gives it the same arithmetic in any batch.
     padded_length: int = 0
+    # An agent's request has the length of each prompt that it goes on from, and then that of its own; and
+    # how many of the first tokens other requests are likely to begin with too.
+    prompt_lengths: tuple[int, ...] = ()
+    common_length: int = 0
+
+    def for_turn(self, prompt: Prompt, params: SamplingParams, repeat: int = 0) -> "Request":
+        """Return the request for a turn of this one's rollout, which has asked the same `repeat` times.
+
+        Its noise is keyed by what the model reads, and never by when it asks, since an agent's requests race.
+        """
+        seed = randomness.seed_for(self.seed, "turn", prompt.digest(), repeat)
+        return replace(self, prompt=prompt, seed=seed, params=params, conversation=self.number)
 
 
 class Generator(ABC):
@@ -127,6 +140,9 @@ class Generator(ABC):
     @abstractmethod
     async def generate(self, request: Request) -> Completion:
         """Return a request's completion. Requests that are awaited at the same time decode together."""
+
+    def begin(self, conversation: int) -> None:  # noqa: B027
+        """Expect a conversation whose first request may take a while to come."""
 
     def end(self, conversation: int) -> None:  # noqa: B027
         """Forget a conversation that has no further turn."""
@@ -161,7 +177,7 @@ class LocalGenerator(Generator):
         self._futures: dict[Request, asyncio.Future[Completion]] = {}
         self._held: list[Request] = []  # the requests that the engine has not been given yet
         self._conversations: set[int] = set()
-        self._is_due = False
+        self._most_conversations, self._is_due = 0, False
 
     @abstractmethod
     def add_request(self, request: Request) -> None:
@@ -174,12 +190,17 @@ class LocalGenerator(Generator):
     async def generate(self, request: Request) -> Completion:
         future = self._futures[request] = asyncio.get_running_loop().create_future()
         self._held.append(request)
-        self._conversations |= {request.conversation} if request.conversation is not None else set()
+        if request.conversation is not None:
+            self.begin(request.conversation)
         self._step_soon()
         try:
             return await future
         finally:
             self._futures.pop(request, None)
+
+    def begin(self, conversation: int) -> None:
+        self._conversations.add(conversation)
+        self._most_conversations = max(self._most_conversations, len(self._conversations))
 
     def end(self, conversation: int) -> None:
         self._conversations.discard(conversation)
@@ -188,6 +209,7 @@ class LocalGenerator(Generator):
 
     def release(self) -> None:
         self._futures, self._held, self._conversations, self._is_due = {}, [], set(), False
+        self._most_conversations = 0
 
     def _step_soon(self) -> None:
         if not self._is_due:

@@ -83,11 +83,12 @@ class PagedGenerator(LocalGenerator):
                     "the model's logits are not finite, so nothing can be drawn from them. Lower "
                     "optimizer.lr or set train.precision=fp32; sampling.engine=simple rules the engine out."
                 )
-            if not is_running or (params.stop and params.stop.has_ended(sequence.ids, steps)):
+            stop = sequence.request.params.stop
+            if not is_running or (stop and stop.has_ended(sequence.ids, steps)):
                 drawn = Completion(
                     sequence.ids, sequence.logprobs, sequence.ids[-1] in params.processor.stop_ids
                 )
-                drawn = params.stop.cut(drawn) if params.stop else drawn
+                drawn = stop.cut(drawn) if stop else drawn
                 scheduler.finish(sequence, len(drawn.ids))
                 ended.append((sequence.request, drawn))
         return ended
@@ -114,10 +115,12 @@ class PagedGenerator(LocalGenerator):
         """Make sure of a cache with room for these requests."""
         sequences = self.config.max_sequences
         length = max(map(_length, requests), default=1)
-        if self.recorder:  # the same sizes in every rollout, so that no step needs another warm-up
+        # Graphs get the same sizes in every rollout, so that no step needs another warm-up. An agent's first
+        # request says little of those to come.
+        if self.recorder or any(each.prompt_lengths for each in requests):
             length = self.config.max_length if length <= self.config.max_length else 1 << length.bit_length()
-        elif not self.is_batch_invariant:
-            sequences = min(sequences, max(1, len(requests)))
+        if not (self.recorder or self.is_batch_invariant):
+            sequences = min(sequences, self._expected(requests))
         if not (self.runner and self.runner.sequences >= sequences and self.runner.max_length >= length):
             self._free_the_cache()
             shape = self.model.cache_shape
@@ -133,6 +136,10 @@ class PagedGenerator(LocalGenerator):
                 recorder=self.recorder,
             )
         return self.runner
+
+    def _expected(self, requests: Sequence[Request]) -> int:
+        """Return how many sequences a batch is for. How many agents have asked yet is a matter of timing."""
+        return max(1, self._most_conversations if requests and requests[0].prompt_lengths else len(requests))
 
     def _free_the_cache(self) -> None:
         if self.recorder:
@@ -157,11 +164,12 @@ class PagedGenerator(LocalGenerator):
         runner = self.prepare(requests)
         if self.is_batch_invariant or self.rounds_because or requests[0].conversation is None:
             return Scheduler(runner.sequences, BlockManager(runner.pages), fixed_rows=self.is_batch_invariant)
-        rows = min(runner.sequences, len(requests), _FIXED_ROWS_ON_A_CPU if runner.cache.is_cpu else math.inf)
+        most = _FIXED_ROWS_ON_A_CPU if runner.cache.is_cpu else runner.sequences
+        rows = min(runner.sequences, self._expected(requests), most)
         # Prompts with tools all begin with the schemas, and each is prefilled alone, so they share those.
         first, shared = prefix_of(requests[0]), commonprefix([prefix_of(each).ids for each in requests])  # noqa: RUF071 (they are not paths)
         common = Prefix(first.ids[: len(shared) // PAGE_SIZE * PAGE_SIZE], first.cache_key)
-        return Scheduler(int(rows), BlockManager(runner.pages, common), fixed_rows=True)
+        return Scheduler(rows, BlockManager(runner.pages), fixed_rows=True, common=common)
 
 
 def _length(request: Request) -> int:

@@ -8,12 +8,18 @@ that a sequence computes depends on the others:
 - Attention sums over a row's own keys alone, in an order that its length decides.
 - A prompt, and each tool result, is prefilled in a pass of its own.
 - When pages run out, keys and values are swapped to the host. Computing them again would round differently.
+
+An agent may go on from any of its earlier turns, or from one of them twice at the same time, so what the cache
+holds for it is a matter of timing too. Its requests have `prompt_lengths`. Their keys and values always come
+from one prefill for each turn, and never from decoding, so they are the same whether kept or computed again.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trainer.text.generation.block_manager import BlockManager, Operation, PageTable, Prefix, pages_for
 from trainer.text.generation.generator import Request
+from trainer.text.kernels.types import PAGE_SIZE
 
 
 @dataclass(eq=False)
@@ -21,7 +27,7 @@ class Sequence:
     """One completion that is being decoded. It has a `table` once admitted, or from its last turn."""
 
     request: Request
-    prefix: Prefix
+    prefix: Prefix  # the start of its prompt, which it may share with others
     table: PageTable | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -29,7 +35,7 @@ class Sequence:
     @property
     def position(self) -> int:
         """The position of the token that it feeds next."""
-        return len(self.prefix.ids) + len(self.ids)
+        return len(self.request.prompt.ids) - 1 + len(self.ids)
 
     @property
     def last_token(self) -> int:
@@ -47,6 +53,14 @@ class Sequence:
         return self.table.pages if self.table else []
 
 
+class History(NamedTuple):
+    """What a conversation keeps of its last turn: a table, and the tokens whose keys and values it has."""
+
+    tokens: Prefix
+    table: PageTable
+    sequence: Sequence
+
+
 def prefix_of(request: Request) -> Prefix:
     """Return the part of a request's prompt that is prefilled."""
     return Prefix(tuple(request.prompt.ids[:-1]), request.prompt.cache_key)
@@ -55,13 +69,19 @@ def prefix_of(request: Request) -> Prefix:
 class Scheduler:
     """This starts sequences in the order of their arrival, and preempts the newest when pages run out."""
 
-    def __init__(self, rows: int, blocks: BlockManager, *, fixed_rows: bool = False) -> None:
-        """`rows` is the most sequences that run at once. `blocks` must have `pages_needed` for one."""
+    def __init__(
+        self, rows: int, blocks: BlockManager, *, fixed_rows: bool = False, common: Prefix | None = None
+    ) -> None:
+        """`rows` is the most sequences that run at once. `blocks` must have `pages_needed` for one.
+
+        `common` is whole pages that many of the prompts begin with.
+        """
+        self._common = common
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.fixed_rows, self.preemptions, self._rows, self._blocks = fixed_rows, 0, rows, blocks
-        # With fixed rows, a conversation keeps its keys and values between turns, by the tokens they are of.
-        self.histories: dict[int, tuple[Prefix, PageTable]] = {}
+        # With fixed rows, a conversation keeps its keys and values between turns.
+        self.histories: dict[int, History] = {}
         self._idle: dict[PageTable, None] = {}  # the tables in pages that no running sequence has, in order
 
     @property
@@ -74,10 +94,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Queue a request. If it goes on from its conversation's last turn, it starts from those pages."""
-        sequence = Sequence(request, prefix_of(request))
+        sequence = Sequence(request, self._shared_prefix(request))
         if request.conversation in self.histories:
-            if sequence.prefix.begins_with(self.histories[request.conversation][0]):
-                sequence.table = self.histories.pop(request.conversation)[1]
+            if reusable := _reusable(self.histories[request.conversation], sequence):
+                sequence.table = self.histories.pop(request.conversation).table
+                sequence.table.cached = reusable
             self.end(request.conversation)
         if sequence.table is None:
             self._blocks.expect(sequence.prefix)
@@ -108,22 +129,34 @@ class Scheduler:
         if not self.fixed_rows or request.conversation is None:
             return self._blocks.free(table)
         # A row that has ended goes on writing at its last position, so that is prefilled again.
-        table.cached = len(sequence.prefix.ids) + kept - 1
+        table.cached = len(request.prompt.ids) - 1 + (0 if request.prompt_lengths else kept - 1)
         held = Prefix((*request.prompt.ids, *sequence.ids)[: table.cached], request.prompt.cache_key)
-        self.histories[request.conversation], self._idle[table] = (held, table), None
+        self.end(request.conversation)  # an agent may have had another request under way
+        self.histories[request.conversation], self._idle[table] = History(held, table, sequence), None
 
     def end(self, conversation: int) -> None:
         """Free the keys and values of a conversation that has no further turn."""
         if history := self.histories.pop(conversation, None):
-            self._idle.pop(history[1], None)
-            self._blocks.free(history[1])
+            self._idle.pop(history.table, None)
+            self._blocks.free(history.table)
+
+    def _shared_prefix(self, request: Request) -> Prefix:
+        """Return the start of a request's prompt that is prefilled once for all that have it."""
+        whole = prefix_of(request)
+        if self.fixed_rows and request.prompt_lengths:
+            first = whole.ids[: request.prompt_lengths[0] - 1]
+            common = min(request.common_length, len(first) - 1) // PAGE_SIZE * PAGE_SIZE
+            return Prefix(first, whole.cache_key, max(0, common))
+        if self._common and whole != self._common and whole.begins_with(self._common):
+            return whole._replace(common=len(self._common.ids))
+        return whole
 
     def _grow(self, sequence: Sequence, steps: int) -> bool:
         """Give a running sequence pages for its next steps, and say whether there were enough."""
         length = _length_after(sequence, steps)
         if pages_for(length) > len(sequence.pages):
             while pages_for(length) - len(sequence.pages) > len(self._blocks.free_pages):
-                if not (self._swap_one_out() or self._blocks.drop_a_prefix()):
+                if not (self._make_room() or self._blocks.drop_a_prefix()):
                     return False
             assert sequence.table is not None
             self._blocks.reserve(sequence.table, length)
@@ -136,15 +169,18 @@ class Scheduler:
         def missing() -> int:
             if sequence.table is None:
                 return blocks.pages_to_fork(sequence.prefix, length)
-            return pages_for(length) - len(sequence.pages)
+            return max(pages_for(length), sequence.table.swapped_pages) - len(sequence.pages)
 
         # A page is left for each running sequence, or the newcomer would be preempted at once.
         while missing() + len(self.running) > len(blocks.free_pages):
-            if not (self._swap_one_out(sequence.table) or (not self.running and blocks.drop_a_prefix())):
+            if not (self._make_room(sequence.table) or (not self.running and blocks.drop_a_prefix())):
                 return False
-        table = sequence.table = sequence.table or blocks.fork(sequence.prefix)
+        lengths = sequence.request.prompt_lengths if self.fixed_rows else ()
+        table = sequence.table = sequence.table or blocks.fork(sequence.prefix, keep=bool(lengths))
         self._idle.pop(table, None)
         blocks.reserve(table, length)
+        for end in (each - 1 for each in lengths if each - 1 > table.cached):
+            blocks.prefill(table, sequence.request.prompt.ids[:end])
         blocks.prefill(table, [*sequence.request.prompt.ids, *sequence.ids][:-1])
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -162,8 +198,10 @@ class Scheduler:
         else:  # long completions would soon fill the host's memory, so they are prefilled again
             self._blocks.free(sequence.table)
 
-    def _swap_one_out(self, spared: PageTable | None = None) -> bool:
-        """Swap out the conversation that was last to leave its row, and say whether there was one."""
+    def _make_room(self, spared: PageTable | None = None) -> bool:
+        """Drop an unused prefix, or swap out the conversation that was last to leave its row, if any."""
+        if self._blocks.drop_an_unused_prefix():
+            return True
         if table := next((each for each in reversed(self._idle) if each is not spared), None):
             del self._idle[table]
             self._blocks.swap_out(table)
@@ -172,6 +210,19 @@ class Scheduler:
 
     def _row_of(self, sequence: Sequence) -> int:
         return sequence.request.number % self._rows
+
+
+def _reusable(history: History, sequence: Sequence) -> int:
+    """Return how many of a sequence's first tokens can take their keys and values from a history."""
+    whole, request, earlier = prefix_of(sequence.request), sequence.request, history.sequence
+    if not request.prompt_lengths:
+        return len(history.tokens.ids) * whole.begins_with(history.tokens)
+    reusable = 0
+    for own, theirs in zip(request.prompt_lengths, earlier.request.prompt_lengths, strict=False):
+        if own != theirs or whole.ids[reusable : own - 1] != history.tokens.ids[reusable : own - 1]:
+            break
+        reusable = own - 1
+    return reusable * (sequence.prefix == earlier.prefix)
 
 
 def _length_after(sequence: Sequence, steps: int) -> int:

@@ -67,10 +67,9 @@ class SimpleGenerator(LocalGenerator):
         width = max(max(len(each.prompt.ids), each.padded_length) for each in batch)
         params = max((each.params for each in batch), key=lambda each: each.max_new_tokens)
         prompts = [group[0].prompt.ids for group in groups]
-        drawn = decode_batch(
-            self._policy, prompts, width, [each.seed for each in batch], params, self._should_stop
-        )
-        return [(each, _cut(own, each.params.max_new_tokens)) for each, own in zip(batch, drawn, strict=True)]
+        seeds = [each.seed for each in batch]
+        drawn = decode_batch(self._policy, prompts, width, seeds, params, self._should_stop)
+        return [(each, _cut(own, each.params)) for each, own in zip(batch, drawn, strict=True)]
 
     def sync_weights(self) -> None:
         """Gather the weights of each sharded model. An unsharded model needs nothing."""
@@ -111,8 +110,12 @@ class SimpleGenerator(LocalGenerator):
         return groups
 
 
-def _cut(drawn: Completion, most: int) -> Completion:
-    return drawn if len(drawn.ids) <= most else Completion(drawn.ids[:most], drawn.log_probs[:most], False)
+def _cut(drawn: Completion, params: SamplingParams) -> Completion:
+    """Return as much of what a batch has drawn as one request of it has asked for."""
+    most = params.max_new_tokens
+    kept = drawn if len(drawn.ids) <= most else Completion(drawn.ids[:most], drawn.log_probs[:most], False)
+    kept = params.stop.cut(kept) if params.stop else kept
+    return kept if drawn.masks is None else replace(kept, masks=drawn.masks[: len(kept.ids)])
 
 
 def decode_batch(
@@ -133,8 +136,6 @@ def decode_batch(
     else:
         adjust = _only_the_best if params.greedy else partial(truncate_, processor=processor)
         found = sample(decoder, processor, seeds, most, adjust=adjust, should_stop=should_stop)
-    if params.stop:
-        found = list(map(params.stop.cut, found))
     if isinstance(decoder, HookedDecoder) and decoder.masks[0] and params.beams == 1:
         kept = (
             torch.stack(masks[: len(each.ids)]).cpu()

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from trainer.data.rows import Row
-from trainer.engine import randomness
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message, text_of
 from trainer.text.data.dataset import PromptDataset
@@ -33,21 +32,14 @@ class Conversation:
         assert dataset.toolbox is not None and dataset.tool_template is not None
         self._renderer, self._template = dataset.renderer, dataset.tool_template
         self._job, self._params, self._schemas = job, first.params, dataset.toolbox.schemas(row)
-        self._first, self.turns = replace(first, conversation=first.number), 0
+        self._first, self.turns = first, 0
         self._mask, self._messages = list[bool](), list[Message]()
         self.trajectory = Trajectory(first.prompt, [], group, self._mask, row, messages=self._messages)
 
     def next_request(self) -> Request:
-        """Return the request for the next turn. The first has the noise of a rollout without tools."""
-        first = self._first
-        if not self.turns:
-            return first
-        return replace(
-            first,
-            prompt=first.prompt.then(self.trajectory.completion_ids),
-            seed=randomness.seed_for(first.seed, "turn", self.turns),
-            params=replace(first.params, max_new_tokens=self._room),
-        )
+        """Return the request for the next turn."""
+        prompt = self._first.prompt.then(self.trajectory.completion_ids)
+        return self._first.for_turn(prompt, replace(self._params, max_new_tokens=self._room))
 
     def add_turn(self, completion: Completion) -> list[Call]:
         """Add what the model wrote, and return the calls to run: none in the last turn that is allowed."""

@@ -1,0 +1,338 @@
+"""Play rollouts with a user's own agent, which asks the model through rlk's endpoint."""
+
+import asyncio
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from trainer.data.rows import Row
+from trainer.engine import randomness
+from trainer.engine.method import Context, ToolError
+from trainer.errors import first_line
+from trainer.spec.masking import masked
+from trainer.text.agents.chat import Chat, LimitError, NoRoomError, RefusalError, Reply
+from trainer.text.agents.endpoint import Endpoint
+from trainer.text.agents.program import Program, Result
+from trainer.text.agents.tree import Tree, Turn
+from trainer.text.config.agent import as_a_chat
+from trainer.text.config.job import TextJob
+from trainer.text.config.prompts import Message
+from trainer.text.data.dataset import PromptDataset
+from trainer.text.generation.generator import Generator, Request
+from trainer.text.types import AgentOutcome, Prompt, Trajectory
+from trainer.usercode import runner
+
+Task = tuple[Row, int, Request]  # a rollout's row, its group, and the request with its seed and its limits
+_PATIENCE_STEPS = 3
+_ONE_BY_ONE = "decoded one by one"  # the journal's entry for a batch that was
+
+
+@dataclass
+class _Batch:
+    """What the rollouts that are played together share.
+
+    An engine that works in rounds rounds a request by the others in its batch. Those are the same in every
+    run only while each agent has a single chat. Once one has `branched`, the batch starts anew `one_by_one`.
+    """
+
+    generator: Generator
+    tasks: asyncio.TaskGroup
+    needs_single_chats: bool
+    one_by_one: bool
+    endpoint: Endpoint = field(default_factory=Endpoint)
+    branched: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
+
+    def __post_init__(self) -> None:
+        self.gate: AbstractAsyncContextManager[Any] = asyncio.Lock() if self.one_by_one else nullcontext()
+
+
+class _Session:
+    """One rollout's side of the endpoint: its tree, the replies that are under way, and its refusals."""
+
+    def __init__(self, batch: _Batch, tree: Tree, most_refusals: int, say: Callable[[str], None]) -> None:
+        self._batch, self.tree, self._most_refusals, self._say = batch, tree, most_refusals, say
+        self.replies: dict[Turn, asyncio.Future[Reply]] = {}
+        self._latest: dict[tuple[str, ...], Turn] = {}  # of each chat, for a retry to get
+        self.refusals: list[RefusalError] = []
+        self.has_run_away = asyncio.Future[None]()
+        self.last_active = time.monotonic()
+        self.last_turns: list[Turn] = []  # those that no request has come after
+
+    def answer(self, chat: Chat, *, is_retry: bool) -> "asyncio.Future[Reply]":
+        """Begin to sample a reply, or return that of the request which this one repeats."""
+        for key in chat.ignored:
+            self._say(f"the agent's requests set `{key}`, which has no effect: the job decides how to sample")
+        parent, rest, digest = self.tree.locate(chat)
+        if is_retry and (earlier := self._latest.get((digest, *chat.stop))):
+            return self.replies[earlier]
+        before = self.tree.turns[-1] if self.tree.turns else None
+        turn, request = self.tree.add(parent, rest)
+        if self._batch.needs_single_chats and turn.parent is not before and not self._batch.branched.done():
+            self._batch.branched.set_result(None)
+        self._latest[digest, *chat.stop] = turn
+        self.last_turns = [*(each for each in self.last_turns if not each.reply), turn]
+        self.replies[turn] = self._batch.tasks.create_task(self.sample(turn, request, digest))
+        return self.replies[turn]
+
+    async def sample(self, turn: Turn, request: Request, digest: str = "") -> Reply:
+        """Have the generator complete a turn."""
+        async with self._batch.gate:
+            alone = replace(request, conversation=None) if self._batch.one_by_one else request
+            completion = await self._batch.generator.generate(alone)
+        self.last_active = time.monotonic()
+        return self.tree.finish(turn, request, completion, digest)
+
+    def history(self, reply_id: str) -> list[Message]:
+        """Return the chat that ends with an earlier reply."""
+        for turn in self.tree.turns:
+            if turn.reply and turn.reply.id == reply_id:
+                return turn.messages()
+        raise RefusalError("`previous_response_id` is not the id of a response in this rollout")
+
+    def count_tokens(self, chat: Chat) -> int:
+        """Return the length of a chat's prompt."""
+        return self.tree.count_tokens(chat)
+
+    def refused(self, refusal: RefusalError) -> None:
+        """Count a refusal. It is said too, since an agent may swallow the error."""
+        if not self.refusals and not isinstance(refusal, LimitError):
+            self._say(f"warning: a request of the agent was refused: {refusal}")
+        if len(self.refusals) < self._most_refusals:
+            self.refusals.append(refusal.with_traceback(None))
+        elif not self.has_run_away.done():
+            self.has_run_away.set_result(None)
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long the agent has not been waiting for the model."""
+        is_waiting = not all(each.done() for each in self.replies.values())
+        return 0.0 if is_waiting else time.monotonic() - self.last_active
+
+
+@dataclass(frozen=True)
+class _Played:
+    """What an agent has done in a rollout. It is all that the journal needs to play it again."""
+
+    turns: list[Turn]  # those that were answered, each after its parent
+    last: Turn | None  # the one that holds its answer
+    outcome: AgentOutcome
+    answer: str | None
+    had_no_room: bool
+
+
+class AgentHost:
+    """This serves the endpoint to a batch of a job's agents, and makes a trajectory of what each has done."""
+
+    def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
+        """Import the agent, unless the journal stands in for it."""
+        assert dataset.agent is not None
+        self._job, self._context, self._dataset, self._settings = job, context, dataset, dataset.agent
+        self._program = None if context.replays else Program(dataset.agent)
+        self._said: set[str] = set()
+        self._print_once = cache(lambda status: print(self._tracebacks[status], file=sys.stderr))
+        self._tracebacks: dict[str, str] = {}
+
+    async def play(self, generator: Generator, tasks: Sequence[Task]) -> list[Trajectory]:
+        """Play some rollouts, as many at a time as the job allows."""
+        needs_single_chats = bool(generator.rounds_because) and self._job.train.deterministic
+        journal, seed = self._context.journal, tasks[0][2].seed
+        if needs_single_chats and not journal.peek(seed, _ONE_BY_ONE):
+            if found := await self._play(generator, tasks, needs_single_chats=True, one_by_one=False):
+                return found
+        if needs_single_chats:
+            journal.record(seed, _ONE_BY_ONE, True)
+            self._say(
+                f"warning: with {generator.rounds_because}, a batch in which an agent has sub-agents or "
+                "rewrites its history starts anew and is decoded one request at a time, so that a rerun has "
+                "the same bits. That is slow. Set train.deterministic=false, or use sampling.engine=vllm"
+            )
+        return await self._play(generator, tasks, needs_single_chats=False, one_by_one=needs_single_chats)
+
+    async def _play(self, generator: Generator, tasks: Sequence[Task], **mode: bool) -> list[Trajectory]:
+        """Return each rollout's trajectory, or none if the batch needs single chats and has other ones."""
+        found, waiting = dict[int, Trajectory](), iter(tasks)
+
+        async def take_turns(batch: _Batch) -> None:
+            # One rollout ends and the next begins with no round between, whichever has finished first.
+            for row, group, request in waiting:
+                if batch.branched.done():
+                    return
+                if not batch.one_by_one:
+                    generator.begin(request.number)
+                played, tree = await self._replay(batch, row, request) or await self._run(batch, row, request)
+                generator.end(request.number)
+                found[request.number] = self._trajectory(played, tree, row, group)
+
+        endpoint = Endpoint()
+        try:
+            async with endpoint.serving(), asyncio.TaskGroup() as group:
+                batch = _Batch(generator, group, endpoint=endpoint, **mode)  # type: ignore[arg-type]
+                for _ in tasks[: self._settings.max_concurrent or self._job.sampling.max_sequences]:
+                    group.create_task(take_turns(batch))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        return [] if batch.branched.done() else [found[request.number] for _, _, request in tasks]
+
+    async def _run(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree]:
+        """Run the agent until it ends or hangs, and record what it has done."""
+        if self._program is None:
+            raise ToolError(f"{row.where}: the model's replies to the agent differ from those in the journal")
+        session, seconds = self._session(batch, row, request), self._settings.timeout_seconds
+        with batch.endpoint.key_for(session) as key:
+            seed = randomness.seed_for(request.seed, "agent")
+            agent = asyncio.ensure_future(self._program.run(row, batch.endpoint.base_url, key, seed))
+            ends: list[asyncio.Future[Any]] = [agent, session.has_run_away, batch.branched]
+            try:
+                while not any(each.done() for each in ends) and (left := seconds - session.idle_seconds) > 0:
+                    await asyncio.wait(ends, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                agent.cancel()
+        # A reply that the agent has not waited for had no part in its reward.
+        turns = [each for each in session.tree.turns if each.reply]
+        await asyncio.wait([agent, *session.replies.values()])
+        played = self._played(session, turns, agent)
+        if not batch.branched.done():
+            entry, is_failure = _entry(played), played.outcome.has_failed
+            self._context.journal.record(request.seed, [row, batch.one_by_one], entry, is_failure=is_failure)
+        return played, session.tree
+
+    async def _replay(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree] | None:
+        """Make a recorded rollout's requests again, without its agent. Return None if that is not possible.
+
+        The journal has no sampled token. The model draws each anew, so a replay proves the sampler too.
+        """
+        called = f"the agent's rollout of {row.where}"
+        if (entry := self._context.journal.find(request.seed, [row, batch.one_by_one], called)) is None:
+            return None
+        session, turns = self._session(batch, row, request), list[Turn]()
+        for own in entry["turns"]:
+            parent = None if own["parent"] is None else turns[own["parent"]]
+            chat = Chat(**{"tools": parent.chat.tools if parent else []} | own["chat"])
+            turn, asked = session.tree.add(parent, chat, own["repeat"])
+            await session.sample(turn, asked)
+            if Prompt(turn.drawn).digest()[:16] != own["drawn"]:
+                return None
+            turns.append(turn)
+        last = None if entry["last"] is None else turns[entry["last"]]
+        outcome = AgentOutcome(**entry["outcome"])
+        return _Played(turns, last, outcome, entry["answer"], entry["had_no_room"]), session.tree
+
+    def _session(self, batch: _Batch, row: Row, request: Request) -> _Session:
+        tree = Tree(self._job, self._dataset, row, request)
+        return _Session(batch, tree, self._settings.max_requests, self._say)
+
+    def _played(self, session: _Session, turns: list[Turn], agent: "asyncio.Future[Result]") -> _Played:
+        """Return what has become of an agent that has ended, or was ended."""
+        refusals, result, error = session.refusals, Result(), ""
+        status: Any = "ok"
+        if agent.cancelled() and not session.has_run_away.done():
+            status = "timeout"
+            error = f"no request within {self._settings.timeout_seconds:g} seconds (agent.timeout_seconds)"
+        elif agent.cancelled() or isinstance(agent.exception(), runner.CallError):
+            cause = refusals[-1] if agent.cancelled() else agent.exception().error  # type: ignore[union-attr]
+            limits = sorted(str(each) for each in refusals if isinstance(each, LimitError))
+            status, error = ("limit", limits[0]) if limits else ("crash", first_line(cause))
+            if status == "crash" and "crash" not in self._tracebacks:
+                shown = "".join(traceback.format_exception(cause)[-12:])[-6000:]
+                self._tracebacks["crash"] = f"the first crash of the agent:\n{shown}"
+                self._print_once("crash")
+        else:
+            result = agent.result()
+        if status == "ok" and not turns:
+            status = "silent"
+            error = str(refusals[0]) if refusals else "it made no request with the URL and the key that it got"
+        outcome = AgentOutcome(status, len(turns), len(refusals), masked(error), result.reward)
+        turns = sorted(turns, key=lambda each: (len(each.path), each.seed))
+        had_no_room = any(isinstance(each, NoRoomError) for each in refusals)
+        return _Played(turns, self._last(session, turns), outcome, masked(result.answer), had_no_room)
+
+    def _last(self, session: _Session, turns: Sequence[Turn]) -> Turn | None:
+        """Return the leaf that holds a rollout's answer: the last request, or one of those that overlapped.
+
+        Which of two sub-agents asks last may be a matter of timing. So where no reward reads the answer, it
+        is a reply that no other request quotes, as it would a summary or a sub-agent's result.
+        """
+        leaves = set(turns) - {each.parent for each in turns}
+        latest = leaves.intersection(session.last_turns)
+        if len(leaves) > 1 and self._dataset.examples and not (self._job.rewards or self._job.metrics):
+            sent = {each: "\n".join(message["content"] for message in each.chat.messages) for each in turns}
+            latest = {
+                leaf
+                for leaf in leaves
+                if leaf.reply
+                and not any(leaf.reply.content.strip() in sent[each] for each in set(turns) - set(leaf.path))
+            }
+        return max(latest or leaves, key=lambda each: (len(each.messages()), each.seed), default=None)
+
+    def _trajectory(self, played: _Played, tree: Tree, row: Row, group: int) -> Trajectory:
+        nothing = Trajectory(Prompt([]), [], prompt_messages=[], messages=[{"role": "assistant", "content": ""}])
+        *branches, own = tree.trajectories(played.turns, played.last) if played.last else [nothing]
+        for each in (*branches, own):
+            each.row, each.group = as_a_chat(row), group
+        own.branches, own.agent = branches, played.outcome
+        own.text = own.text if played.answer is None else played.answer
+        if played.had_no_room and played.outcome.status == "limit":
+            own.finish_reason = "length"
+        return own
+
+    def _say(self, text: str) -> None:
+        """Say each thing once, and only so many: a refusal may quote something of its own each time."""
+        if text not in self._said and len(self._said) < 32:
+            self._said.add(text)
+            self._context.say(text)
+
+
+def _entry(played: _Played) -> dict[str, Any]:
+    """Return a rollout for the journal: what each request added to its parent, and a hash of each reply."""
+    places = {turn: place for place, turn in enumerate(played.turns)}
+
+    def of(turn: Turn) -> dict[str, Any]:
+        left_out = ("ignored", "tools") if turn.parent else ("ignored",)
+        chat = {name: value for name, value in vars(turn.chat).items() if name not in left_out}
+        parent, drawn = turn.parent and places[turn.parent], Prompt(turn.drawn).digest()[:16]
+        return {"parent": parent, "chat": chat, "repeat": turn.repeat, "drawn": drawn}
+
+    return {
+        "turns": list(map(of, played.turns)),
+        "last": played.last and places[played.last],
+        "outcome": vars(played.outcome),
+        "answer": played.answer,
+        "had_no_room": played.had_no_room,
+    }
+
+
+class BrokenAgentCheck:
+    """This stops a run whose agent only ever fails, or gives no reward where nothing else does."""
+
+    def __init__(self, context: Context, *, needs_a_reward: bool) -> None:
+        self._context, self._needs_a_reward, self._has_worked = context, needs_a_reward, False
+        self._failing_steps, self._warn_once = set[int](), cache(context.say)
+
+    def check(self, rollouts: Sequence[Trajectory], *, is_training: bool) -> None:
+        """Take all ranks' rollouts of a batch, and raise once the agent has had its chances."""
+        context, outcomes = self._context, [each.agent for each in rollouts if each.agent]
+        failed = [(each.row, each.agent) for each in rollouts if each.agent and each.agent.status != "ok"]
+        self._needs_a_reward &= all(each.reward is None for each in outcomes)
+        has_tokens = any(each.sequences for each in rollouts)
+        if has_tokens and not all(each.has_failed for each in outcomes):
+            self._has_worked = True
+            self._failing_steps.clear()
+        elif is_training or not (has_tokens or self._has_worked):
+            self._failing_steps.add(context.steps_done)
+            is_last = is_training and not self._has_worked and context.steps_done + 1 == context.steps
+            if not has_tokens or is_last or len(self._failing_steps) >= _PATIENCE_STEPS:
+                raise ToolError(
+                    f"the agent has failed in all {len(rollouts)} rollouts of a batch, and in "
+                    f"{len(self._failing_steps)} steps in a row. {_describe(*failed[0])}"
+                )
+        if is_training and self._needs_a_reward and any(each.status == "ok" for each in outcomes):
+            raise ToolError("rewards: there are none, and the agent has returned no reward")
+
+
+def _describe(row: Row, outcome: AgentOutcome) -> str:
+    return f"For {row.where} its status was {outcome.status}: {outcome.error}"
