@@ -186,6 +186,7 @@ def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> 
         shown = masked(list(preview.show(data, show)))
     counts = ", ".join(f"{rendered[split]} of {len(rows)} {split} rows" for split, rows in data.items())
     later = "; the tools' schemas are made when the run starts" * stage.uses_tools
+    later += "; the agent writes the real prompts" * stage.has_agent
     later += "; the method renders the others itself, when the run starts" * (0 in rendered.values())
     return record | {"summary": f"rendered {counts}{later}", "rendered": rendered, "shown": shown}
 

@@ -15,6 +15,7 @@ from trainer.spec.cluster import LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS, ClusterSe
 from trainer.spec.fields import CodeRef, Ref, walk
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size
+from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import PairJob
 from trainer.text.memory import disk, planner, report, speed
@@ -288,13 +289,15 @@ def _longest(job: TextJob, rows: Rows | None) -> int:
     tokens = _UNSEEN_ROW_TOKENS
     if rows:
         read = (
-            row["prompt"] if isinstance(job, PromptJob) else set(map(str, row.values()))
+            row.get("prompt") if isinstance(job, PromptJob) else set(map(str, row.values()))
             for row in largest(rows)
         )
         size = max(len(str(each).encode(errors="replace")) for each in read)
         tokens = size // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
     if isinstance(job, PromptJob):
         written = max(job.sampling.max_new_tokens, job.evaluation.lengths(job.sampling)[1])
+        if job.has_agent:
+            return (job.data.max_prompt_tokens or tokens + UNSEEN_PROMPT_TOKENS) + written
         return min(tokens, job.data.max_prompt_tokens or tokens) + written
     return min(tokens, job.data.max_tokens or tokens) if isinstance(job, PairJob) else tokens
 

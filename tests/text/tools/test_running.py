@@ -21,7 +21,7 @@ from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.method import Context, RewardError, StopRequestedError, ToolError
-from trainer.errors import InputError, RlkError
+from trainer.errors import InputError
 from trainer.launch.prepare import check
 from trainer.runs.directory import RunDirectory
 from trainer.text.rollout.metrics import rollout_metrics
@@ -521,19 +521,3 @@ def test_a_short_run_is_warned_of_a_failing_tool_unless_the_arguments_are_wrong(
     method.context.steps = 1
     assert rollout_metrics(method.sample(1, 10))["tools/failure_frequency"] == 1
     assert ("first error was ZeroDivisionError" in capsys.readouterr().out) == is_warned
-
-
-def test_all_trajectories_of_a_rollout_get_the_reward_of_its_last():
-    method = scripted(["a", "word word word"], "environment=null", "rewards=[length]")
-    rollout, once = method.rollout, method.rollout.agent
-
-    async def twice(generator, start):
-        return await once(generator, start) + await once(generator, start)
-
-    rollout.agent = twice
-    first, last = rollout.score(
-        rollout.generate(method.script, method.loader.sampling, method.dataset.batch(1), 1, ("a",))
-    )
-    assert first.reward == last.reward == len(last.completion_ids) > len(first.completion_ids)
-    with pytest.raises(RlkError, match="learns from one trajectory for each rollout"):
-        method.sample(1, 1)

@@ -21,7 +21,7 @@ from trainer.text.models.language_model import LanguageModel
 from trainer.text.models.score_head import freeze_language_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.metrics import step_metrics
-from trainer.text.types import Group, Prompt, Trajectory
+from trainer.text.types import Group, Prompt, Trajectory, sequences_of
 from trainer.usercode.rewards import mean
 
 Metrics = dict[str, float | None]
@@ -157,7 +157,8 @@ class ActorCritic(TextMethod):
         raise NotImplementedError
 
     def step(self, step: int) -> StepOutput:
-        episodes = self.roll_out(step)
+        rollouts = self.roll_out(step)
+        episodes = sequences_of(rollouts)  # each branch of an agent ends with its rollout's reward
         log_probs, values, kl, entropy = self.compute_old_logprobs(episodes)
         # Time passes with the model's own tokens alone: a tool's result is part of the next state.
         actions = [Group(Prompt(()), [range(each.action_count)]) for each in episodes]
@@ -165,8 +166,8 @@ class ActorCritic(TextMethod):
         sampled = _as_sampled(episodes)
         gap = (log_probs.cpu() - sampled).abs().mean().item()
         self.health.check_sampler_gap(gap)
-        metrics = step_metrics(episodes) | {
-            "kl": kl.sum().item() / len(episodes) if self.reference else None,
+        metrics = step_metrics(rollouts) | {
+            "kl": kl.sum().item() / len(rollouts) if self.reference else None,
             "kl_per_token": kl.mean().item() if self.reference else None,
             "kl_coef": self.kl_coef.value,
             "entropy": entropy.mean().item(),
@@ -184,10 +185,10 @@ class ActorCritic(TextMethod):
             metrics |= self.update(self._corrected(self._normalized(experience)), step)
         self.kl_coef.adapt(kl.mean().item())
         self.health.check(metrics)
-        means = (tokens.padded(advantages).sum(1) / tokens.mask.sum(1)).tolist()
-        return StepOutput(
-            metrics, [e.record() | {"advantage": a} for e, a in zip(episodes, means, strict=True)]
+        means = dict(
+            zip(episodes, (tokens.padded(advantages).sum(1) / tokens.mask.sum(1)).tolist(), strict=True)
         )
+        return StepOutput(metrics, [each.record() | {"advantage": means.get(each)} for each in rollouts])
 
     def roll_out(self, step: int) -> list[Trajectory]:
         """Return one scored completion of each of the step's prompts."""

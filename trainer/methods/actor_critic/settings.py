@@ -82,6 +82,7 @@ class TrpoSettings(ActorCriticSettings):
 class ActorCriticJob(PromptJob):
     may_be_exact: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
+    may_use_agents: ClassVar[bool] = True
 
     algorithm: ActorCriticSettings = setting(..., "The method's own hyperparameters.")
     optimizer: OptimizerSettings = OptimizerSettings(
@@ -114,6 +115,7 @@ class PpoJob(ActorCriticJob):
 class NlpoJob(ActorCriticJob):
     needs_logits_hooks: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = False
+    may_use_agents: ClassVar[bool] = False
 
     algorithm: NlpoSettings = NlpoSettings()
 

@@ -49,17 +49,20 @@ class Distill(TextMethod):
     def step(self, step: int) -> StepOutput:
         drawn = self.sample(step, self.job.algorithm.k)
         self.sample_ahead(step, self.job.algorithm.k)
-        tokens = sum(each.action_count for each in drawn)
+        sequences = [own for each in drawn for own in each.sequences]
+        tokens = sum(each.action_count for each in sequences)
 
         def loss(batch: MicroBatch) -> tuple[Tensor, Figures]:
             sums = self.teacher.divergences(self.policy, batch.groups)
             return sums.sum() / tokens, {"sum": sums}
 
-        sums = self.learner.forward_backward(drawn, loss, last=True).per_trajectory["sum"]
+        found = self.learner.forward_backward(sequences, loss, last=True).per_trajectory["sum"]
+        sums = dict(zip(sequences, found, strict=True))
+        totals = (sum(sums[own] for own in each.sequences) for each in drawn)
         metrics = {**self.learner.optimizer_step(step), **step_metrics(drawn), "tokens": tokens}
         samples = [
-            each.record() | {"group": each.group, "divergence": total / each.action_count}
-            for each, total in zip(drawn, sums, strict=True)
+            each.record() | {"group": each.group, "divergence": total / max(1, each.sampled_count)}
+            for each, total in zip(drawn, totals, strict=True)
         ]
         return StepOutput(metrics, samples)
 
@@ -89,7 +92,8 @@ def _evaluate(
 ) -> StepOutput:
     """Return the evaluator's report, with the mean divergence at the tokens that the student has drawn."""
     drawn = evaluator.draw(student, split)
-    report, groups = evaluator.measure(student, split, drawn), [Group.of([each]) for each in drawn]
+    report = evaluator.measure(student, split, drawn)
+    groups = [Group.of([own]) for each in drawn for own in each.sequences]
     total = sum(score_groups(partial(teacher.divergences, student), groups, context))
     report.metrics = {"loss": total / sum(group.predicted for group in groups), **report.metrics}
     return report

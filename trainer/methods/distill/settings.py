@@ -56,6 +56,7 @@ class DistillJob(PromptJob):
     may_be_exact: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
+    may_use_agents: ClassVar[bool] = True
     may_lag: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES

@@ -15,14 +15,18 @@ from trainer.text.data.packing import groups_of
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.rollout.metrics import step_metrics, tool_checksums
-from trainer.text.types import LogProbs, Trajectory, sampler_gap, sampler_log_ratios
+from trainer.text.types import LogProbs, Trajectory, sampler_gap, sampler_log_ratios, sequences_of
 from trainer.usercode.rewards import mean
 
 Batch = list[Trajectory]
 
 
 class Rloo(TextMethod):
-    """RLOO, GRPO and their relatives, which differ only in their settings. `maths.py` has the equations."""
+    """RLOO, GRPO and their relatives, which differ only in their settings. `maths.py` has the equations.
+
+    A batch has one trajectory for each rollout, and baselines and averages are over those. The learner takes
+    their `sequences_of`, which differ only where an agent has branched.
+    """
 
     headline = ("reward", "kl")
 
@@ -66,33 +70,40 @@ class Rloo(TextMethod):
         """Give the trajectories the log-probabilities and advantages that must be known before the loss."""
         settings, learner = self.job.algorithm, self.learner
         if self.reference:
-            scores = learner.logprobs(self.reference, batch, truncated=False)
-            for each, found in zip(batch, scores, strict=True):
+            scores = learner.logprobs(self.reference, sequences := sequences_of(batch), truncated=False)
+            for each, found in zip(sequences, scores, strict=True):
                 each.reference_logprobs = found.full
         needs_kl = bool(self.reference) and settings.kl_in == "reward"
         early = list(flatten(group for group in groups_of(batch) if not self._is_left_to_the_loss(group)))
         if needs_kl or not self._is_on_policy:
-            for each, found in zip(early, learner.logprobs(self.policy, early), strict=True):
+            sequences = sequences_of(early)
+            for each, found in zip(sequences, learner.logprobs(self.policy, sequences), strict=True):
                 each.old_logprobs = found
         if early:
             own, reference = torch.tensor([_sums(each) if needs_kl else (0.0, 0.0) for each in early]).T
             advantages = self._advantages(self._rewards(early), own, reference).tolist()
             for each, advantage in zip(early, advantages, strict=True):
-                each.advantage = advantage
+                for own in (*each.branches, each):
+                    own.advantage = advantage
 
     def minibatches(self, batch: Batch, step: int) -> Iterator[Batch]:
         """Yield the trajectories of each update. They are whole groups, shuffled anew for each epoch."""
         settings, groups, key = self.job.algorithm, groups_of(batch), (self.job.seed, "minibatches", step)
         for numbers in randomness.minibatches(len(groups), settings.epochs, settings.minibatches, *key):
-            yield [each for number in sorted(numbers) for each in groups[number]]
+            minibatch = [each for number in sorted(numbers) for each in groups[number]]
+            if any(each.sequences for each in minibatch):
+                yield minibatch
 
     def forward_backward(self, minibatch: Batch, *, last: bool = False) -> list[float]:
         """Add one update's gradient to the optimiser's, and return each trajectory's clipped share."""
-        settings, clipped = self.job.algorithm, dict.fromkeys(minibatch, 0.0)
-        lengths = [each.action_count * (not self._is_masked(each)) for each in minibatch]
+        settings = self.job.algorithm
+        lengths = [each.sampled_count * (not self._is_masked(each)) for each in minibatch]
         weights = maths.weights(lengths, self.job.sampling.max_new_tokens, settings)
         for each, weight in zip(minibatch, weights, strict=True):
-            each.loss_weight = weight
+            for own in each.sequences:
+                own.loss_weight = weight
+        minibatch = sequences_of(minibatch)
+        clipped = dict.fromkeys(minibatch, 0.0)
         self._entropy_weight = settings.entropy_coef / max(1, sum(lengths))
         # Without these two terms, a completion with no advantage has a gradient of exactly 0.
         if not (self.reference or settings.entropy_coef) and self.learner.token_budget:
@@ -140,7 +151,7 @@ class Rloo(TextMethod):
         )
         total = losses @ batch.column(each.loss_weight for each in members)
         if logprobs.entropy is not None:
-            counted = batch.column(not self._is_masked(each) for each in members)
+            counted = batch.column(bool(each.loss_weight) for each in members)
             total = total - self._entropy_weight * logprobs.entropy.sum(1) @ counted
         return total, {
             "advantage": advantages,
@@ -153,16 +164,16 @@ class Rloo(TextMethod):
         self, draws: list[Batch], batch: Batch, updates: Sequence[dict[str, float]], clipped: list[float]
     ) -> StepOutput:
         """Return the step's metrics and samples. Rewards are the first draw's, as refills would bias them."""
-        drawn = draws[0]
+        drawn, sequences = draws[0], sequences_of(batch)
         metrics = step_metrics(drawn) | {name: mean(each[name] for each in updates) for name in updates[0]}
         metrics |= {} if self._is_on_policy else {"clip_fraction": mean(clipped)}
         metrics |= {
             "kl": mean(map(_kl, batch)) if self.reference else None,
             "equal_groups": mean(map(_is_equal, groups_of(drawn))),
-            "sampler_gap": sampler_gap(batch),
-            "tokens": sum(each.action_count for each in batch),
+            "sampler_gap": sampler_gap(sequences),
+            "tokens": sum(each.action_count for each in sequences),
         }
-        metrics |= self.source.importance_metrics(sampler_log_ratios(batch))
+        metrics |= self.source.importance_metrics(sampler_log_ratios(sequences))
         metrics |= tool_checksums(list(dict.fromkeys([*drawn, *batch])))  # with those of refills
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]
@@ -178,9 +189,8 @@ class Rloo(TextMethod):
         """
         settings = self.job.algorithm
         needs_kl = bool(self.reference) and settings.kl_in == "reward"
-        return (
-            needs_kl and self._is_on_policy and settings.divide_by_std != "batch" and self.learner.fits(group)
-        )
+        is_simple = self._is_on_policy and all(len(each.sequences) == 1 for each in group)
+        return needs_kl and is_simple and settings.divide_by_std != "batch" and self.learner.fits(group)
 
     @property
     def _is_on_policy(self) -> bool:
@@ -198,7 +208,7 @@ class Rloo(TextMethod):
             parts = _column(each.scored.parts[name] for name in weights for each in members)
             by_group = parts.view(len(weights), -1, settings.k)
             rewards = maths.sum_of_standardised(by_group, _column(weights.values())).flatten()
-        lengths = (len(each.completion_ids) for each in members)
+        lengths = (max(len(own.completion_ids) for own in (*each.branches, each)) for each in members)
         return rewards + _column(maths.overlong_penalty(n, most, settings.overlong_tokens) for n in lengths)
 
     def _advantages(self, rewards: Tensor, logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -218,15 +228,20 @@ def _column(values: Iterable[float | None]) -> Tensor:
     return torch.tensor([math.nan if each is None else each for each in values], dtype=torch.float64)
 
 
-def _sums(trajectory: Trajectory) -> tuple[float, float]:
-    """Return the completion's summed log-probability under the policy and under the reference."""
-    assert trajectory.old_logprobs is not None and trajectory.reference_logprobs is not None
-    return trajectory.old_logprobs.full.sum().item(), trajectory.reference_logprobs.sum().item()
+def _sums(rollout: Trajectory) -> tuple[float, float]:
+    """Return the summed log-probability of a rollout's tokens under the policy and under the reference."""
+    pairs = list(_logprobs(rollout))
+    return sum(own.sum().item() for own, _ in pairs), sum(reference.sum().item() for _, reference in pairs)
 
 
-def _kl(trajectory: Trajectory) -> float:
-    assert trajectory.old_logprobs is not None and trajectory.reference_logprobs is not None
-    return (trajectory.old_logprobs.full - trajectory.reference_logprobs).sum().item()
+def _kl(rollout: Trajectory) -> float:
+    return sum((own - reference).sum().item() for own, reference in _logprobs(rollout))
+
+
+def _logprobs(rollout: Trajectory) -> Iterator[tuple[Tensor, Tensor]]:
+    for each in rollout.sequences:
+        assert each.old_logprobs is not None and each.reference_logprobs is not None
+        yield each.old_logprobs.full, each.reference_logprobs
 
 
 def _is_equal(group: Sequence[Trajectory]) -> bool:

@@ -104,6 +104,7 @@ class RlooJob(PromptJob):
     may_be_exact: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
+    may_use_agents: ClassVar[bool] = True
     may_lag: ClassVar[bool] = True
 
     algorithm: RlooSettings = setting(RlooSettings(), "The method's own hyperparameters.")

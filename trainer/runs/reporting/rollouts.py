@@ -24,6 +24,7 @@ _OWN_PLACE = {
     "completion",
     "messages",
     "tool_calls",
+    "branches",
     "reward",
     "rewards",
     "advantage",
@@ -173,17 +174,29 @@ def shown(group: Sequence[Record], labels: Sequence[str] = ()) -> Record:
 
 
 def _rollout(sample: Record) -> Record:
-    messages = sample.get("messages")
-    answer = messages[len(sample["prompt"]) :] if isinstance(messages, list) else sample["completion"]
+    turns = _turns(_answer(sample, sample["prompt"]), "completion")
+    branches = sample.get("branches") if "status" in sample else None  # an agent's other sequences
+    for count, branch in enumerate(branches or (), 1):
+        turns.append(("branch", f"The rollout's other sequence {count} of {len(branches or ())}:"))
+        turns += _turns(_answer(branch, sample["prompt"]), "completion")
     others = {name: value for name, value in sample.items() if name not in _OWN_PLACE}
     own_metrics = others.pop("metrics") if isinstance(others.get("metrics"), dict) else {}
     facts = sample.get("rewards", {}) | own_metrics | others
     return {
-        "turns": _turns(answer, "completion"),
+        "turns": turns,
         "facts": [[_text(name), _text(number(value))] for name, value in facts.items()],
         **{name: _finite(sample.get(name)) for name in ("reward", "advantage")},
         **({"label": "dropped: scored, but not trained on"} if sample.get("dropped") else {}),
     }
+
+
+def _answer(sample: Record, prompt: Any) -> Any:
+    """Return what follows the prompt. An agent's chat need not begin with its row's, and is then whole."""
+    if not isinstance(messages := sample.get("messages"), list):
+        return sample["completion"]
+    return (
+        messages if "action_mask" in sample and messages[: len(prompt)] != prompt else messages[len(prompt) :]
+    )
 
 
 def _turns(content: Any, role: str) -> list[tuple[str, str]]:

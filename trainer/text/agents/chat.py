@@ -156,5 +156,7 @@ def options(
         "stop": stops,
         "template_kwargs": variables,
         "may_call": tool_choice != "none",
-        "ignored": [key for key in body if key not in handled and body[key] is not None and not is_usual.get(key)],
+        "ignored": [
+            key for key in body if key not in handled and body[key] is not None and not is_usual.get(key)
+        ],
     }

@@ -19,10 +19,17 @@ def read(body: Json, history: History) -> Chat:
     untrainable = {
         "response_format": body.get("response_format") not in (None, {"type": "text"}),
         **{name: body.get(name) for name in ("logit_bias", "structured_outputs", "audio")},
-        **{name: body.get(name) for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar")},
+        **{
+            name: body.get(name)
+            for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+        },
     }
     options = chat.options(
-        body, {"messages", "n", "stop"}, untrainable, stop=body.get("stop"), tool_choice=body.get("tool_choice")
+        body,
+        {"messages", "n", "stop"},
+        untrainable,
+        stop=body.get("stop"),
+        tool_choice=body.get("tool_choice"),
     )
     messages = [_message(each, f"message {n}") for n, each in enumerate(list_in(body, "messages"), 1)]
     return Chat(messages, list(map(_tool, list_in(body, "tools"))), **options)

@@ -94,7 +94,9 @@ class Endpoint:
         try:
             if path not in _APIS or request.method != "POST":
                 served = ", ".join(f"/v1/{each}" for each in _APIS)
-                raise RefusalError(f"rlk serves POST to {served}, and not {request.method} {request.path:.80}")
+                raise RefusalError(
+                    f"rlk serves POST to {served}, and not {request.method} {request.path:.80}"
+                )
             body = _parsed(raw)
             chat = api.read(body, session.history)
             if path == _COUNT:
@@ -103,7 +105,9 @@ class Endpoint:
             reply = session.answer(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         except RefusalError as refusal:
             session.refused(refusal)
-            return web.json_response(api.error(str(refusal), refusal.code), status=400 if path in _APIS else 404)
+            return web.json_response(
+                api.error(str(refusal), refusal.code), status=400 if path in _APIS else 404
+            )
         return await _respond(request, api, body, reply)
 
     def _session_of(self, request: web.Request) -> Session | None:
@@ -124,7 +128,9 @@ async def _respond(
             await response.write(b": sampling\n\n" if is_stream else b"\n")
         if reply.cancelled() or reply.exception():  # the run is stopping
             raise web.HTTPServiceUnavailable
-        text = "".join(api.stream(reply.result(), body)) if is_stream else json.dumps(api.write(reply.result()))
+        text = (
+            "".join(api.stream(reply.result(), body)) if is_stream else json.dumps(api.write(reply.result()))
+        )
         await response.prepare(request)
         await response.write_eof(text.encode())
     return response
@@ -146,6 +152,6 @@ def _parsed(raw: bytes | None) -> Json:
 
 def _exempt_loopback_from_proxies() -> None:
     """The SDKs obey `HTTP_PROXY`, and would send a rollout's key and its prompts to the cluster's proxy."""
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112 (both are in use)
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if exempt != "*" and _HOST not in exempt.split(","):
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, [exempt, _HOST]))))

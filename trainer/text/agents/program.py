@@ -90,12 +90,16 @@ def _run_command(words: list[str], row: dict[str, Any], base_url: str, api_key: 
         variables.pop("ANTHROPIC_AUTH_TOKEN", None)
         # Unlike a pipe, a file does not keep us waiting for a child that the command leaves behind.
         with given.open("rb") as stdin, output.open("w+b") as stdout:
-            ended = subprocess.run(command.argv(words), stdin=stdin, stdout=stdout, stderr=stdout, env=variables)
+            ended = subprocess.run(
+                command.argv(words), stdin=stdin, stdout=stdout, stderr=stdout, env=variables
+            )
             if ended.returncode:
                 stdout.seek(max(0, stdout.seek(0, os.SEEK_END) - _SHOWN_BYTES))
                 last = stdout.read().decode(errors="replace").strip()
                 name = shlex.join(Path(word).name for word in words[:2])
-                error = RuntimeError(f"{name} exited with {ended.returncode}: {last.rpartition(chr(10))[2]:.300}")
+                error = RuntimeError(
+                    f"{name} exited with {ended.returncode}: {last.rpartition(chr(10))[2]:.300}"
+                )
                 error.add_note(last)
                 raise error
         return json.loads(result.read_bytes()) if result.exists() else None

@@ -83,7 +83,9 @@ class Tree:
                 # Equal requests can have equal replies, of which the calls' ids may tell which is meant.
                 sent, matched = [each["id"] for each in message.get("tool_calls", ())], count
                 parent = min(equal, key=lambda each: (_call_ids(each) != sent, each.repeat, each.seed))
-        rest = replace(chat, messages=chat.messages[matched:], tools=parent.chat.tools if parent else chat.tools)
+        rest = replace(
+            chat, messages=chat.messages[matched:], tools=parent.chat.tools if parent else chat.tools
+        )
         return parent, rest, digest
 
     def add(self, parent: Turn | None, chat: Chat, repeat: int | None = None) -> tuple[Turn, Request]:
@@ -108,7 +110,9 @@ class Tree:
                 f"which exceeds the maximum context length of {most} (sampling.max_new_tokens)"
             )
         if (positions := self._renderer.positions) and (room := min(room, positions - len(ids))) < 1:
-            raise NoRoomError(f"the prompt has {len(ids)} tokens, and the maximum context length is {positions}")
+            raise NoRoomError(
+                f"the prompt has {len(ids)} tokens, and the maximum context length is {positions}"
+            )
         params, prompt = self._first.params, Prompt(ids)
         stops = [*(params.stop.strings if params.stop else ()), *chat.stop]
         stop = StopStrings(stops, self._renderer) if chat.stop else params.stop
@@ -124,7 +128,7 @@ class Tree:
         chat, stop = turn.chat, request.params.stop
         continues = turn.parent is None and is_prefill(chat.messages) and bool(chat.messages[-1]["content"])
         text = self._renderer.decode(completion.ids, continues=continues)
-        schemas = chat.tools if chat.may_call else []
+        schemas = chat.tools if chat.tools and chat.may_call else None
         message = self._template.parse(completion.ids, text, request.prompt.ids[-CUE_TOKENS:], schemas)
         calls = [
             # Mistral's templates take only nine letters and digits.
@@ -138,7 +142,9 @@ class Tree:
             reasoning_of(message),
             calls,
             "tool_calls" if calls else "stop" if completion.stopped else "length",
-            None if calls else min((each for each in chat.stop if each in text), key=text.index, default=None),
+            None
+            if calls
+            else min((each for each in chat.stop if each in text), key=text.index, default=None),
             len(request.prompt.ids),
             len(completion.ids),
         )
@@ -177,14 +183,18 @@ class Tree:
         """Return the turn that goes on from a parent's tokens, or None if the template does not allow it."""
         assert parent.reply is not None
         most = self._first.params.max_new_tokens
-        if sum(len(each["content"]) for each in chat.messages) > _MOST_CHARACTERS_IN_A_TOKEN * max(most, 2**10):
+        if sum(len(each["content"]) for each in chat.messages) > _MOST_CHARACTERS_IN_A_TOKEN * max(
+            most, 2**10
+        ):
             raise NoRoomError(f"the new messages exceed the maximum context length of {most} new tokens")
         if is_prefill([parent.reply.message, *chat.messages]):
             return None
         following = _with_ordered_results([parent.reply.message, *chat.messages])[1:]
         with suppress(ValueError):
             row = self._row_for(chat)
-            return Turn(parent, chat, self._template.suffix(row, parent.reply.calls, following, parent.drawn[-1]))
+            return Turn(
+                parent, chat, self._template.suffix(row, parent.reply.calls, following, parent.drawn[-1])
+            )
         return None
 
     def _root(self, parent: Turn | None, chat: Chat) -> Turn:
@@ -227,7 +237,9 @@ def _with_ordered_results(messages: Sequence[Message]) -> list[Message]:
         placed.append(((run := run + 1, -1), message))
         if message["role"] == "assistant":
             given = enumerate(message.get("tool_calls", ()))
-            calls = {each["id"]: (n, each["function"]["name"]) for n, each in given if isinstance(each["id"], str)}
+            calls = {
+                each["id"]: (n, each["function"]["name"]) for n, each in given if isinstance(each["id"], str)
+            }
     return [message for _, message in sorted(placed, key=lambda each: each[0])]
 
 

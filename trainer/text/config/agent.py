@@ -23,7 +23,8 @@ class AgentSettings(Section):
     """A program that plays each rollout by calling the model through an API."""
 
     function: CodeRef | None = setting(
-        None, "A function `run(row, base_url, api_key)`, as `file.py:name`. `agent: file.py:name` says the same."
+        None,
+        "A function `run(row, base_url, api_key)`, as `file.py:name`. `agent: file.py:name` says the same.",
     )
     command: Command | None = setting(
         None, "A program with its arguments. It reads the row on standard input, and the usual API variables."
@@ -68,5 +69,5 @@ Agent = Annotated[AgentSettings | None, BeforeValidator(_spelt_out)]
 
 
 def as_a_chat(row: Row) -> Row:
-    """Return an agent's row as rewards and samples have it: with a chat as its prompt, if only an empty one."""
+    """Return an agent's row as rewards and samples have it: its prompt is a chat, if only an empty one."""
     return as_a_users_turn(with_a_prompt(row))

@@ -115,7 +115,9 @@ class DataSettings(Section):
     weighted_by: str | None = setting(
         None, "The column that says how likely each training row is to be drawn; null takes shuffled epochs."
     )
-    max_prompt_tokens: Count | None = setting(None, "Longer prompts are cut to this many tokens.")
+    max_prompt_tokens: Count | None = setting(
+        None, "Longer prompts are cut to this many tokens. An agent's are refused."
+    )
     truncation_side: Literal["left", "right"] = setting(
         "left", "The side from which text that is too long is cut."
     )

@@ -18,6 +18,7 @@ from trainer.spec.fields import (
 from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
 from trainer.spec.sources import is_here
+from trainer.text.config.agent import Agent, as_a_chat
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.model import ExportSettings, TextModelSettings
@@ -76,6 +77,8 @@ class TextJob(Job):
     needs_logits_hooks: ClassVar[bool] = False
     # Whether the method trains on the tokens of an `action_mask` alone, as rollouts with tools need.
     may_use_tools: ClassVar[bool] = False
+    # Whether it trains on `sequences_of` its rollouts, of which an agent may give several or none.
+    may_use_agents: ClassVar[bool] = False
     # Whether its step calls `sample_ahead`, and updates the weights through the learner every time.
     may_lag: ClassVar[bool] = False
     has_planner: ClassVar[bool] = True
@@ -102,6 +105,10 @@ class TextJob(Job):
         "by name, of which a row's column `environment` chooses one. An OpenEnv server is `{openenv: URL}`.",
     )
     tool_use: ToolUseSettings = setting(ToolUseSettings(), "How tools and environments are run.")
+    agent: Agent = setting(
+        None,
+        "Your own program that plays each rollout through OpenAI's or Anthropic's API, as `file.py:name`.",
+    )
     rewards: list[AnyReward] = setting([], "The scores whose weighted sum is a completion's reward.")
     metrics: list[AnyMetric] = setting([], "Further scores that evaluation reports.")
     sampling: SamplingSettings = setting(SamplingSettings(), "How completions are sampled.")
@@ -111,6 +118,8 @@ class TextJob(Job):
     @model_validator(mode="before")
     @classmethod
     def _an_environment_may_bring_tasks_and_rewards(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("agent") and cls._declares("agent"):  # it may bring rewards
+            return {"rewards": []} | given
         if not (isinstance(given, dict) and given.get("environment") and cls._declares("environment")):
             return given
         data = given.get("data") or {}
@@ -195,7 +204,7 @@ class TextJob(Job):
 
     @model_validator(mode="after")
     def _a_sample_can_pass(self) -> Self:
-        if self.evaluation.samples == 1 or self.has_environment:
+        if self.evaluation.samples == 1 or self.has_environment or self.has_agent:
             return self
         if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
@@ -215,6 +224,18 @@ class TextJob(Job):
         for name in ("tools", "environment"):
             if getattr(self, name) and self._declares(name) and not self.may_use_tools:
                 raise ValueError(f"{name}: the method {self.method} cannot train on several turns")
+        if self.agent and self._declares("agent") and not self.may_use_agents:
+            raise ValueError(f"agent: the method {self.method} cannot train an agent")
+        if self.has_agent and self.uses_tools:
+            raise ValueError(
+                "agent: an agent runs its own tools, so the job takes no `tools` or `environment`"
+            )
+        if self.has_agent and (
+            found := [each.type for each in self.metrics if each.type in ("kl", "perplexity")]
+        ):
+            raise ValueError(
+                f"metrics: {found[0]} scores one sequence for a row, and an agent may write several"
+            )
         if self.data.train is None:
             if not (self.uses_tools and is_single(self.environment) and self.load().samples):
                 raise ValueError("data.train: is required, unless a single `environment` makes the tasks")
@@ -225,18 +246,28 @@ class TextJob(Job):
                 )
         if self.environment == {} and self._declares("environment"):
             raise ValueError("environment: names no environment")
-        if self.uses_tools and (self.sampling.min_new_tokens or self.evaluation.min_new_tokens):
+        if self.has_turns and (self.sampling.min_new_tokens or self.evaluation.min_new_tokens):
             raise ValueError("min_new_tokens would keep a turn from ending after its tool call; set it to 0")
-        if self.uses_tools and self.sampling.ignore_eos:
+        if self.has_turns and self.sampling.ignore_eos:
             raise ValueError("sampling.ignore_eos would keep a turn from ending after its tool call")
-        if self.uses_tools and self.evaluation.beams > 1:
+        if self.has_turns and self.evaluation.beams > 1:
             raise ValueError("evaluation.beams: beam search cannot call tools")
         return self
 
     @property
     def uses_tools(self) -> bool:
-        """Whether a rollout may call tools, and so have several turns."""
+        """Whether rlk's own loop of tools plays the rollouts."""
         return self.may_use_tools and bool(self.tools or self.environment)
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether a user's agent plays the rollouts."""
+        return self.may_use_agents and bool(self.agent)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether a rollout may have several turns."""
+        return self.uses_tools or self.has_agent
 
     def splits(self) -> list[str]:
         """Return the names of the job's splits. `train` is one even where an environment makes its tasks."""
@@ -254,7 +285,7 @@ class TextJob(Job):
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
         from_train = split == "val" and isinstance(self.data.val, float)
-        own = ("data.loader", "data.chat", "metrics", "tools", "environment")
+        own = ("data.loader", "data.chat", "metrics", "tools", "environment", "agent")
         return (*super().inputs_to_evaluate("train" if from_train else split), *own)
 
     def eval_splits(self) -> list[str]:
@@ -271,7 +302,7 @@ class TextJob(Job):
         else:
             rows = self.data.read(split, "prompt", has_environment=self.has_environment)
         rows = mapped(rows, self.for_tools) if self.uses_tools else rows
-        check_prompts(rows)
+        check_prompts(map(as_a_chat, rows) if self.has_agent else rows)  # an agent gets its row as it is
         return self.check_scorable(split, rows)
 
     def new_tokens(self, split: str) -> int:
@@ -315,6 +346,10 @@ class TextJob(Job):
             read_template(file)
         if self.uses_tools:
             check_sources(self.tools, self.environment)
+        elif self.has_agent and self.agent:
+            self.agent.check_source()
+            if self.tool_use != ToolUseSettings():
+                notify("tool_use has no effect on an agent, which runs its own tools")
         elif self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns:
             notify("tool_use and sampling.max_turns have no effect without `tools` or an `environment`")
         if self.data.loader:
@@ -360,6 +395,7 @@ class PromptJob(TextJob):
     @field_validator("rewards")
     @classmethod
     def _something_scores(cls, rewards: list[AnyReward], known: ValidationInfo) -> list[AnyReward]:
-        if cls.needs_rewards and not rewards and not known.data.get("environment", True):
+        has_others = known.data.get("environment", True) or known.data.get("agent", True)
+        if cls.needs_rewards and not rewards and not has_others:
             raise ValueError("needs at least 1 entry, unless an `environment` has a `get_reward`")
         return rewards

@@ -94,7 +94,9 @@ class SamplingSettings(Section):
     )
     stop: Stops = setting([], "Any of these strings ends a completion.")
     max_turns: Count = setting(
-        8, "The most turns of the assistant in a rollout with tools. Calls in the last are kept, and not run."
+        8,
+        "The most turns of the assistant in a rollout with tools, or in one chat of an agent. Calls in the "
+        "last are kept, and not run.",
     )
     engine: Literal["auto", "paged", "simple", "vllm"] = setting(
         "auto",

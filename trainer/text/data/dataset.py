@@ -1,5 +1,6 @@
 """A job's prompts as tokens: every split's examples, and the batch of each step."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
@@ -17,6 +18,7 @@ from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
 from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
+from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS, as_a_chat
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
@@ -64,8 +66,9 @@ class PromptDataset:
         """By default it reads all the splits, with the tokenizer of the job's model."""
         self._job, self._say = job, context.say
         self.source = source or PretrainedSource.of(job.model)
-        located = map_refs(job, partial(self._located, ("tools", "environment", "data.chat")))
+        located = map_refs(job, partial(self._located, ("tools", "environment", "agent", "data.chat")))
         self.toolbox = Toolbox(located, context) if job.uses_tools else None
+        self.agent = located.agent if job.has_agent else None
         self.renderer = Renderer(
             self.source,
             empty_prompts=job.empty_prompts,
@@ -74,10 +77,17 @@ class PromptDataset:
             tools=self.toolbox.schemas if self.toolbox else None,
         )
         self.renderer.fix_date(job.data.date, partial(_settled_date, context))
-        self.tool_template = ToolTemplate(self.renderer, context.say) if self.toolbox else None
+        self.tool_template = None
+        if job.has_turns:
+            self.tool_template = ToolTemplate(self.renderer, context.say, for_an_agent=job.has_agent)
         # An environment's `reset` adds to a prompt.
         self.longest_prompt, self.has_unmeasured_rows = 0, job.uses_tools and bool(job.environment)
         self.examples = {split: self._read(split) for split in (job.splits() if splits is None else splits)}
+        if job.has_agent:  # it writes its own prompts
+            self.has_unmeasured_rows = not job.data.max_prompt_tokens
+            positions = (self.renderer.positions or math.inf) - job.sampling.max_new_tokens
+            guess = max(self.longest_prompt, 1, min(self.longest_prompt + UNSEEN_PROMPT_TOKENS, positions))
+            self.longest_prompt = job.data.max_prompt_tokens or int(guess)
         # For the metric `perplexity`, each evaluated row's reference answers.
         self.references = {split: self._encode_references(split) for split in self.examples}
         strides = {
@@ -110,13 +120,15 @@ class PromptDataset:
         if self.toolbox and rows[0].get("tools"):
             self._say(f"{rows[0].where}: the job's own tools take the place of the column `tools`")
         if split == "train" and self.renderer.tokenizer.chat_template:
-            self.renderer.tokenizer.init_kwargs[_TRAINED_ON_CHATS] = _holds_a_chat(rows[0])
+            self.renderer.tokenizer.init_kwargs[_TRAINED_ON_CHATS] = self._job.has_agent or _holds_a_chat(
+                rows[0]
+            )
         return rows
 
     def is_trained_on_chats(self) -> bool:
         """Say whether the training rows are chats. They are read only if the tokenizer has no note of it."""
         tokenizer = self.renderer.tokenizer
-        if self._job.data.chat or self._job.uses_tools:
+        if self._job.data.chat or self._job.has_turns:
             return True
         if tokenizer.chat_template and _TRAINED_ON_CHATS not in tokenizer.init_kwargs:
             try:
@@ -139,6 +151,9 @@ class PromptDataset:
         If any is cut, the user is told, with the name that the rows are `called`.
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
+        if self._job.has_agent:  # a row's prompt is only a guess of what its agent will send
+            ids = self.renderer.tokenize_prompts(list(map(as_a_chat, rows)))
+            return [Example(row, Prompt(each[:limit])) for row, each in zip(rows, ids, strict=True)]
         prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
         examples = [
             Example(row, Prompt(each.prompt), each.is_cut) for row, each in zip(rows, prompts, strict=True)

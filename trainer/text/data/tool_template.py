@@ -1,9 +1,11 @@
-"""Tool calls in a chat template: reading a model's calls, and the tokens that bring it the results."""
+"""Several turns in a chat template: reading a model's calls, and the tokens that bring it what follows."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
+from os.path import commonprefix
 from typing import Any
 
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
@@ -29,21 +31,23 @@ _REMEDY = "take a model that was trained to call tools, or give a template of yo
 
 
 class ToolTemplate:
-    """The part of a chat template that concerns tools. Building it refuses a template that lacks one.
+    """The part of a chat template that concerns tools, and messages that follow a sampled turn.
 
     A rollout is never rendered again. Its ids only grow: by what was sampled, and by a `suffix`.
     """
 
-    def __init__(self, renderer: Renderer, say: Callable[[str], None]) -> None:
+    def __init__(self, renderer: Renderer, say: Callable[[str], None], *, for_an_agent: bool = False) -> None:
+        """Refuse a template that cannot write calls, unless it is `for_an_agent`, which may need none."""
         # What this renders are examples, of which it checks the parts that it uses.
         self._renderer, self._render = renderer, partial(renderer.template.render, proves=False)
         self._title, tokenizer = renderer.template.title, renderer.tokenizer
+        self._say, self._proves, setting = say, for_an_agent, "agent" if for_an_agent else "tools"
         if renderer.config.is_encoder_decoder:
             raise InputError(
-                f"tools: {renderer.name} is an encoder-decoder, which cannot go on after a result"
+                f"{setting}: {renderer.name} is an encoder-decoder, which cannot go on after a result"
             )
         if not tokenizer.chat_template:
-            raise InputError(f"tools: {renderer.name} has no chat template; {_REMEDY}")
+            raise InputError(f"{setting}: {renderer.name} has no chat template; {_REMEDY}")
         source, added = str(tokenizer.chat_template), tokenizer.added_tokens_decoder.values()
         controls = (token.content for token in added if token.special or token.content in source)
         # TRL's parsers take reasoning out of the content for Qwen's templates and for those that know of it.
@@ -51,34 +55,62 @@ class ToolTemplate:
         marks = sorted((re.escape(each) for each in controls if each.strip()), key=len, reverse=True)
         self._control_tokens = re.compile("|".join(marks) or "(?!)")
         self._stops = [tokenizer.decode([each]) for each in renderer.stop_ids]
-        self._needs_ids = False
+        self._needs_ids, self._opening = False, lru_cache(16)(self._encode_opening)
+        self._parse: Parser | None = None
+        if not for_an_agent:
+            self.require_calls()
+
+    def require_calls(self) -> None:
+        """Raise `InputError` unless the template can write calls and results, and rlk can read the calls."""
+        if self._parse:
+            return
         if cause := self._fault():
             self._needs_ids = True  # Mistral's templates want an id for each call
             if self._fault():
+                self._needs_ids = False
                 raise InputError(f"tools: {self._title} {cause}; {_REMEDY}")
         self._parse = self._choose_parser()
         self.preserves_prefixes = self._preserves_prefixes()
         if not self.preserves_prefixes:
-            say(
+            self._say(
                 f"{self._title} rewrites earlier turns when a chat goes on. A rollout keeps its tokens as "
                 "they were sampled, with any reasoning, and takes only the tools' results from the template"
             )
 
-    def parse(self, ids: Sequence[int], text: str, before: Sequence[int], schemas: Schemas) -> Message:
-        """Return a turn as a message. A turn with a malformed call is plain content."""
-        try:
-            return self._parse(ids, text, before, schemas)
-        except (ValueError, TypeError, LookupError, RecursionError):
-            return self._parse_with(NoCalls(), ids, text, before, schemas)
+    def parse(self, ids: Sequence[int], text: str, before: Sequence[int], schemas: Schemas | None) -> Message:
+        """Return a turn as a message. It is plain content if a call is malformed, or `schemas` is None."""
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            if self._parse and schemas is not None:
+                return self._parse(ids, text, before, schemas)
+        return self._parse_with(NoCalls(), ids, text, before, [])
+
+    def encode(self, row: Row) -> list[int]:
+        """Return the ids of a prompt that is a chat under way. After its first answer, results stay text."""
+        messages = row["prompt"]
+        first = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
+        marked = [*messages[:first], *self._marked(messages[first:])]
+        if marked == messages:
+            return self._renderer.tokenize_prompts([row])[0]
+        return encode_marked_chat(self._renderer.tokenizer, self._renderer.template.prompt(row, marked))
+
+    def common_length(self, row: Row, ids: Sequence[int]) -> int:
+        """Return how many of a prompt's first ids any other question would have too: a system prompt's."""
+        system = [each for each in row["prompt"][:1] if each["role"] == "system"]
+        opening = self._opening(json.dumps(row | {"prompt": [*system, _QUESTION]}))
+        return len(commonprefix([opening, list(ids)]))  # noqa: RUF071 (they are not paths)
+
+    def _encode_opening(self, row: str) -> list[int]:
+        return self._renderer.tokenize_prompts([Row(json.loads(row), "agent")])[0]
 
     def suffix(self, row: Row, calls: Sequence[Call], results: Sequence[Message], last: int) -> list[int]:
         """Return the ids that follow a turn that ended with `last`: its results, and the cue to go on.
 
-        What spells a control token in a result stays text, so that no tool can write a turn of the chat.
+        An agent may add any other messages after the results. Raise `ValueError` if the template then writes
+        the end of the turn differently.
         """
-        marked = mark_control_tokens(list(results), self._control_tokens)
+        marked = self._marked(results)
         variables = Row({name: row[name] for name in ("chat_template_kwargs",) if name in row}, row.where)
-        closed, text = self._cut(variables, calls, marked)
+        closed, text = self._cut(variables, calls, marked, proves=self._proves)
         renderer, stop_ids = self._renderer, self._renderer.stop_ids
         if marked == list(results):
             ids = renderer.encode_after(closed, text)
@@ -89,27 +121,51 @@ class ToolTemplate:
             return ending[:1] + ids
         return ids[1:] if ids and ids[0] in stop_ids else ids  # GLM stops by opening the result itself
 
+    def _marked(self, messages: Sequence[Message]) -> list[Message]:
+        """Mark what spells a control token in results as text, so that no tool can write a turn of the chat.
+
+        Many agents hand the model a result as a user's message.
+        """
+        return [
+            mark_control_tokens(each, self._control_tokens) if each["role"] in ("tool", "user") else each
+            for each in messages
+        ]
+
     def _exchange(self, calls: Sequence[Call], results: Sequence[Message]) -> list[Message]:
         """Return an example turn, and `results` as they answer `calls`, which are in the same order."""
+        count = next((n for n, each in enumerate(results) if each["role"] != "tool"), len(results))
+        if not calls:
+            return [{"role": "assistant", "content": _VALUE}, *results]
         # gpt-oss heads a result with its call's name, and Llama refuses a turn with more than one call.
         examples = [call_of(_safe(call["function"]["name"]), _ARGUMENTS) for call in calls]
-        results = [result | {"name": _safe(result["name"])} for result in results]
+        others = results[count:]
+        results = [
+            {"role": "tool", "name": _safe(each["name"]), "content": each["content"]}
+            for each in results[:count]
+        ]
         if not self._needs_ids:
-            return [{"role": "assistant", "content": "", "tool_calls": examples[:1]}, *results]
+            return [{"role": "assistant", "content": "", "tool_calls": examples[:1]}, *results, *others]
         given = (str(call.get("id")) for call in calls)
         ids = [own if re.fullmatch("[a-zA-Z0-9]{9}", own) else f"call{n:05d}" for n, own in enumerate(given)]
         examples = [call | {"id": own} for call, own in zip(examples, ids, strict=True)]
-        answers = [result | {"tool_call_id": own} for result, own in zip(results, ids, strict=True)]
-        return [{"role": "assistant", "content": "", "tool_calls": examples}, *answers]
+        answers = [result | {"tool_call_id": own} for result, own in zip(results, ids, strict=False)]
+        return [
+            {"role": "assistant", "content": "", "tool_calls": examples},
+            *answers,
+            *results[len(ids) :],
+            *others,
+        ]
 
-    def _cut(self, row: Row, calls: Sequence[Call], results: Sequence[Message]) -> tuple[str, str]:
+    def _cut(
+        self, row: Row, calls: Sequence[Call], results: Sequence[Message], *, proves: bool = False
+    ) -> tuple[str, str]:
         """Render an example turn with some results, and return that turn's ending and all that follows.
 
         The cut is found from the turn's last argument on, so a template may rewrite all that comes earlier.
         """
         turn, *answers = self._exchange(calls, results)
         asked = self._render(row, [_QUESTION, turn]).rstrip()
-        whole = self._render(row, [_QUESTION, turn, *answers], add_generation_prompt=True)
+        whole = self._render(row, [_QUESTION, turn, *answers], proves=proves, add_generation_prompt=True)
         ending = asked[asked.rindex(_VALUE) :]
         cut = len(_VALUE.join(whole.split(_VALUE)[: asked.count(_VALUE)]))
         if not whole.startswith(ending, cut):

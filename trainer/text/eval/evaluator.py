@@ -11,10 +11,11 @@ from typing import Protocol
 from more_itertools import chunked
 
 from trainer.data.rows import Row
-from trainer.engine.method import Context, StepOutput
+from trainer.engine.method import Context, StepOutput, ToolError
 from trainer.pretrained import PretrainedSource
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
+from trainer.text.config.agent import as_a_chat
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import check_prompt, is_chat
 from trainer.text.data.dataset import PromptDataset
@@ -96,7 +97,7 @@ class Evaluator:
             )
         )
         metrics = rollout_metrics(drawn) | self._pass_metrics(drawn) | figures.overall
-        if self._job.data.max_prompt_tokens:
+        if self._job.data.max_prompt_tokens and not self._job.has_agent:
             if self._job.environment:  # whose `reset` has added to the prompts
                 examples = self.dataset.encode([each.row for each in drawn], 0, None)
             metrics["prompts_truncated"] = mean(example.is_truncated for example in examples)
@@ -115,10 +116,10 @@ class Evaluator:
         """
         checked = [row if isinstance(row, Row) else Row(row, f"prompt {n}") for n, row in enumerate(rows, 1)]
         checked = list(map(self._job.for_tools, checked)) if self._job.uses_tools else checked
-        for row in checked:
+        for row in map(as_a_chat, checked) if self._job.has_agent else checked:
             if not (self._job.empty_prompts and row.get("prompt") == ""):
                 check_prompt(row)
-        if not all(map(is_chat, checked)) and self.dataset.is_trained_on_chats():
+        if not (self._job.has_agent or all(map(is_chat, checked))) and self.dataset.is_trained_on_chats():
             checked = [row if is_chat(row) else _as_a_users_turn(row) for row in checked]
         size, params = self._job.sampling.max_sequences, self._params
         generator = self._loader.generator(policy, params)
@@ -127,11 +128,14 @@ class Evaluator:
             self._rollout.sync_weights(generator)
             unscored = self._rollout.generate(generator, params, batch, 1, ("predict",), start)
             unscored.close()
-            for each in (trajectories[-1] for trajectories in unscored.rollouts):
+            for each in unscored.rollouts:
+                if each.agent and not each.sequences:
+                    raise ToolError(f"{each.row.where}: the agent has failed: {each.agent.error}")
                 prompt, text = each.row["prompt"], each.text
                 is_reply = is_chat(each.row) or self.dataset.renderer.config.is_encoder_decoder
                 record = {"prompt": prompt, "completion": text, "text": text if is_reply else prompt + text}
-                yield record | ({"messages": [*prompt, *each.messages]} if each.messages else {})
+                own = each.record()
+                yield record | ({key: own[key] for key in ("messages", "status", "error") if key in own})
 
     def _pass_metrics(self, drawn: Sequence[Trajectory]) -> dict[str, float | None]:
         settings = self._job.evaluation

@@ -9,9 +9,9 @@ that a sequence computes depends on the others:
 - A prompt, and each tool result, is prefilled in a pass of its own.
 - When pages run out, keys and values are swapped to the host. Computing them again would round differently.
 
-An agent may go on from any of its earlier turns, or from one of them twice at the same time, so what the cache
-holds for it is a matter of timing too. Its requests have `prompt_lengths`. Their keys and values always come
-from one prefill for each turn, and never from decoding, so they are the same whether kept or computed again.
+An agent may go on from any of its earlier turns, or from one of them twice at once, so what the cache holds
+for it is a matter of timing too. Its requests have `prompt_lengths`. The keys and values of their prompts
+come from one prefill for each turn, and never from decoding, so they are the same whether kept or made anew.
 """
 
 from dataclasses import dataclass, field

@@ -232,7 +232,7 @@ def _try_the_paged_engine(
     wanted, trials, obstacle = on_a_gpu and kernels.is_fused, [record, check], None
     if asked == "auto" and not wanted:  # that setting is the remedy for a GPU's errors, whatever their cause
         obstacle = "with model.kernels=torch, graphs must be asked for by name"
-    elif (config.batch_invariant or job.uses_tools) and not kernels.fuses("paged_attention"):
+    elif (config.batch_invariant or job.has_turns) and not kernels.fuses("paged_attention"):
         obstacle = "in an exact run or with tools, the plain attention reads each row's length on the host"
     if not choose(context, "sampling.cuda_graphs", asked, wanted, False, trials, sync, obstacle=obstacle):
         built[0].release()

@@ -5,14 +5,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
-from trainer.engine.method import Context, ToolError
+from trainer.engine.method import Context
 from trainer.errors import first_line
 from trainer.spec.masking import masked
 from trainer.text.agents.chat import Chat, LimitError, NoRoomError, RefusalError, Reply
@@ -24,12 +22,12 @@ from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, Request
-from trainer.text.types import AgentOutcome, Prompt, Trajectory
+from trainer.text.types import AgentOutcome, Completion, Prompt, Trajectory
 from trainer.usercode import runner
 
 Task = tuple[Row, int, Request]  # a rollout's row, its group, and the request with its seed and its limits
-_PATIENCE_STEPS = 3
-_ONE_BY_ONE = "decoded one by one"  # the journal's entry for a batch that was
+_HAS_BRANCHED = "has branched"  # what the journal is asked of a batch
+_Mode = Literal["together", "single chats", "one by one"]
 
 
 @dataclass
@@ -37,18 +35,23 @@ class _Batch:
     """What the rollouts that are played together share.
 
     An engine that works in rounds rounds a request by the others in its batch. Those are the same in every
-    run only while each agent has a single chat. Once one has `branched`, the batch starts anew `one_by_one`.
+    run only while each agent has a single chat. Once one has `branched`, the batch starts anew, and its
+    requests are decoded one by one.
     """
 
     generator: Generator
     tasks: asyncio.TaskGroup
-    needs_single_chats: bool
-    one_by_one: bool
-    endpoint: Endpoint = field(default_factory=Endpoint)
+    endpoint: Endpoint
+    mode: _Mode
     branched: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def __post_init__(self) -> None:
-        self.gate: AbstractAsyncContextManager[Any] = asyncio.Lock() if self.one_by_one else nullcontext()
+    async def generate(self, request: Request) -> Completion:
+        """Return a request's completion."""
+        if self.mode != "one by one":
+            return await self.generator.generate(request)
+        async with self.lock:
+            return await self.generator.generate(replace(request, conversation=None))
 
 
 class _Session:
@@ -72,7 +75,11 @@ class _Session:
             return self.replies[earlier]
         before = self.tree.turns[-1] if self.tree.turns else None
         turn, request = self.tree.add(parent, rest)
-        if self._batch.needs_single_chats and turn.parent is not before and not self._batch.branched.done():
+        if (
+            self._batch.mode == "single chats"
+            and turn.parent is not before
+            and not self._batch.branched.done()
+        ):
             self._batch.branched.set_result(None)
         self._latest[digest, *chat.stop] = turn
         self.last_turns = [*(each for each in self.last_turns if not each.reply), turn]
@@ -81,9 +88,7 @@ class _Session:
 
     async def sample(self, turn: Turn, request: Request, digest: str = "") -> Reply:
         """Have the generator complete a turn."""
-        async with self._batch.gate:
-            alone = replace(request, conversation=None) if self._batch.one_by_one else request
-            completion = await self._batch.generator.generate(alone)
+        completion = await self._batch.generate(request)
         self.last_active = time.monotonic()
         return self.tree.finish(turn, request, completion, digest)
 
@@ -134,26 +139,27 @@ class AgentHost:
         self._job, self._context, self._dataset, self._settings = job, context, dataset, dataset.agent
         self._program = None if context.replays else Program(dataset.agent)
         self._said: set[str] = set()
-        self._print_once = cache(lambda status: print(self._tracebacks[status], file=sys.stderr))
-        self._tracebacks: dict[str, str] = {}
+        self._has_crashed = False
 
     async def play(self, generator: Generator, tasks: Sequence[Task]) -> list[Trajectory]:
         """Play some rollouts, as many at a time as the job allows."""
         needs_single_chats = bool(generator.rounds_because) and self._job.train.deterministic
         journal, seed = self._context.journal, tasks[0][2].seed
-        if needs_single_chats and not journal.peek(seed, _ONE_BY_ONE):
-            if found := await self._play(generator, tasks, needs_single_chats=True, one_by_one=False):
-                return found
-        if needs_single_chats:
-            journal.record(seed, _ONE_BY_ONE, True)
+        if not needs_single_chats:
+            return await self._play(generator, tasks, "together")
+        has_branched = journal.find(seed, _HAS_BRANCHED, "a batch of the agent's rollouts")
+        found = [] if has_branched else await self._play(generator, tasks, "single chats")
+        if has_branched is None:
+            journal.record(seed, _HAS_BRANCHED, not found)
+        if not found:
             self._say(
                 f"warning: with {generator.rounds_because}, a batch in which an agent has sub-agents or "
                 "rewrites its history starts anew and is decoded one request at a time, so that a rerun has "
                 "the same bits. That is slow. Set train.deterministic=false, or use sampling.engine=vllm"
             )
-        return await self._play(generator, tasks, needs_single_chats=False, one_by_one=needs_single_chats)
+        return found or await self._play(generator, tasks, "one by one")
 
-    async def _play(self, generator: Generator, tasks: Sequence[Task], **mode: bool) -> list[Trajectory]:
+    async def _play(self, generator: Generator, tasks: Sequence[Task], mode: _Mode) -> list[Trajectory]:
         """Return each rollout's trajectory, or none if the batch needs single chats and has other ones."""
         found, waiting = dict[int, Trajectory](), iter(tasks)
 
@@ -162,7 +168,7 @@ class AgentHost:
             for row, group, request in waiting:
                 if batch.branched.done():
                     return
-                if not batch.one_by_one:
+                if mode != "one by one":
                     generator.begin(request.number)
                 played, tree = await self._replay(batch, row, request) or await self._run(batch, row, request)
                 generator.end(request.number)
@@ -171,7 +177,7 @@ class AgentHost:
         endpoint = Endpoint()
         try:
             async with endpoint.serving(), asyncio.TaskGroup() as group:
-                batch = _Batch(generator, group, endpoint=endpoint, **mode)  # type: ignore[arg-type]
+                batch = _Batch(generator, group, endpoint, mode)
                 for _ in tasks[: self._settings.max_concurrent or self._job.sampling.max_sequences]:
                     group.create_task(take_turns(batch))
         except ExceptionGroup as errors:
@@ -180,8 +186,7 @@ class AgentHost:
 
     async def _run(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree]:
         """Run the agent until it ends or hangs, and record what it has done."""
-        if self._program is None:
-            raise ToolError(f"{row.where}: the model's replies to the agent differ from those in the journal")
+        assert self._program is not None, "a replay has raised at its first unknown request"
         session, seconds = self._session(batch, row, request), self._settings.timeout_seconds
         with batch.endpoint.key_for(session) as key:
             seed = randomness.seed_for(request.seed, "agent")
@@ -198,29 +203,30 @@ class AgentHost:
         played = self._played(session, turns, agent)
         if not batch.branched.done():
             entry, is_failure = _entry(played), played.outcome.has_failed
-            self._context.journal.record(request.seed, [row, batch.one_by_one], entry, is_failure=is_failure)
+            self._context.journal.record(request.seed, [row, batch.mode], entry, is_failure=is_failure)
         return played, session.tree
 
     async def _replay(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree] | None:
-        """Make a recorded rollout's requests again, without its agent. Return None if that is not possible.
+        """Make a recorded rollout's requests again, without its agent. Return None if none gets its replies.
 
         The journal has no sampled token. The model draws each anew, so a replay proves the sampler too.
         """
-        called = f"the agent's rollout of {row.where}"
-        if (entry := self._context.journal.find(request.seed, [row, batch.one_by_one], called)) is None:
-            return None
-        session, turns = self._session(batch, row, request), list[Turn]()
-        for own in entry["turns"]:
-            parent = None if own["parent"] is None else turns[own["parent"]]
-            chat = Chat(**{"tools": parent.chat.tools if parent else []} | own["chat"])
-            turn, asked = session.tree.add(parent, chat, own["repeat"])
-            await session.sample(turn, asked)
-            if Prompt(turn.drawn).digest()[:16] != own["drawn"]:
-                return None
-            turns.append(turn)
-        last = None if entry["last"] is None else turns[entry["last"]]
-        outcome = AgentOutcome(**entry["outcome"])
-        return _Played(turns, last, outcome, entry["answer"], entry["had_no_room"]), session.tree
+        called = f"the agent's rollout of {row.where}, with the replies that the model gives now"
+        while (entry := self._context.journal.find(request.seed, [row, batch.mode], called)) is not None:
+            session, turns = self._session(batch, row, request), list[Turn]()
+            for own in entry["turns"]:
+                parent = None if own["parent"] is None else turns[own["parent"]]
+                chat = Chat(**{"tools": parent.chat.tools if parent else []} | own["chat"])
+                turn, asked = session.tree.add(parent, chat, own["repeat"])
+                await session.sample(turn, asked)
+                if _fingerprint(turn) != own["drawn"]:
+                    break
+                turns.append(turn)
+            else:
+                last = None if entry["last"] is None else turns[entry["last"]]
+                outcome = AgentOutcome(**entry["outcome"])
+                return _Played(turns, last, outcome, entry["answer"], entry["had_no_room"]), session.tree
+        return None
 
     def _session(self, batch: _Batch, row: Row, request: Request) -> _Session:
         tree = Tree(self._job, self._dataset, row, request)
@@ -237,15 +243,16 @@ class AgentHost:
             cause = refusals[-1] if agent.cancelled() else agent.exception().error  # type: ignore[union-attr]
             limits = sorted(str(each) for each in refusals if isinstance(each, LimitError))
             status, error = ("limit", limits[0]) if limits else ("crash", first_line(cause))
-            if status == "crash" and "crash" not in self._tracebacks:
-                shown = "".join(traceback.format_exception(cause)[-12:])[-6000:]
-                self._tracebacks["crash"] = f"the first crash of the agent:\n{shown}"
-                self._print_once("crash")
+            if status == "crash" and not self._has_crashed:
+                self._has_crashed, shown = True, "".join(traceback.format_exception(cause)[-12:])[-6000:]
+                print(f"the first crash of the agent:\n{shown}", file=sys.stderr)
         else:
             result = agent.result()
         if status == "ok" and not turns:
             status = "silent"
-            error = str(refusals[0]) if refusals else "it made no request with the URL and the key that it got"
+            error = (
+                str(refusals[0]) if refusals else "it made no request with the URL and the key that it got"
+            )
         outcome = AgentOutcome(status, len(turns), len(refusals), masked(error), result.reward)
         turns = sorted(turns, key=lambda each: (len(each.path), each.seed))
         had_no_room = any(isinstance(each, NoRoomError) for each in refusals)
@@ -270,7 +277,9 @@ class AgentHost:
         return max(latest or leaves, key=lambda each: (len(each.messages()), each.seed), default=None)
 
     def _trajectory(self, played: _Played, tree: Tree, row: Row, group: int) -> Trajectory:
-        nothing = Trajectory(Prompt([]), [], prompt_messages=[], messages=[{"role": "assistant", "content": ""}])
+        nothing = Trajectory(
+            Prompt([]), [], prompt_messages=[], messages=[{"role": "assistant", "content": ""}]
+        )
         *branches, own = tree.trajectories(played.turns, played.last) if played.last else [nothing]
         for each in (*branches, own):
             each.row, each.group = as_a_chat(row), group
@@ -294,7 +303,7 @@ def _entry(played: _Played) -> dict[str, Any]:
     def of(turn: Turn) -> dict[str, Any]:
         left_out = ("ignored", "tools") if turn.parent else ("ignored",)
         chat = {name: value for name, value in vars(turn.chat).items() if name not in left_out}
-        parent, drawn = turn.parent and places[turn.parent], Prompt(turn.drawn).digest()[:16]
+        parent, drawn = turn.parent and places[turn.parent], _fingerprint(turn)
         return {"parent": parent, "chat": chat, "repeat": turn.repeat, "drawn": drawn}
 
     return {
@@ -306,33 +315,5 @@ def _entry(played: _Played) -> dict[str, Any]:
     }
 
 
-class BrokenAgentCheck:
-    """This stops a run whose agent only ever fails, or gives no reward where nothing else does."""
-
-    def __init__(self, context: Context, *, needs_a_reward: bool) -> None:
-        self._context, self._needs_a_reward, self._has_worked = context, needs_a_reward, False
-        self._failing_steps, self._warn_once = set[int](), cache(context.say)
-
-    def check(self, rollouts: Sequence[Trajectory], *, is_training: bool) -> None:
-        """Take all ranks' rollouts of a batch, and raise once the agent has had its chances."""
-        context, outcomes = self._context, [each.agent for each in rollouts if each.agent]
-        failed = [(each.row, each.agent) for each in rollouts if each.agent and each.agent.status != "ok"]
-        self._needs_a_reward &= all(each.reward is None for each in outcomes)
-        has_tokens = any(each.sequences for each in rollouts)
-        if has_tokens and not all(each.has_failed for each in outcomes):
-            self._has_worked = True
-            self._failing_steps.clear()
-        elif is_training or not (has_tokens or self._has_worked):
-            self._failing_steps.add(context.steps_done)
-            is_last = is_training and not self._has_worked and context.steps_done + 1 == context.steps
-            if not has_tokens or is_last or len(self._failing_steps) >= _PATIENCE_STEPS:
-                raise ToolError(
-                    f"the agent has failed in all {len(rollouts)} rollouts of a batch, and in "
-                    f"{len(self._failing_steps)} steps in a row. {_describe(*failed[0])}"
-                )
-        if is_training and self._needs_a_reward and any(each.status == "ok" for each in outcomes):
-            raise ToolError("rewards: there are none, and the agent has returned no reward")
-
-
-def _describe(row: Row, outcome: AgentOutcome) -> str:
-    return f"For {row.where} its status was {outcome.status}: {outcome.error}"
+def _fingerprint(turn: Turn) -> str:
+    return Prompt(turn.drawn).digest()[:16]

@@ -12,21 +12,32 @@ from torch import Tensor
 
 from trainer.data.rows import Row
 from trainer.engine.distributed.ranks import Ranks
+from trainer.text.config.agent import as_a_chat
 from trainer.text.types import Example, Prompt, ToolCall, Trajectory
 
 
 def gather_trajectories(
-    ranks: Ranks, trajectories: Sequence[Trajectory], examples: Sequence[Example]
+    ranks: Ranks, rollouts: Sequence[Trajectory], examples: Sequence[Example]
 ) -> list[Trajectory]:
     """Return all ranks' trajectories, in the order of the ranks.
 
     Prompts and rows are not sent, since every rank has the `examples`, which a trajectory's `group` indexes.
-    Only a prompt that an environment has added to is.
+    Only a prompt that an agent has written, or an environment has added to, is.
     """
     if ranks.world_size == 1:
-        return list(trajectories)
+        return list(rollouts)
+    trajectories = [own for each in rollouts for own in (*each.branches, each)]
     labels = [
-        (each.group, each.finish_reason, each.scored, None if each.masks is None else each.masks[:0].clone())
+        (
+            {
+                "group": each.group,
+                "finish_reason": each.finish_reason,
+                "scored": each.scored,
+                "agent": each.agent,
+            },
+            None if each.masks is None else each.masks[:0].clone(),
+            len(each.branches),
+        )
         for each in trajectories
     ]
     columns = {
@@ -36,33 +47,34 @@ def gather_trajectories(
         "masks": _bytes_column([_compressed(each.masks) for each in trajectories]),
         "actions": _bytes_column([bytes(each.action_mask or ()) for each in trajectories]),
         "turns": _bytes_column([_turns(each) for each in trajectories]),
-        "prompt": _column([each.prompt_ids if _was_reset(each) else () for each in trajectories], np.int32),
+        "prompt": _column(
+            [each.prompt_ids if _has_its_own_prompt(each) else () for each in trajectories], np.int32
+        ),
     }
     own = {f"{name}/{part}": each for name, column in columns.items() for part, each in column.items()}
-    found = []
+    found: list[Trajectory] = []
     for theirs, message in zip(ranks.gather(labels), ranks.gather_tensors(own), strict=True):
         rows = zip(theirs, *(_rows(message, name) for name in columns), strict=True)
-        for (
-            group,
-            finish_reason,
-            scored,
-            no_masks,
-        ), ids, logprobs, text, masks, actions, turns, prompt in rows:
+        for (fields, no_masks, branches), ids, logprobs, text, masks, actions, turns, prompt in rows:
+            example = examples[fields["group"]]
             each = Trajectory(
-                Prompt(prompt.tolist()) if len(prompt) else examples[group].prompt,
+                Prompt(prompt.tolist()) if len(prompt) else example.prompt,
                 ids.tolist(),
-                group,
-                actions.bool().tolist() or None,
-                row=examples[group].row,
+                action_mask=actions.bool().tolist() or None,
+                row=example.row,
                 text=text.numpy().tobytes().decode(errors="surrogatepass"),
                 sampler_logprobs=logprobs.tolist(),
-                finish_reason=finish_reason,
-                scored=scored,
+                **fields,
             )
             if len(turns):
                 _restore_turns(each, turns.numpy().tobytes())
+            each.branches = [found.pop() for _ in range(branches)][::-1]  # they were sent just before it
             found.append(each if no_masks is None else replace(each, masks=_expanded(masks, no_masks)))
     return found
+
+
+def _has_its_own_prompt(trajectory: Trajectory) -> bool:
+    return trajectory.prompt_messages is not None or _was_reset(trajectory)
 
 
 def _was_reset(trajectory: Trajectory) -> bool:
@@ -70,16 +82,19 @@ def _was_reset(trajectory: Trajectory) -> bool:
 
 
 def _turns(trajectory: Trajectory) -> bytes:
-    """Return what a rollout with tools has besides its tokens, as JSON."""
+    """Return what a rollout of several turns has besides its tokens, as JSON."""
     if trajectory.messages is None:
         return b""
     last_content = trajectory.row["prompt"][-1].get("content")  # which `reset` may have added to
-    return json.dumps([last_content, trajectory.messages, list(map(vars, trajectory.tool_calls))]).encode()
+    calls = list(map(vars, trajectory.tool_calls))
+    return json.dumps([last_content, trajectory.prompt_messages, trajectory.messages, calls]).encode()
 
 
 def _restore_turns(trajectory: Trajectory, sent: bytes) -> None:
-    last_content, trajectory.messages, calls = json.loads(sent)
+    last_content, trajectory.prompt_messages, trajectory.messages, calls = json.loads(sent)
     trajectory.tool_calls, row = [ToolCall(**call) for call in calls], trajectory.row
+    if trajectory.prompt_messages is not None:
+        trajectory.row = as_a_chat(row)
     if _was_reset(trajectory):
         *earlier, last = row["prompt"]
         trajectory.row = Row(row | {"prompt": [*earlier, last | {"content": last_content}]}, row.where)

@@ -17,6 +17,12 @@ from trainer.text.types import Trajectory
 from trainer.usercode.rewards import mean
 
 _STEPS = 5
+_AGENT_FAILURES = {
+    "limit": "gave up at a limit. See `error` in samples/train.jsonl for the setting to raise.",
+    "crash": "crashed. Each error is in samples/train.jsonl, and the first traceback in logs/rank-N.log.",
+    "timeout": "hung, which a rerun may not repeat. If it is only slow, raise agent.timeout_seconds.",
+    "silent": "got no reply from the model. See `error` in samples/train.jsonl.",
+}
 _RUNAWAY_NATS = 1.5  # for a token; the templates end below 0.5
 
 
@@ -25,10 +31,10 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | Non
     return (
         rewards.summarise([each.scored for each in trajectories])
         | {
-            "completion_length": mean(each.action_count for each in trajectories),
+            "completion_length": mean(each.sampled_count for each in trajectories),
             "truncated": mean(each.finish_reason == "length" for each in trajectories),
         }
-        | tool_metrics(trajectories)
+        | (agent_metrics(trajectories) or tool_metrics(trajectories))
     )
 
 
@@ -41,8 +47,24 @@ def step_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
     for name in trajectories[0].scored.parts:
         scores = [score for each in trajectories if (score := each.scored.parts[name]) is not None]
         metrics[f"rewards/{name}/std"] = statistics.pstdev(scores) if scores else None
-    drawn = (sum(compress(each.sampler_logprobs, each.action_mask or repeat(True))) for each in trajectories)
-    return metrics | {"entropy": -sum(drawn) / sum(each.action_count for each in trajectories)}
+    sequences = [own for each in trajectories for own in each.sequences]
+    drawn = (sum(compress(each.sampler_logprobs, each.action_mask or repeat(True))) for each in sequences)
+    return metrics | {"entropy": -sum(drawn) / sum(each.action_count for each in sequences)}
+
+
+def agent_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    """Return the requests and sequences of a rollout, and the shares of each way to end badly; or nothing."""
+    if not (outcomes := [each.agent for each in trajectories if each.agent]):
+        return {}
+    shares = {
+        f"agent/{status}_frequency": mean(each.status == status for each in outcomes)
+        for status in ("limit", "crash", "timeout", "silent")
+    }
+    return shares | {
+        "agent/requests": mean(each.requests for each in outcomes),
+        "agent/refusals": mean(each.refusals for each in outcomes),
+        "agent/branches": mean(len(each.sequences) for each in trajectories),
+    }
 
 
 def tool_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
@@ -117,6 +139,7 @@ class HealthChecks:
                 f"{shortened:.0%} of the tools' results were cut or dropped. If the model needs them whole, "
                 f"raise sampling.max_new_tokens, whose {most} tokens hold all turns and results.",
             )
+        self._check_the_agent(metrics)
         if len(self._recent) < _STEPS:
             return
         if "tools/call_frequency" in metrics and not self._mean("tools/call_frequency"):
@@ -143,6 +166,19 @@ class HealthChecks:
                 "kl",
                 f"the model is {nats:.2g} nats a token away from where it started, so its text may be "
                 "falling apart. Raise algorithm.kl_coef, or lower optimizer.lr.",
+            )
+
+    def _check_the_agent(self, metrics: Mapping[str, float | None]) -> None:
+        shares = {status: metrics.get(f"agent/{status}_frequency") or 0 for status in _AGENT_FAILURES}
+        for status, share in shares.items():
+            if share > (0.5 if status == "limit" else 0):
+                self._once(status, f"in {share:.0%} of a step's rollouts the agent {_AGENT_FAILURES[status]}")
+        requests, branches = metrics.get("agent/requests") or 0, metrics.get("agent/branches") or 0
+        if requests >= 3 and branches > 0.9 * requests:
+            self._once(
+                "branches",
+                "nearly each request of the agent is a sequence of its own, so its history is computed again "
+                "for each. That is so if it changes earlier messages, as by a time in its system prompt.",
             )
 
     def _mean(self, name: str) -> float:

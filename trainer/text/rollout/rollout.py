@@ -20,6 +20,8 @@ from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.reasoning import CUE_TOKENS
 from trainer.text.generation.generator import Generator, Request, SamplingParams
 from trainer.text.rewards.batch import RewardBatch
+from trainer.text.rollout.agent import AgentHost
+from trainer.text.rollout.agent_outcomes import BrokenAgentCheck, add_agents_rewards
 from trainer.text.rollout.conversation import Conversation
 from trainer.text.rollout.exchange import gather_trajectories
 from trainer.text.tools.env import BrokenToolCheck, Env
@@ -42,11 +44,6 @@ class Start:
     observation: str | None = None  # what the environment's `reset` has added to the prompt
 
 
-# An agent plays one rollout. One that rewrites its history returns a trajectory for each version of it. All
-# of those get the reward of the last.
-Agent = Callable[[Generator, Start], Awaitable[list[Trajectory]]]
-
-
 @dataclass
 class UnscoredRollouts:
     """One rank's rollouts before they are scored. Their environments stay open until `close`."""
@@ -57,11 +54,14 @@ class UnscoredRollouts:
     first: int  # the number of the prompt of group 0
     close: Callable[[], None] = lambda: None
     starts: list[Start] = field(default_factory=list)
-    rollouts: list[list[Trajectory]] = field(default_factory=list)
+    rollouts: list[Trajectory] = field(default_factory=list)
 
 
 class Rollout:
-    """This has an `agent` play each prompt, and scores the results. Every rank calls it with all prompts."""
+    """This plays each prompt, and scores the results. Every rank calls it with all prompts.
+
+    A rollout is a single turn, rlk's loop of tools, or a user's agent.
+    """
 
     def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
         """Build the job's rewards, unless the data set is empty as it is for prediction."""
@@ -74,7 +74,8 @@ class Rollout:
         needs_rewards = "train" in dataset.examples and getattr(job, "needs_rewards", True)
         if self._toolbox and needs_rewards and not (job.rewards or self._toolbox.reward_names):
             raise InputError("rewards: there are none, and no environment has a method `get_reward`")
-        self.agent: Agent = self._call_tools if self._toolbox else self._complete
+        self._host = AgentHost(job, context, dataset) if job.has_agent else None
+        self._broken_agent = BrokenAgentCheck(context, needs_a_reward=needs_rewards and not job.rewards)
         self.before_sync: Callable[[], None] = lambda: None
         self._broken_tools = BrokenToolCheck(context)
         self._gate: AbstractAsyncContextManager[object] = nullcontext()
@@ -117,7 +118,12 @@ class Rollout:
                 found.starts += starts
                 if self._toolbox and not self._reset(starts, key, first):
                     break
-                found.rollouts += self._together(self.agent(generator, each) for each in starts)
+                if self._host:
+                    tasks = [(each.row, each.group, each.request) for each in starts]
+                    found.rollouts += flatten(self._together([self._host.play(generator, tasks)]))
+                else:
+                    play = self._call_tools if self._toolbox else self._complete
+                    found.rollouts += self._together(play(generator, each) for each in starts)
         except BaseException:
             found.close()
             raise
@@ -130,10 +136,10 @@ class Rollout:
         try:
             self._context.stop_point()
             with self._context.phase("reward"):
-                last = [each[-1] for each in unscored.rollouts]
-                for trajectories, scored in zip(unscored.rollouts, self._scores(last, unscored), strict=True):
-                    for each in trajectories:
-                        each.scored = scored
+                for each, scored in zip(unscored.rollouts, self._scores(unscored), strict=True):
+                    each.scored = scored
+                if self._host:
+                    add_agents_rewards(unscored.rollouts, has_others=bool(self._job.rewards))
         finally:
             unscored.close()
         if self._toolbox:
@@ -141,7 +147,10 @@ class Rollout:
             self._broken_tools.check(envs, is_training=unscored.key[0] == "sample")
         if unscored.generator.preemptions is not None:
             self._log_preemptions(unscored.generator)
-        return gather_trajectories(self._context.ranks, list(flatten(unscored.rollouts)), unscored.examples)
+        drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples)
+        if self._host:
+            self._broken_agent.check(drawn, is_training=unscored.key[0] == "sample")
+        return drawn
 
     def reward_batch(self, trajectories: Sequence[Trajectory]) -> RewardBatch:
         """Return the trajectories as rewards and metrics read them."""
@@ -151,7 +160,7 @@ class Rollout:
         batch = RewardBatch(rows, texts, ids, self._context.steps_done, self._context.steps, separator)
         if any(each.messages for each in trajectories):  # their texts have been parsed already
             batch.messages = [each.messages or [] for each in trajectories]
-            batch.lengths = [each.action_count for each in trajectories]
+            batch.lengths = [each.sampled_count for each in trajectories]
         else:
             batch.cues = [self._renderer.decode(each.prompt_ids[-CUE_TOKENS:]) for each in trajectories]
         return batch
@@ -161,11 +170,11 @@ class Rollout:
         if self._toolbox:
             self._toolbox.close()
 
-    async def _complete(self, generator: Generator, start: Start) -> list[Trajectory]:
-        """Play a rollout of one turn. This is the agent of a job without tools."""
+    async def _complete(self, generator: Generator, start: Start) -> Trajectory:
+        """Play a rollout of one turn."""
         request, continues = start.request, self._renderer.is_continued(start.row)
         completion = await generator.generate(request)
-        trajectory = Trajectory(
+        return Trajectory(
             request.prompt,
             completion.ids,
             start.group,
@@ -175,9 +184,8 @@ class Rollout:
             finish_reason="stop" if completion.stopped else "length",
             masks=completion.masks,
         )
-        return [trajectory]
 
-    async def _call_tools(self, generator: Generator, start: Start) -> list[Trajectory]:
+    async def _call_tools(self, generator: Generator, start: Start) -> Trajectory:
         """Play a rollout with tools: the model writes, its tools answer, and it goes on from there."""
         env, conversation = (
             start.env,
@@ -194,7 +202,7 @@ class Rollout:
             if not conversation.add_results(calls, results):
                 break
         generator.end(start.request.number)
-        return [conversation.trajectory]
+        return conversation.trajectory
 
     def _reset(self, starts: Sequence[Start], key: Key, first: int) -> bool:
         """Give each rollout an environment, and put its text into the prompt. Return False on a stop."""
@@ -231,9 +239,9 @@ class Rollout:
             )
         return bool(resets)
 
-    def _scores(self, trajectories: Sequence[Trajectory], unscored: UnscoredRollouts) -> list[Scored]:
+    def _scores(self, unscored: UnscoredRollouts) -> list[Scored]:
         """Call the job's rewards, and then add each environment's own, with the weight 1."""
-        batch, starts = self.reward_batch(trajectories), unscored.starts
+        batch, starts = self.reward_batch(unscored.rollouts), unscored.starts
         if self._job.has_environment:
             batch.environments = [each.env and each.env.environment for each in starts]
         groups = map_reduce(range(len(starts)), lambda number: unscored.first + starts[number].group)

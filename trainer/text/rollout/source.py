@@ -17,7 +17,6 @@ from torch import Tensor
 
 from trainer.engine.distributed.sharding import local, local_shard
 from trainer.engine.method import Context, Stateful
-from trainer.errors import RlkError
 from trainer.rl.maths import bounded_exp, importance_weights
 from trainer.text.generation.generator import Generator
 from trainer.text.generation.simple import LogitsHook
@@ -64,10 +63,8 @@ class RolloutSource:
                 generator.sync_weights()
                 unscored = generate()
         drawn = self._rollout.score(unscored)
-        if len(drawn) != len(unscored.examples) * group_size:
-            raise RlkError(f"the method {self._job.method} learns from one trajectory for each rollout")
         context.note("data", [each.ids for each in unscored.examples])
-        context.note("samples", [each.completion_ids for each in drawn])
+        context.note("samples", [own.completion_ids for each in drawn for own in each.sequences])
         context.note("rewards", [each.reward for each in drawn])
         return drawn
 

@@ -113,7 +113,8 @@ class TaggedCalls:
 
     def read(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
         content, *blocks = text.split("<tool_call>")
-        known = {each["function"]["name"]: each["function"]["parameters"]["properties"] for each in schemas}
+        functions = (each["function"] for each in schemas)
+        known = {each["name"]: each.get("parameters", {}).get("properties", {}) for each in functions}
         calls = []
         for block in blocks:
             body, closed, _ = block.partition("</tool_call>")
