@@ -51,14 +51,14 @@ class Loop:
         run: RunDirectory,
         method: Method,
         context: Context,
-        journal: RunWriter,
+        writer: RunWriter,
         stateful_rewards: dict[str, Any] | None = None,
         micro_batches: MicroBatchSchedule | None = None,
     ) -> None:
         self._micro_batches = micro_batches or MicroBatchSchedule(context, (), None)
         self._rewards = RewardStates(stateful_rewards or {}, context)
         self._unscored = UnscoredCheck()
-        self._job, self._run, self._method, self._context, self._writer = job, run, method, context, journal
+        self._job, self._run, self._method, self._context, self._writer = job, run, method, context, writer
         self._train, self._on_main = job.train, context.ranks.run_on_main
         self._last_step = min(self._train.until or context.steps, context.steps)
         self._first_step = self._resumed_at = self.step = 0
@@ -159,6 +159,7 @@ class Loop:
         context.checksums.clear()
         self._micro_batches.apply(step)
         context.failed_phase = None
+        context.journal.begin("train", step)
         try:
             with self._traced(step), context.phase("step"):
                 report = self._method.step(step)
@@ -168,6 +169,7 @@ class Loop:
             raise
         self.step = step
         self._rewards.keep()
+        context.journal.finish(step)
         record: Record = {"step": step, "split": "train"} | report.metrics | context.phase_seconds
         context.phase_seconds.clear()
         record["peak_memory_gib"] = max(context.ranks.gather(hardware.peak_memory_gib(context.device)))
@@ -202,15 +204,22 @@ class Loop:
         at_an_interval = self._train.eval_every is not None and self.step % self._train.eval_every == 0
         for split in self._job.eval_splits():
             due = at_an_end or (at_an_interval and split != "test")
-            if due and self._logged(split, self.step) is None:
-                report = self._evaluate(split)
+            if due and self._logged(split, self.step) is None and self._can_evaluate(split, self.step):
+                report = self._evaluate(split, self.step)
                 record: Record = {"step": self.step, "split": split} | report.metrics
                 self._evaluations.append(record)
                 self._on_main(partial(self._writer.log_evaluation, record, report))
 
-    def _evaluate(self, split: str) -> StepOutput:
+    def _can_evaluate(self, split: str, step: int) -> bool:
+        """Say whether an evaluation's calls can be answered. A replay may end where its run only trained."""
+        return step == self._first_step or not self._context.journal.lacks(split, step)
+
+    def _evaluate(self, split: str, step: int) -> StepOutput:
+        """Score a split with the present weights, which are those of `step`."""
         self._context.reseed(self._job.seed, "evaluate", split)
+        self._context.journal.begin(split, step)
         report = self._method.evaluate(split)
+        self._context.journal.finish(self.step)
         report.metrics = masked(report.metrics)  # they go into the result and the model card too
         self._rewards.rewind()  # how often a run evaluates must not change what it learns
         self._context.phase_seconds.clear()  # they belong to no step
@@ -266,7 +275,9 @@ class Loop:
         for split in self._job.eval_splits():
             after = self._logged(split, chosen)
             if after is None:
-                report = self._evaluate(split)
+                if not self._can_evaluate(split, chosen):
+                    continue
+                report = self._evaluate(split, chosen)
                 self._on_main(partial(self._writer.keep_predictions, split, chosen, report))
                 after = report.metrics
             metrics[split] = {"before": self._logged(split, self._first_step), "after": after}

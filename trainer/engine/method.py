@@ -16,6 +16,7 @@ from more_itertools import divide, sliced
 from trainer.engine import randomness
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import Shards, checksum
+from trainer.engine.journal import Journal
 from trainer.errors import RlkError
 from trainer.runs.records import Record
 from trainer.spec.sections import TrainSettings
@@ -105,7 +106,9 @@ class Context:
     software: dict[str, str] = field(default_factory=dict)
     exact: bool = False  # whether the result must have the same bits on any number of ranks
     checksums: dict[str, int] = field(default_factory=dict)  # of what an exact step has noted, by stage
-    replays: bool = False  # whether tools, agents and rewards are answered from a journal, and never called
+    # What tools, agents and rewards have answered. Outside of training it keeps nothing.
+    journal: Journal = field(default_factory=Journal)
+    replays: bool = False  # whether tools, agents and rewards are answered from `journal`, and never called
     fallbacks: list[str] = field(default_factory=list)  # the lines that `fall_back` has said
     _key: tuple[int | str, ...] = field(default=(), init=False)
     _calls_of_shares: int = field(default=0, init=False)

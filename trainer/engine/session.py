@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +16,28 @@ from trainer.engine import hardware, micro_batch, nccl, randomness
 from trainer.engine.checkpoint import reward_state
 from trainer.engine.distributed.ranks import PeerLostError, Ranks
 from trainer.engine.distributed.sharding import Shards
+from trainer.engine.journal import Journal, Recording
 from trainer.engine.logging.run_writer import RunWriter
 from trainer.engine.loop import Loop
 from trainer.engine.method import Context, Method, StopRequestedError
 from trainer.errors import InputError
-from trainer.runs import provenance, records
-from trainer.runs.changes import other_rank_count
+from trainer.runs import changes, provenance, records
+from trainer.runs.changes import Change, other_rank_count
 from trainer.runs.control import input_files
 from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import PLANNED, Environment, Lock, Results, method_title, thinned, value_at
+from trainer.runs.lock import (
+    OF_THE_RANKS,
+    PLANNED,
+    Environment,
+    Lock,
+    Results,
+    method_title,
+    thinned,
+    value_at,
+)
 from trainer.runs.reporting.console import Console
+from trainer.spec.inputs import hash_json
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size, stateful_and_exact
 
@@ -151,6 +163,8 @@ class Session:
         prefix = "first." * (len(self._lock.stages) - 1 - index)
         auto = AutoSettings(job, self._lock, self._ranks, prefix, self._lock.stages[index])
         context = self._set_up(job, auto, cleanup)
+        context.journal = Journal(folder.journal.path, self._recording(index))
+        context.replays = self._lock.replay is not None
         try:
             self._train(job, folder, index, prefix, context, auto)
         except torch.OutOfMemoryError as error:
@@ -170,7 +184,7 @@ class Session:
             self._on_built(method, context)
         micro_batches = auto.micro_batches(context, folder)
         environment = self._environment(method, context, auto)
-        writer = RunWriter(job, folder, method, self._console, self._fence, ranks)
+        writer = RunWriter(job, folder, method, self._console, self._fence, ranks, context.journal)
         loop = Loop(job, folder, method, context, writer, rewards, micro_batches)
         loop.restore()
         self._verify_inputs(job, prefix)  # a file may have changed while the ranks were reading it
@@ -184,6 +198,7 @@ class Session:
         ranks.run_on_main(self._write_lock)
         ranks.run_on_main(lambda: micro_batch.forget_note(folder))
         ranks.run_on_main(lambda: self._note_fallbacks(context))
+        context.journal.open(ranks, loop.step, _identity(self._lock, environment, context))
         self._attempt.mark(Mark.TRAINING)
         try:
             outcome = loop.run()
@@ -195,6 +210,16 @@ class Session:
         method.close()
         ranks.run_on_main(lambda: self._record(results, folder, outcome.step, outcome.weights_sha256))
         ranks.run_on_main(lambda: folder.update_result(status="succeeded", **asdict(outcome)))
+
+    def _recording(self, index: int) -> Recording | None:
+        """Return the journal from which a replay takes a stage's answers."""
+        if not (replay := self._lock.replay):
+            return None
+        folder, sha256 = (
+            RunDirectory(Path(replay.source)).stages(self._job)[index].journal,
+            replay.journals[index],
+        )
+        return Recording(folder, self._ranks.run_on_main(lambda: folder.matching(sha256)) if sha256 else {})
 
     def _verify_inputs(self, job: Job, prefix: str) -> None:
         """Wait for all ranks, and then raise if one of a stage's inputs is not what the lock says."""
@@ -271,6 +296,7 @@ class Session:
 
     def _record(self, results: Results, folder: RunDirectory, step: int, weights_sha256: str | None) -> None:
         results.step, results.weights_sha256 = step, weights_sha256
+        results.journal_sha256 = folder.journal.sha256()
         results.curve = thinned(map(records.computed, folder.metrics), step)
         self._write_lock()
 
@@ -291,6 +317,25 @@ class Session:
     def _say(self, text: str) -> None:
         if self._ranks.is_main:
             self._console.say(text)
+
+
+def _identity(lock: Lock, environment: Environment, context: Context) -> str:
+    """Return a hash of all that decides which calls a stage makes, and which code answers them."""
+    settings = {
+        name: value
+        for name, value in changes.identity(lock.asked_job(), lock.inputs).items()
+        # A longer time limit may turn a timeout into an answer.
+        if name.endswith("tool_use.timeout_seconds")
+        or Change(name, None, value).effect(lock.changeable) != "harmless"
+    }
+    facts = {
+        name: value
+        for name, value in changes.flatten(environment.model_dump())
+        # A micro-batch is halved from the step that ran out of memory, whose calls had all been made.
+        if not ((context.exact and OF_THE_RANKS.fullmatch(name)) or "halve_micro_batch_at" in name)
+    }
+    settings.pop("train.until", None)
+    return hash_json([settings, facts, context.steps, context.replays])
 
 
 def _enter(results: Results, step: int, environment: Environment) -> None:

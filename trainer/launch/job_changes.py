@@ -128,7 +128,8 @@ def _clear(run: RunDirectory, stages: Sequence[RunDirectory]) -> None:
     """Remove what some stages of a run have written."""
     for stage in stages:
         shutil.rmtree(run.samples if stage == run else stage.path, ignore_errors=True)
-    shutil.rmtree(run.path / "tensorboard", ignore_errors=True)
+    for folder in (run.path / "tensorboard", run.journal.path):
+        shutil.rmtree(folder, ignore_errors=True)
     # Without its W&B id, the new job starts a curve of its own.
     for file in (run.metrics.path, run.path / "result.json", *run.control.glob("wandb*")):
         file.unlink(missing_ok=True)

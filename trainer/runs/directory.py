@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.runs import files
+from trainer.runs.journal import JournalFolder
 from trainer.runs.records import Records
 from trainer.spec.fields import ModelRef, replace
 from trainer.spec.inputs import hash_file, hash_json
@@ -55,6 +56,11 @@ class RunDirectory:
     def samples(self) -> Path:
         """The folder of what the model produced in training and evaluation."""
         return self.path / "samples"
+
+    @property
+    def journal(self) -> JournalFolder:
+        """What the stage's tools, environments, agents and rewards answered."""
+        return JournalFolder(self.path / "journal")
 
     @property
     def logs(self) -> Path:

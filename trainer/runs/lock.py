@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -29,6 +30,8 @@ PLANNED = (
 )
 # Settings that stored jobs may hold, and that no longer have any effect.
 RETIRED = ("sampling.noise", "train.packing", "model.keyed_dropout")
+# The facts of an environment, by their dotted names, on which the bits of an exact run do not depend.
+OF_THE_RANKS = re.compile(r"(.*: )?(ranks|nodes|hardware\.nccl\..*|settings\.shard_size)")
 _LAYOUT, _MICRO_BATCH = PLANNED[:2], ("train.micro_batch_size", "train.micro_batch_tokens")
 # A choice that was made to fit the memory is made again when one of these settings changes.
 _CHOSEN_FOR = {
@@ -111,7 +114,15 @@ class Results(_Part):
     headline: list[str] = Field(default_factory=list)
     step: int = 0
     weights_sha256: str | None = None
+    journal_sha256: str | None = None  # None if the stage has recorded no answer
     curve: list[Record] = Field(default_factory=list)
+
+
+class Replay(_Part):
+    """The run from whose journals a rerun takes its answers."""
+
+    source: str  # its directory, or a reference to one on a cluster's volume
+    journals: list[str | None]  # the `journal_sha256` of each of its stages
 
 
 class Lock(_Part):
@@ -127,6 +138,7 @@ class Lock(_Part):
     requirements: list[str] | None = None
     inputs: dict[str, str]
     origin: Origin = Field(default_factory=Origin)
+    replay: Replay | None = None  # None unless this run is a replay
     stages: list[Results] = Field(default_factory=list)
     # Text as a list of lines, so that a diff of two locks reads well; anything else as base64.
     files: dict[str, list[str] | str] = Field(default_factory=dict)

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from trainer.engine.checkpoint.folders import write_atomically, write_checkpoint
 from trainer.engine.checkpoint.state import State
 from trainer.engine.distributed.ranks import Ranks
+from trainer.engine.journal import Journal
 from trainer.engine.logging.trackers import Trackers
 from trainer.engine.method import Method, StepOutput
 from trainer.errors import InputError, suggest
@@ -61,11 +62,13 @@ class RunWriter:
         console: Console,
         fence: Callable[[], None],
         ranks: Ranks | None = None,
+        journal: Journal | None = None,
     ) -> None:
         """Each of the `ranks` has a writer, and calls its `start_saving`, `finish_saving` and `close`."""
         self._ranks = ranks.for_another_thread() if ranks else Ranks.alone(torch.device("cpu"))
         self._job, self._run, self._method, self._console = job, run, method, console
         self._fence = fence  # raises if another attempt has taken the directory over
+        self._journal = journal or Journal()
         self._saver = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         self._steps: StepLog | None = None
@@ -147,6 +150,7 @@ class RunWriter:
             self._run.train_samples.sync()
             self._fence()
 
+        self._journal.wait()  # before this rank's share, since `fence` runs on rank 0 alone
         root, train = self._run.checkpoints, self._job.train
         write_checkpoint(state, step, checkpoints.folder_for(root, step), self._ranks, fence)
         if not self._ranks.is_main:

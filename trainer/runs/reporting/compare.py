@@ -4,7 +4,6 @@ The outcome is put into words for a terminal, a pull request and a CI system.
 """
 
 import html
-import re
 import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -13,7 +12,7 @@ from xml.etree import ElementTree
 
 from trainer.runs import changes
 from trainer.runs.changes import Change
-from trainer.runs.lock import Lock, Results, is_in_every_curve, value_at
+from trainer.runs.lock import OF_THE_RANKS, Lock, Results, is_in_every_curve, value_at
 from trainer.runs.records import STAGE_CHECKSUM, STAGES_OF_A_STEP, Record
 from trainer.runs.reporting.console import printable
 from trainer.runs.reporting.tool_calls import first_other_answer, without_checksums
@@ -22,8 +21,6 @@ from trainer.spec.job import Job
 
 TOLERANCE = 0.2
 WINDOW = 10
-# The facts of an environment on which the bits of an exact run do not depend.
-_OF_THE_RANKS = re.compile(r"(.*: )?(ranks|nodes|hardware\.nccl\..*|settings\.shard_size)")
 
 
 @dataclass(frozen=True)
@@ -127,7 +124,7 @@ def compare(
     environment = changes.between(_environment(expected, steps), _environment(found, steps))
     of_the_ranks = []
     if all(value_at(lock.job, "train.exact") for lock in (expected, found)):
-        of_the_ranks = [change for change in environment if _OF_THE_RANKS.fullmatch(change.name)]
+        of_the_ranks = [change for change in environment if OF_THE_RANKS.fullmatch(change.name)]
     environment = [change for change in environment if change not in of_the_ranks] + with_effect("rounding")
     comparison = Comparison(
         inputs=inputs,
