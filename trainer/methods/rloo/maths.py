@@ -112,7 +112,7 @@ def losses(
         log_ratio = log_ratio.sum(1, keepdim=True)
     if settings.ratio == "sequence":
         log_ratio = log_ratio / mask.sum(1, keepdim=True)
-    counts = mask[:, :1] if settings.ratio == "completion" else mask
+    counts = mask.any(1, keepdim=True) if settings.ratio == "completion" else mask
     terms, is_clipped = surrogate(bounded_exp(log_ratio), gain, settings)
     loss = (terms * counts).sum(1)
     if settings.kl_in == "loss":

@@ -176,8 +176,8 @@ def shown(group: Sequence[Record], labels: Sequence[str] = ()) -> Record:
 def _rollout(sample: Record) -> Record:
     turns = _turns(_answer(sample, sample["prompt"]), "completion")
     branches = sample.get("branches") if "status" in sample else None  # an agent's other sequences
-    for count, branch in enumerate(branches or (), 1):
-        turns.append(("branch", f"The rollout's other sequence {count} of {len(branches or ())}:"))
+    for place, branch in enumerate(branches or (), 1):
+        turns.append(("branch", f"The rollout's other sequence {place} of {len(branches or ())}:"))
         turns += _turns(_answer(branch, sample["prompt"]), "completion")
     others = {name: value for name, value in sample.items() if name not in _OWN_PLACE}
     own_metrics = others.pop("metrics") if isinstance(others.get("metrics"), dict) else {}

@@ -59,7 +59,7 @@ def write(reply: Reply) -> Json:
 
 def stream(reply: Reply, body: Json) -> Iterator[str]:
     """Yield the events of a response: its whole message, its end, and its usage if that was asked for."""
-    whole = write(reply) | {"object": "chat.completion.chunk"}
+    whole: Json = write(reply) | {"object": "chat.completion.chunk"}
     usage, delta = whole.pop("usage"), whole["choices"][0]["message"]
     for index, each in enumerate(delta.get("tool_calls", ())):
         each["index"] = index

@@ -62,6 +62,7 @@ def stream(reply: Reply, body: Json) -> Iterator[str]:
     yield _event({"type": "message_start", "message": whole | {"content": []} | dict.fromkeys(ending)})
     for index, block in enumerate(whole["content"]):
         kind = block["type"]
+        empty: Json
         empty, delta = (
             ({"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])})
             if kind == "tool_use"

@@ -77,7 +77,7 @@ def stream(reply: Reply, body: Json) -> Iterator[str]:
 
 
 def _events(whole: Json) -> Iterator[tuple[str, Json]]:
-    begun = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    begun: Json = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     yield "created", {"response": begun}
     yield "in_progress", {"response": begun}
     for index, item in enumerate(whole["output"]):

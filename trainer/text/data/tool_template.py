@@ -168,6 +168,8 @@ class ToolTemplate:
         whole = self._render(row, [_QUESTION, turn, *answers], proves=proves, add_generation_prompt=True)
         ending = asked[asked.rindex(_VALUE) :]
         cut = len(_VALUE.join(whole.split(_VALUE)[: asked.count(_VALUE)]))
+        if not whole.startswith(ending, cut) and (stops := [each for each in self._stops if each in ending]):
+            ending = ending[: min(ending.index(each) + len(each) for each in stops)]  # Phi-3 ends a chat too
         if not whole.startswith(ending, cut):
             raise ValueError("the turn ends differently once a result follows it")
         return ending, whole[cut + len(ending) :]

@@ -199,7 +199,7 @@ class AgentHost:
                 agent.cancel()
         # A reply that the agent has not waited for had no part in its reward.
         turns = [each for each in session.tree.turns if each.reply]
-        await asyncio.wait([agent, *session.replies.values()])
+        await asyncio.wait([ends[0], *session.replies.values()])
         played = self._played(session, turns, agent)
         if not batch.branched.done():
             entry, is_failure = _entry(played), played.outcome.has_failed
