@@ -108,7 +108,8 @@ def test_a_later_user_turn_has_the_text_that_the_template_writes_for_it(name):
     def agent(client):
         client.say(user("Q"), client.say(user("Q")), user("MORE"))
 
-    rollout, tokenizer = play(agent, ["ANSWER"], f"data.chat.template={TEMPLATES / name}.jinja")
+    Path("own.jinja").write_text((TEMPLATES / f"{name}.jinja").read_text().replace("<|end|>", "<|im_end|>"))
+    rollout, tokenizer = play(agent, ["ANSWER"], "data.chat.template=own.jinja")
     chat = [user("Q"), {"role": "assistant", "content": "ANSWER"}, user("MORE")]
     whole = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     read = [

@@ -54,7 +54,7 @@ def test_each_sampled_token_of_a_team_is_trained_once_with_its_rollouts_advantag
             assert each.sampled_count == int(each.reward)  # which the agent has summed from `usage`
             advantage = each.reward - sum(other.reward for other in group if other is not each) / 2
             assert [own.advantage for own in each.sequences] == pytest.approx([advantage] * 5)
-            assert each.prompt_messages[0]["content"].startswith("g ")
+            assert each.messages[-1]["content"] == each.text
     total = sum(each.sampled_count for each in batch)
     assert {each.loss_weight for each in sequences_of(batch)} == {1 / total}
 

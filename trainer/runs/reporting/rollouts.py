@@ -174,11 +174,13 @@ def shown(group: Sequence[Record], labels: Sequence[str] = ()) -> Record:
 
 
 def _rollout(sample: Record) -> Record:
-    turns = _turns(_answer(sample, sample["prompt"]), "completion")
-    branches = sample.get("branches") if "status" in sample else None  # an agent's other sequences
-    for place, branch in enumerate(branches or (), 1):
-        turns.append(("branch", f"The rollout's other sequence {place} of {len(branches or ())}:"))
-        turns += _turns(_answer(branch, sample["prompt"]), "completion")
+    prompt, messages, branches = sample["prompt"], sample.get("messages"), sample.get("branches") or ()
+    turns = _turns(
+        _after(prompt, messages) if isinstance(messages, list) else sample["completion"], "completion"
+    )
+    for place, branch in enumerate(branches, 1):  # of an agent
+        turns.append(("branch", f"The rollout's other sequence {place} of {len(branches)}:"))
+        turns += _turns(_after(prompt, branch["messages"]), "completion")
     others = {name: value for name, value in sample.items() if name not in _OWN_PLACE}
     own_metrics = others.pop("metrics") if isinstance(others.get("metrics"), dict) else {}
     facts = sample.get("rewards", {}) | own_metrics | others
@@ -190,13 +192,9 @@ def _rollout(sample: Record) -> Record:
     }
 
 
-def _answer(sample: Record, prompt: Any) -> Any:
-    """Return what follows the prompt. An agent's chat need not begin with its row's, and is then whole."""
-    if not isinstance(messages := sample.get("messages"), list):
-        return sample["completion"]
-    return (
-        messages if "action_mask" in sample and messages[: len(prompt)] != prompt else messages[len(prompt) :]
-    )
+def _after(prompt: Any, messages: list[Any]) -> list[Any]:
+    """Return the messages after the prompt. An agent's chat need not begin with that, and is then whole."""
+    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
 
 
 def _turns(content: Any, role: str) -> list[tuple[str, str]]:

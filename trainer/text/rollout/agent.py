@@ -27,6 +27,7 @@ from trainer.usercode import runner
 
 Task = tuple[Row, int, Request]  # a rollout's row, its group, and the request with its seed and its limits
 _HAS_BRANCHED = "has branched"  # what the journal is asked of a batch
+_QUOTED_CHARACTERS = 200
 _Mode = Literal["together", "single chats", "one by one"]
 
 
@@ -256,25 +257,27 @@ class AgentHost:
         outcome = AgentOutcome(status, len(turns), len(refusals), masked(error), result.reward)
         turns = sorted(turns, key=lambda each: (len(each.path), each.seed))
         had_no_room = any(isinstance(each, NoRoomError) for each in refusals)
-        return _Played(turns, self._last(session, turns), outcome, masked(result.answer), had_no_room)
+        return _Played(
+            turns, self._last(session, turns, result.answer), outcome, masked(result.answer), had_no_room
+        )
 
-    def _last(self, session: _Session, turns: Sequence[Turn]) -> Turn | None:
+    def _last(self, session: _Session, turns: Sequence[Turn], answer: str | None) -> Turn | None:
         """Return the leaf that holds a rollout's answer: the last request, or one of those that overlapped.
 
-        Which of two sub-agents asks last may be a matter of timing. So where no reward reads the answer, it
-        is a reply that no other request quotes, as it would a summary or a sub-agent's result.
+        Which of two sub-agents asks last may be a matter of timing. So where no reward reads that reply, the
+        leaf is the one that quotes most of the others, as it would their summaries or their results.
         """
-        leaves = set(turns) - {each.parent for each in turns}
-        latest = leaves.intersection(session.last_turns)
-        if len(leaves) > 1 and self._dataset.examples and not (self._job.rewards or self._job.metrics):
-            sent = {each: "\n".join(message["content"] for message in each.chat.messages) for each in turns}
-            latest = {
-                leaf
-                for leaf in leaves
-                if leaf.reply
-                and not any(leaf.reply.content.strip() in sent[each] for each in set(turns) - set(leaf.path))
-            }
-        return max(latest or leaves, key=lambda each: (len(each.messages()), each.seed), default=None)
+        leaves = {each: each.messages() for each in set(turns) - {each.parent for each in turns}}
+        if self._job.rewards or self._job.metrics or not self._dataset.examples:
+            leaves = {each: leaves[each] for each in session.last_turns if each in leaves} or leaves
+        said = [messages[-1]["content"].strip()[:_QUOTED_CHARACTERS] for messages in leaves.values()]
+
+        def merit(leaf: Turn) -> tuple[int, ...]:
+            *before, reply = (message["content"] for message in leaves[leaf])
+            read = "\n".join(before)
+            return reply == answer, sum(each in read for each in said), len(before), leaf.seed
+
+        return max(leaves, key=merit, default=None)
 
     def _trajectory(self, played: _Played, tree: Tree, row: Row, group: int) -> Trajectory:
         nothing = Trajectory(
