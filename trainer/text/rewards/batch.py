@@ -15,7 +15,7 @@ from trainer.usercode.function import Effects, UserScorer, columns_of
 from trainer.usercode.rewards import Scored
 from trainer.usercode.settings import PythonSettings
 
-_FOR_EACH_COMPLETION = ("rows", "texts", "ids", "messages", "lengths", "environments", "cues")
+_FOR_EACH_COMPLETION = ("rows", "texts", "ids", "messages", "lengths", "environments", "cues", "groups")
 
 
 @dataclass
@@ -33,6 +33,7 @@ class RewardBatch:
     lengths: list[int] | None = None
     environments: list[Any] | None = None
     cues: list[str] | None = None  # the end of each prompt, which may have opened the reasoning
+    groups: list[int] | None = None  # the number of each one's prompt; two groups may have the same row
     scored: list[Scored] = field(init=False)
 
     def __post_init__(self) -> None:
