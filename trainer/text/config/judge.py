@@ -39,7 +39,9 @@ class JudgeSettings(RewardSettings):
         16, "The most requests that one rank has open at once.", on_resume="harmless"
     )
     retries: Natural = setting(
-        8, "How often a request is sent again after a 429, a server's error or a timeout.", on_resume="harmless"
+        8,
+        "How often a request is sent again after a 429, a server's error or a timeout.",
+        on_resume="harmless",
     )
     timeout_seconds: Positive = setting(
         300.0, "A request that takes longer counts as one that failed.", on_resume="harmless"

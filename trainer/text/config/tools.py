@@ -1,15 +1,92 @@
 """The settings of tools and environments, and what a row needs to be played in one."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from trainer.data.rows import Row
-from trainer.errors import suggest
+from trainer.errors import require, suggest
+from trainer.spec.command import Command
+from trainer.spec.endpoint import Url, Variable
 from trainer.spec.fields import CodeRef, Count, Positive, Section, setting
 from trainer.usercode.source import check_environment, check_tool
 
-ToolEntry = CodeRef
-Environments = CodeRef | dict[str, CodeRef]
+
+def _checked_schemas(text: str) -> str:
+    with suppress(ValueError, LookupError, TypeError):
+        if text == "auto" or all(each["name"] and each["parameters"] for each in json.loads(text)["tools"]):
+            return text
+    raise ValueError("should be `auto`, or the text that a run's lock has for it")
+
+
+_Schemas = Annotated[str, AfterValidator(_checked_schemas)]
+_Names = Annotated[list[str], Field(min_length=1)]
+_KEY = "The environment variable that holds a bearer token for the URL; null sends none."
+_SCHEMAS = (
+    "The tools' schemas as JSON. With `auto`, the first start asks the server, and the lock keeps them."
+)
+
+
+class McpSettings(Section):
+    """An MCP server, whose tools the model may call."""
+
+    mcp: Url | Command = setting(
+        ..., "The server's URL, or the command that starts it, whose files travel with the job."
+    )
+    only: _Names | None = setting(None, "The server's tools that the model is offered; null is all.")
+    api_key_env: Variable | None = setting(None, _KEY)
+    schemas: _Schemas = setting("auto", _SCHEMAS)
+
+    @model_validator(mode="after")
+    def _a_key_needs_a_url(self) -> Self:
+        if self.api_key_env and not isinstance(self.mcp, str):
+            raise ValueError("api_key_env has no effect with a command, which inherits the environment")
+        return self
+
+
+class OpenEnvSettings(Section):
+    """An OpenEnv server, on which each rollout has a session."""
+
+    openenv: Url = setting(..., "The server's URL.")
+    fields: _Names | None = setting(
+        None, "The fields of an observation that the model reads; null is all but `metadata`."
+    )
+    api_key_env: Variable | None = setting(None, _KEY)
+    schemas: _Schemas = setting("auto", _SCHEMAS)
+
+
+def _form_of_tool(entry: Any) -> str:
+    return "server" if isinstance(entry, dict | Section) else "built-in" if entry == "python" else "code"
+
+
+def _form_of_environment(entry: Any) -> str:
+    return "a server" if isinstance(entry, dict | Section) else "a class"
+
+
+def _form_of_environments(given: Any) -> str:
+    """Tell `{openenv: URL}` from a mapping of names, in which one environment may be called `openenv`."""
+    if not isinstance(given, dict):
+        return _form_of_environment(given)
+    value = given.get("openenv", {})
+    is_code = isinstance(value, str) and "://" not in value and value.rpartition(":")[2].isidentifier()
+    return "by name" if isinstance(value, dict | Section) or (is_code and ":" in value) else "a server"
+
+
+ToolEntry = Annotated[
+    Annotated[Literal["python"], Tag("built-in")]
+    | Annotated[CodeRef, Tag("code")]
+    | Annotated[McpSettings, Tag("server")],
+    Discriminator(_form_of_tool),
+]
+_Class = Annotated[CodeRef, Tag("a class")]
+_Server = Annotated[OpenEnvSettings, Tag("a server")]
+Environment = Annotated[_Class | _Server, Discriminator(_form_of_environment)]
+Environments = Annotated[
+    _Class | _Server | Annotated[dict[str, Environment], Tag("by name")], Discriminator(_form_of_environments)
+]
 
 
 class ToolUseSettings(Section):
@@ -38,14 +115,18 @@ class ToolUseSettings(Section):
 def check_sources(tools: Sequence[ToolEntry], environments: Environments | None) -> None:
     """Raise if a tool or an environment cannot work, as far as that shows without running it."""
     for tool in tools:
-        check_tool(tool)
-    for environment in filter(None, by_name(environments).values()):
-        check_environment(environment)
+        if isinstance(tool, McpSettings):
+            require("mcp", "mcp", "an MCP server under `tools`")
+        elif isinstance(tool, CodeRef):
+            check_tool(tool)
+    for environment in by_name(environments).values():
+        if isinstance(environment, CodeRef):
+            check_environment(environment)
 
 
 def libraries_of(tools: Sequence[ToolEntry], environments: Environments | None) -> set[str]:
     """Return the optional distributions through which some tools and environments are reached."""
-    return set()
+    return {"mcp" for tool in tools if isinstance(tool, McpSettings)}
 
 
 def is_single(environments: Environments | None) -> bool:
@@ -53,7 +134,7 @@ def is_single(environments: Environments | None) -> bool:
     return environments is not None and not isinstance(environments, Mapping)
 
 
-def by_name(environments: Environments | None) -> dict[str | None, CodeRef | None]:
+def by_name(environments: Environments | None) -> dict[str | None, Environment | None]:
     """Return a job's environments by their names. A single one has the name None, and so has none at all."""
     return dict(environments.items()) if isinstance(environments, Mapping) else {None: environments}
 

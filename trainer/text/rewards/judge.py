@@ -55,7 +55,9 @@ class Judge:
                 for n in numbers:
                     scores[n] = rewards[place] if rewards else None
                     batch.scored[n].logged.append((f"{self._name}/unreadable", float(rewards is None)))
-                    batch.scored[n].extra[f"{self._name}_reply"] = reply.text[-_KEPT_CHARACTERS:] or reply.fault
+                    batch.scored[n].extra[f"{self._name}_reply"] = (
+                        reply.text[-_KEPT_CHARACTERS:] or reply.fault
+                    )
         self._watch([replies[text] for text in texts if not are_read[text]], any(are_read.values()))
         return scores
 
@@ -96,8 +98,8 @@ class Judge:
         cause = unreadable[-1].fault or f"it ends in {unreadable[-1].text[-300:]!r}"
         if self._unreadable_in_a_row >= (_PATIENCE if self._has_read else _PATIENCE_AT_FIRST):
             raise RewardError(
-                f"{self._title} has given {self._unreadable_in_a_row} replies in a row without a verdict that "
-                f"can be read. The last: {cause}"
+                f"{self._title} has given {self._unreadable_in_a_row} replies in a row without a verdict "
+                f"that can be read. The last: {cause}"
             )
         if not self._has_warned:
             self._has_warned = True

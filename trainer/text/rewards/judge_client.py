@@ -63,7 +63,9 @@ class JudgeClient:
     def check(self) -> None:
         """Raise unless the server takes a trivial request. After that, a refusal concerns one request."""
         if not self._answered and (reply := self.ask(["Reply with the word OK."])[0]).is_refused:
-            raise RewardError(f"{self._title} refuses every request; check `model` and `params`: {reply.fault}")
+            raise RewardError(
+                f"{self._title} refuses every request; check `model` and `params`: {reply.fault}"
+            )
 
     def ask(self, questions: Sequence[str]) -> list[Reply]:
         """Return the reply to each question, or raise `RewardError` if one cannot be had."""
@@ -157,7 +159,11 @@ class JudgeClient:
         if status in _OF_ONE_REQUEST:
             return Reply("", cause, is_refused=True)
         # Gateways report the failure of the server behind them with the status 200.
-        if status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 200 and self._answered):
+        if (
+            status in (408, 409, 429)
+            or (status >= 500 and status != 501)
+            or (status == 200 and self._answered)
+        ):
             raise _TransientError(cause, _retry_after(response), is_rate_limit=status == 429)
         remedy = _REMEDIES.get(status, "check `url`, which usually ends in /v1")
         raise RewardError(f"{self._title} gave no chat completion; {remedy}. It answered {cause}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,18 @@ from trainer.engine.method import Context
 from trainer.errors import InputError, first_line
 from trainer.spec.fields import CodeRef
 from trainer.text.config.job import TextJob
-from trainer.text.config.tools import by_name, environment_name
+from trainer.text.config.tools import (
+    Environment,
+    McpSettings,
+    OpenEnvSettings,
+    ToolEntry,
+    by_name,
+    environment_name,
+)
+from trainer.text.tools import interpreter
+from trainer.text.tools.mcp_server import McpServer
+from trainer.text.tools.openenv import OpenEnv, OpenEnvServer
+from trainer.text.tools.remote import RemoteTool
 from trainer.usercode import isolation, loading, runner
 from trainer.usercode.source import NOT_A_TOOL, RESERVED, lacks_a_schema, lacks_reset
 
@@ -45,12 +57,21 @@ class Toolbox:
     """A job's standalone tools, and a source of instances of each of its environments."""
 
     def __init__(self, job: TextJob, context: Context) -> None:
-        """Import the user's code, and make one instance of each environment to find its tools."""
+        """Import the user's code, start any servers, and find the tools of each environment."""
+        self._servers: list[McpServer] = []
+        try:
+            self._set_up(job, context)
+        except BaseException:
+            for server in self._servers:
+                server.close()
+            raise
+
+    def _set_up(self, job: TextJob, context: Context) -> None:
         isolation.key_random_functions()
         self._settings, self._choices = job.tool_use, job.environment
-        self._tools = [tool for ref in job.tools for tool in _load_tools(ref)]
+        self._tools = [tool for n, entry in enumerate(job.tools) for tool in self._load(n, entry, context)]
         refs = by_name(self._choices)
-        factories = {name: _load_callable(ref) if ref else None for name, ref in refs.items()}
+        factories = {name: self._factory(name, entry, context) for name, entry in refs.items()}
         # With a lag, the main thread trains while the tools run. They then take turns in one other thread.
         self.threads = self._settings.threads is True or bool(job.sampling.lag)
         self._shared_worker = runner.Worker() if self.threads and self._settings.threads is not True else None
@@ -111,18 +132,44 @@ class Toolbox:
             raise
 
     def give_back(self, instances: Iterable[Instance], *, are_reset: bool = True) -> None:
-        """Keep instances for later rollouts if the job asks for that, and otherwise close them."""
+        """Keep instances for later rollouts if the job asks for that, and otherwise close them.
+
+        This raises if an MCP server was lost for good during their rollouts, which must not be trained on.
+        """
         dropped: list[Instance] = []
         for each in instances:
             is_kept = self._settings.reuse_environments and each.environment is not None
             (self._idle[each.name] if is_kept else dropped).append(each)
         runner.run(self._close(dropped, are_reset))
+        for server in self._servers if sys.exception() is None else ():  # or else the step has ended already
+            server.raise_if_lost()
 
     def close(self) -> None:
-        """Close the instances that were kept for later rollouts."""
+        """End the MCP servers, and close the instances that were kept for later rollouts."""
+        for server in self._servers:
+            server.close()
         for idle in self._idle.values():
             runner.run(self._close(idle, True))
             idle.clear()
+
+    def _load(self, number: int, entry: ToolEntry, context: Context) -> list[Tool]:
+        if isinstance(entry, CodeRef):
+            return _load_tools(entry)
+        if isinstance(entry, McpSettings):
+            server = McpServer(entry, f"tools.{number}", self._settings.timeout_seconds, context)
+            self._servers.append(server)
+            return list(server.tools())
+        if not context.replays:
+            interpreter.prepare()
+        return [interpreter.python]
+
+    def _factory(
+        self, name: str | None, entry: Environment | None, context: Context
+    ) -> Callable[[], Any] | None:
+        if isinstance(entry, OpenEnvSettings):
+            key = "environment" if name is None else f"environment.{name}"
+            return OpenEnvServer(entry, key, self._settings.timeout_seconds, context).new_environment
+        return _load_callable(entry) if entry else None
 
     async def _close(self, instances: Iterable[Instance], are_reset: bool) -> None:
         async def close(instance: Instance) -> None:
@@ -146,12 +193,15 @@ class Toolbox:
     def _inspect(self, factory: Callable[[], Any] | None, environment: Any) -> _Kind:
         if factory and not callable(getattr(environment, "reset", None)):
             raise InputError(f"{_place(factory)}: {lacks_reset(type(environment).__name__)}")
-        tools, names = [*self._tools, *_methods(environment)], set[str]()
+        tools, named = [*self._tools, *_methods(environment)], dict[str, Tool]()
         schemas = list(map(_schema_of, tools))
         for tool in tools:
-            if tool.__name__ in names:
-                raise InputError(f"{_place(tool)}: a second tool is called '{tool.__name__}'; rename one")
-            names.add(tool.__name__)
+            if first := named.get(tool.__name__):
+                remedy = "rename one"
+                if isinstance(first, RemoteTool) or isinstance(tool, RemoteTool):
+                    remedy += f", or leave an MCP server's out with `only`. The first is of {_place(first)}"
+                raise InputError(f"{_place(tool)}: a second tool is called '{tool.__name__}'; {remedy}")
+            named[tool.__name__] = tool
         has_reward = callable(getattr(type(environment), "get_reward", None))
         return _Kind(schemas, type(environment).__name__ if has_reward else None)
 
@@ -178,6 +228,9 @@ def _load_tools(ref: CodeRef) -> list[Tool]:
 
 def _methods(environment: Any) -> Iterable[Tool]:
     """Yield the public functions of an environment's class. Looking at the instance would run properties."""
+    if isinstance(environment, OpenEnv):
+        yield from environment.tools
+        return
     for name, _ in inspect.getmembers(type(environment), inspect.isfunction):
         is_reserved = name in RESERVED or (name == "close" and _has_a_closer(type(environment)))
         if not (name.startswith("_") or is_reserved):
@@ -198,6 +251,8 @@ def _has_a_closer(kind: type) -> bool:
 
 
 def _schema_of(tool: Tool) -> Schema:
+    if isinstance(tool, RemoteTool):
+        return {"type": "function", "function": tool.schema}
     try:
         schema: Schema = get_json_schema(tool)
     except Exception as error:  # a type hint is code, and can fail in any way
@@ -208,6 +263,8 @@ def _schema_of(tool: Tool) -> Schema:
 
 def _place(code: Any) -> str:
     """Return the file and line of a function or class, or else its name."""
+    if isinstance(code, RemoteTool):
+        return code.server
     with suppress(OSError, TypeError):
         code = inspect.unwrap(code)
         return f"{inspect.getsourcefile(code)}:{inspect.getsourcelines(code)[1]}"
