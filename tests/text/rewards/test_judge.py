@@ -283,7 +283,9 @@ def test_a_run_trains_on_a_judge_and_evaluates_with_one_and_keeps_its_key_out_of
     monkeypatch.setenv("JUDGE", KEY)
     server.key = KEY
     entry = f"type: judge, url: '{server.url}', model: wise, rubric: Be long., api_key_env: JUDGE"
-    run = train("rloo.yaml", f"rewards=[{{{entry}}}]", f"metrics=[{{{entry}, name: grade}}]", "train.steps=1")
+    run = train(
+        "rloo.yaml", "run", f"rewards=[{{{entry}}}]", f"metrics=[{{{entry}, name: grade}}]", "train.steps=1"
+    )
     (step,), evaluation = curve(run, "train"), curve(run, "val")[-1]
     assert 0 < step["reward"] == step["rewards/judge"] < 1
     assert step["custom/judge/unreadable"] == evaluation["custom/grade/unreadable"] == 0

@@ -1,7 +1,6 @@
 """MCP servers as tools, against the real library, and the built-in tool `python`."""
 
 import json
-import os
 import shutil
 import socket
 import threading
@@ -12,6 +11,8 @@ import psutil
 import pytest
 import torch
 import uvicorn
+from mcp import types
+from mcp.server import Server
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.agents import TEMPLATES, add, call, results, scripted
@@ -100,7 +101,7 @@ def test_the_lock_keeps_the_schemas_for_resumes_and_replays(monkeypatch, capsys)
     server, seen = mcp_tools.server_of(mcp_tools.roll, mcp_tools.add), set()
     with over_http(server, seen=seen) as url:
         entry = f"tools=[{{mcp: '{url}', api_key_env: TOOLS}}]"
-        job = ("random.yaml", "environment=null", entry, "data.val=null", "train.batch_size=2")
+        job = ("random.yaml", "run", "environment=null", entry, "data.val=null", "train.batch_size=2")
         run = train(*job, "train.steps=1")
         pinned = Lock.read(run.lock).pins().settings
         assert [each["name"] for each in json.loads(pinned["tools.0.schemas"])["tools"]] == ["add", "roll"]
@@ -126,6 +127,21 @@ def test_names_that_clash_or_do_not_exist_are_refused():
             toolbox(f"tools=[{{mcp: '{url}', only: [ad]}}]")
         with toolbox(f"tools=[dice.py:roll, {{mcp: '{url}', only: [add]}}]")[0] as made:
             assert list(made.tools_of(None)) == ["roll", "add"]
+
+
+def test_a_result_that_breaks_its_own_output_schema_still_reaches_the_model():
+    async def listed(context, params):
+        schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+        pages = {None: ("lax", "next"), "next": ("later", None)}
+        name, cursor = pages[params and params.cursor]
+        tool = types.Tool(name=name, input_schema={"type": "object"}, output_schema=schema)
+        return types.ListToolsResult(tools=[tool], next_cursor=cursor)
+
+    async def called(context, params):
+        return types.CallToolResult(content=[types.TextContent(type="text", text=params.name)])
+
+    with over_http(Server("lax", on_list_tools=listed, on_call_tool=called)) as url:
+        assert played([call("lax"), call("later")], f"tools=[{{mcp: '{url}'}}]") == ["lax", "later"]
 
 
 def test_a_server_that_does_not_start_says_why():
@@ -176,7 +192,7 @@ def test_a_server_that_a_call_blocks_is_replaced():
 def test_a_lock_carries_the_server_to_a_rerun_on_two_ranks():
     overrides = [word for each in ("environment=null", command("add", "roll")) for word in ("--set", each)]
     rlk("run", "random.yaml", *overrides, "--out", "run", "--procs", "2")
-    os.remove("server.py")  # noqa: PTH107
+    Path("server.py").unlink()
     shutil.copy("run/run.lock.json", "kept.lock.json")
     rlk("rerun", "kept.lock.json", "--verify", "--out", "again")
     assert Lock.read(Path("again/run.lock.json")).inputs["tools.0.mcp.1"]

@@ -140,16 +140,18 @@ def test_a_group_gets_one_task_and_each_member_a_session_that_is_freed(url):
 def test_a_server_that_is_full_says_what_to_raise(url, monkeypatch):
     monkeypatch.setattr(openenv, "_PATIENCE_SECONDS", 0.2)
     with method_for(url, []) as method:
-        with pytest.raises(ToolError, match="is full, with max_concurrent_envs=4. Raise that"):
+        with pytest.raises(ToolError, match=r"is full, with max_concurrent_envs=4. Raise that"):
             method.sample(1, SESSIONS + 1)
         monkeypatch.setattr(openenv, "_PATIENCE_SECONDS", 15)
         assert [each.reward for each in method.sample(1, SESSIONS)] == [0] * SESSIONS
 
 
 def test_a_run_locks_the_schemas_of_a_named_server_and_a_replay_takes_them_from_there(url):
-    Path("rows.jsonl").write_text('{"environment": "count.up", "target": 2}')
-    entry = f"environment={{count.up: {{openenv: '{url}', fields: [text]}}, other: counter.py:Counter}}"
-    run = train("scripted.yaml", entry, "rewards=[]", "data.train=rows.jsonl", "sampling.max_new_tokens=2")
+    Path("rows.jsonl").write_text('{"environment": "count", "target": 2}')
+    entry = f"environment={{count: {{openenv: '{url}', fields: [text]}}, other: counter.py:Counter}}"
+    run = train(
+        "scripted.yaml", "run", entry, "rewards=[]", "data.train=rows.jsonl", "sampling.max_new_tokens=2"
+    )
     assert curve(run)[0]["rewards/OpenEnv"] == 0
     pinned = Lock.read(run.lock).pins().settings
     context = Context(Ranks(torch.device("cpu")), torch.float32, folder=run.path, pinned=pinned, replays=True)
@@ -158,9 +160,11 @@ def test_a_run_locks_the_schemas_of_a_named_server_and_a_replay_takes_them_from_
     assert [each["function"]["name"] for each in toolbox.schemas({})] == ["step"]
 
 
-def test_a_dropped_session_abstains(capsys):
-    with stand_in() as url, method_for(url, [step(DROPS), step(1)]) as method:
+def test_a_dropped_session_abstains_and_its_instance_opens_another(capsys):
+    turns = [step(DROPS), step(1), "Done.", "Done.", step(1), step(1)]
+    with stand_in() as url, method_for(url, turns, "tool_use.reuse_environments=true") as method:
         assert [each.reward for each in method.sample(1, 2)] == [None, 0.25]
+        assert [each.reward for each in method.sample(2, 2)] == [0.25, 0.25]
     assert "has dropped a session" in capsys.readouterr().out
 
 
@@ -171,6 +175,8 @@ def test_a_wrong_url_or_field_is_refused_at_the_start(url):
         method_for(f"{url}/web", [])
     with pytest.raises(InputError, match=r"environment\.openenv: should be a URL"):
         load("scripted.yaml", "environment={openenv: 'localhost:8000'}")
+    with pytest.raises(InputError, match="cannot be a number or have a dot"):
+        load("scripted.yaml", f"environment={{v1.2: {{openenv: '{url}'}}}}")
 
 
 def test_a_class_may_still_be_called_openenv():

@@ -75,6 +75,14 @@ def _form_of_environments(given: Any) -> str:
     return "by name" if isinstance(value, dict | Section) or (is_code and ":" in value) else "a server"
 
 
+def _checked_names(named: dict[str, Any]) -> dict[str, Any]:
+    for name, entry in named.items():
+        # The lock finds a server's schemas by a dotted name, in which a number is a place in a list.
+        if isinstance(entry, OpenEnvSettings) and ("." in name or name.isdecimal()):
+            raise ValueError(f"the name of an OpenEnv server cannot be a number or have a dot, as '{name}'")
+    return named
+
+
 ToolEntry = Annotated[
     Annotated[Literal["python"], Tag("built-in")]
     | Annotated[CodeRef, Tag("code")]
@@ -84,9 +92,8 @@ ToolEntry = Annotated[
 _Class = Annotated[CodeRef, Tag("a class")]
 _Server = Annotated[OpenEnvSettings, Tag("a server")]
 Environment = Annotated[_Class | _Server, Discriminator(_form_of_environment)]
-Environments = Annotated[
-    _Class | _Server | Annotated[dict[str, Environment], Tag("by name")], Discriminator(_form_of_environments)
-]
+_ByName = Annotated[dict[str, Environment], AfterValidator(_checked_names), Tag("by name")]
+Environments = Annotated[_Class | _Server | _ByName, Discriminator(_form_of_environments)]
 
 
 class ToolUseSettings(Section):

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -75,7 +75,8 @@ class _Connection:
         from mcp import Client, StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
 
-        target = self._settings.mcp
+        # The model reads a result's text, which is worth having even if it breaks the tool's output schema.
+        target, client_of = self._settings.mcp, partial(Client, cache=None, validate_tool_results=False)
         if isinstance(target, str):
             async with httpx2.AsyncClient(
                 headers=bearer_header(self._settings.api_key_env, target),
@@ -84,13 +85,13 @@ class _Connection:
                 event_hooks={"response": [self._note_status]},
             ) as http:
                 transport = streamable_http_client(target, http_client=http, max_sse_event_size=None)
-                async with Client(transport, cache=None) as client:
+                async with client_of(transport) as client:
                     yield client
             return
         program, *arguments = command.argv(target)
         server = StdioServerParameters(command=program, args=arguments, env=command.environment(target))
         with self._error_log() as log:
-            async with Client(stdio_client(server, log), cache=None) as client:
+            async with client_of(stdio_client(server, log)) as client:
                 yield client
 
     async def _note_status(self, response: httpx2.Response) -> None:
