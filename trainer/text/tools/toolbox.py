@@ -153,8 +153,10 @@ class Toolbox:
             idle.clear()
 
     def _load(self, number: int, entry: ToolEntry, context: Context) -> list[Tool]:
+        # A replay imports none of the user's code, which might connect to a service. A server's entry is
+        # loaded even then, since its schemas are among the settings that two runs are compared by.
         if isinstance(entry, CodeRef):
-            return _load_tools(entry)
+            return [] if context.replays else _load_tools(entry)
         if isinstance(entry, McpSettings):
             server = McpServer(entry, f"tools.{number}", self._settings.timeout_seconds, context)
             self._servers.append(server)
@@ -169,7 +171,7 @@ class Toolbox:
         if isinstance(entry, OpenEnvSettings):
             key = "environment" if name is None else f"environment.{name}"
             return OpenEnvServer(entry, key, self._settings.timeout_seconds, context).new_environment
-        return _load_callable(entry) if entry else None
+        return _load_callable(entry) if entry and not context.replays else None
 
     async def _close(self, instances: Iterable[Instance], are_reset: bool) -> None:
         async def close(instance: Instance) -> None:
