@@ -87,7 +87,7 @@ def batch(*texts, step=0, **more):
 
 def read(reply, *answers, **given):
     question = Question(settings(**given), transcript_of("Write."), (), list(map(transcript_of, answers)))
-    return question.read(reply.replace("LABEL", label_in(question.text)))
+    return question.read(reply.replace("LABEL", label_in(question.text)), [1] * len(answers))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_the_judge_sees_the_chosen_columns_and_whole_transcripts_but_no_reasonin
 def test_groups_of_one_row_are_ranked_apart_in_an_order_that_only_the_step_and_the_texts_decide(server):
     ranks = judge(server.url, mode="rank")
     texts, groups = ["a", "aaa", "aa", "bbbb", "bbbbb", "bbbb", "c", "c", "d"], [0, 0, 0, 1, 1, 1, 2, 2, 3]
-    assert ranks(batch(*texts, groups=groups)) == [0, 1, 0.5, 0, 1, 0, 0.5, 0.5, None]
+    assert ranks(batch(*texts, groups=groups)) == [0, 1, 0.5, 0.25, 1, 0.25, 0.5, 0.5, None]
     ranks(batch("aa", "a", "aaa", groups=[7] * 3))
     assert len(server.questions) == 3
     assert server.questions[-1] in server.questions[:2]

@@ -49,7 +49,7 @@ class Judge:
         are_read: dict[str, bool] = {}
         for question, members in cases:
             reply = replies[question.text]
-            rewards = None if reply.fault else question.read(reply.text)
+            rewards = None if reply.fault else question.read(reply.text, list(map(len, members)))
             are_read[question.text] = rewards is not None
             for place, numbers in enumerate(members):
                 for n in numbers:

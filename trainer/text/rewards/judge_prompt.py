@@ -60,8 +60,11 @@ class Question:
         # Some chat templates have no system role, so everything is in the user's turn.
         self.text = "\n\n".join([self._opening(bool(columns)), *blocks, self._closing()])
 
-    def read(self, reply: str) -> list[float] | None:
-        """Return each answer's reward, from 0 to 1, or None if the reply has no verdict that can be read."""
+    def read(self, reply: str, copies: Sequence[int]) -> list[float] | None:
+        """Return each answer's reward, from 0 to 1, or None if the reply has no verdict that can be read.
+
+        `copies` has the number of equal completions that each answer stands for.
+        """
         # A template may have opened the reasoning, and then the reply only closes it.
         said = split_reasoning(reply).rest.rpartition("</think>")[2]
         verdicts = re.findall(rf"verdict\W{{0,2}}{self._code}{_AFTER_A_LABEL}(.*)", said, re.I)
@@ -70,7 +73,8 @@ class Question:
             verdicts = plain if len(plain) == 1 else []
         if not verdicts:
             return None
-        return self._ranking(verdicts[-1]) if self._settings.mode == "rank" else self._score(verdicts[-1])
+        last = verdicts[-1]
+        return self._ranking(last, copies) if self._settings.mode == "rank" else self._score(last)
 
     def _opening(self, has_notes: bool) -> str:
         notes = " The notes are for you alone; the answer's author has not seen them." if has_notes else ""
@@ -111,15 +115,17 @@ class Question:
         score = float(found[1])
         return [(score - worst) / (best - worst)] if worst <= score <= best else None
 
-    def _ranking(self, verdict: str) -> list[float] | None:
-        """Return for each answer the share of the others that it beats, where a tie counts half."""
+    def _ranking(self, verdict: str, copies: Sequence[int]) -> list[float] | None:
+        """Return for each answer the share of the other completions that it beats, where a tie counts half."""
         found = _RANKING.match(re.sub(rf"answer\s*|-{self._code}|[*`\[\]]", "", verdict, flags=re.I))
         tiers = [list(map(float, tier.split("="))) for tier in found[0].split(">")] if found else []
         if sorted(number for tier in tiers for number in tier) != list(range(1, self._count + 1)):
             return None
-        rewards, below = [0.0] * self._count, self._count
+        rewards, below = [0.0] * self._count, sum(copies)
         for tier in tiers:
-            below -= len(tier)
-            for number in tier:
-                rewards[int(number) - 1] = (below + (len(tier) - 1) / 2) / (self._count - 1)
+            places = [int(number) - 1 for number in tier]
+            tied = sum(copies[place] for place in places)
+            below -= tied
+            for place in places:
+                rewards[place] = (below + (tied - 1) / 2) / (sum(copies) - 1)
         return rewards
