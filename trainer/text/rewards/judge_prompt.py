@@ -116,7 +116,7 @@ class Question:
         return [(score - worst) / (best - worst)] if worst <= score <= best else None
 
     def _ranking(self, verdict: str, copies: Sequence[int]) -> list[float] | None:
-        """Return for each answer the share of the other completions that it beats, where a tie counts half."""
+        """Return for each answer the share of the other completions that it beats. A tie counts half."""
         found = _RANKING.match(re.sub(rf"answer\s*|-{self._code}|[*`\[\]]", "", verdict, flags=re.I))
         tiers = [list(map(float, tier.split("="))) for tier in found[0].split(">")] if found else []
         if sorted(number for tier in tiers for number in tier) != list(range(1, self._count + 1)):
