@@ -72,12 +72,15 @@ def main() -> None:
 def report(error: BaseException, details: str, attempt: Attempt, rank: int) -> None:
     """Tell the leader of the error that ends this rank: a loss or a crash restarts it, a failure does not."""
     from trainer.engine.distributed.ranks import PeerFailedError, in_one_line, is_peer_lost
+    from trainer.engine.journal import AbandonedError
     from trainer.engine.micro_batch import MicroBatchTooLargeError
 
     if isinstance(error, PeerFailedError):
         time.sleep(_REPORT_SECONDS)  # leaving first would look like a loss, and bring a restart
     elif isinstance(error, MicroBatchTooLargeError):
         attempt.mark(Mark.SHRINKING)
+        attempt.report_crash(Failure(str(error), 1, rank, details))
+    elif isinstance(error, AbandonedError):
         attempt.report_crash(Failure(str(error), 1, rank, details))
     elif is_peer_lost(error):
         attempt.report_loss(Failure(redact(in_one_line(error)), 1, rank, details))

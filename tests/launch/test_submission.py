@@ -2,19 +2,27 @@
 
 import base64
 import io
+import shutil
 import sys
 
 import pytest
 
 from tests.cluster.planning import plan
 from tests.support.plugins import write_plugin
-from tests.support.running import load
+from tests.support.running import load, train
 from trainer import api
+from trainer.cluster import settings
+from trainer.cluster.plan import RunPlan, Topology
 from trainer.errors import InputError
 from trainer.launch import plugins, submission
+from trainer.launch.prepare import Launch
+from trainer.launch.replay import replay_of
+from trainer.runs import files
 from trainer.runs.directory import RunDirectory
+from trainer.runs.lock import Lock
 from trainer.runs.reporting.console import Console
 from trainer.spec.inputs import Inputs
+from trainer.testing import assert_same_bits
 
 
 @pytest.fixture
@@ -51,6 +59,32 @@ def test_another_runs_export_is_found_on_the_volume_once_it_exists(load_in_a_pod
     export = submission.VOLUME / "runs/earlier/export"
     export.mkdir(parents=True)
     assert load_in_a_pod(planned).job.model.name == str(export)
+
+
+def test_a_pod_replays_a_cluster_runs_journal_or_an_uploaded_one(load_in_a_pod):
+    run = train("rloo.yaml", "run", "train.steps=1", "data.val=null")
+    lock, job = Lock.read(run.lock), load("rloo.yaml", "train.steps=1", "data.val=null")
+
+    def planned(source):
+        launch = Launch(job, replay=replay_of(lock, job, source))
+        return RunPlan.of(launch, settings.load(job), Topology(1, 1), "again", "again")
+
+    of_a_run = planned("run:earlier")
+    assert of_a_run.runs_needed() == ["earlier"]
+    with pytest.raises(InputError, match=r"runs/earlier/journal/index\.jsonl is missing"):
+        load_in_a_pod(of_a_run)
+    mounted = shutil.copytree(run.path, submission.OTHER_VOLUMES / "earlier/runs/earlier")
+    assert load_in_a_pod(of_a_run).replay.source == str(mounted)
+
+    of_a_folder = planned(str(run.path))
+    for folder, item in of_a_folder.uploads.items():
+        for file in item.files:
+            files.write_bytes(submission.VOLUME / folder / file.relative_to(item.root), file.read_bytes())
+    launch = load_in_a_pod(of_a_folder)
+    assert not of_a_folder.runs_needed() and launch.replay.source.startswith(str(submission.VOLUME))
+    replayed = train(launch, "replayed")
+    assert Lock.read(replayed.lock).replay == launch.replay
+    assert_same_bits(replayed, run)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,9 +19,10 @@ from trainer.cli.options import (
     Procs,
     Stage,
 )
-from trainer.errors import Exit, InputError
+from trainer.errors import Exit, InputError, RlkError
 
 if TYPE_CHECKING:
+    from trainer.cluster.run import ClusterRun
     from trainer.launch.prepare import Launch
     from trainer.runs.lock import Lock
     from trainer.runs.reporting.compare import Comparison, OtherAnswer
@@ -44,6 +46,12 @@ def rerun(
     source: RunSource,
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare with the lock; exit 3 if they differ.")
+    ] = False,
+    replay: Annotated[
+        bool,
+        typer.Option(
+            "--replay", help="Take tools' and rewards' answers from the run's journal, and call none."
+        ),
     ] = False,
     steps: Steps = None,
     out: Annotated[
@@ -76,9 +84,10 @@ def rerun(
     import tempfile
     import uuid
 
+    from trainer.cli.runs import open_run
     from trainer.cli.terminal import say
     from trainer.launch.rerun import launch_from
-    from trainer.runs.reporting.compare import changed_inputs
+    from trainer.runs.reporting.compare import changed_inputs, stopped_replay
     from trainer.spec.inputs import Inputs
     from trainer.spec.refs import RUNS_FOLDER
 
@@ -106,13 +115,48 @@ def rerun(
             say(f"changed input: {change} ({launch.origin.sources.get(change.name)})")
         fresh = f"rerun-{uuid.uuid4().hex[:6]}"
         folders = [path.parent, out or RUNS_FOLDER / fresh]
-        if gpus is None:
-            found = _rerun_here(launch, folders[1], procs, verify)
-        else:
-            flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
-            found = _rerun_on_cluster(launch, lock, gpus, nodes, name or fresh, verify, flags)
+        if replay and path.is_file():
+            launch = _replay_of_a_folder(lock, launch, path.parent)
+        elif replay:
+            run = open_run(source, namespace, context)
+            launch = _replay_of_a_cluster_run(lock, launch, run, Path(scratch) if gpus is None else None)
+        try:
+            if gpus is None:
+                found = _rerun_here(launch, folders[1], procs, verify)
+            else:
+                flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
+                found = _rerun_on_cluster(launch, lock, gpus, nodes, name or fresh, verify, flags)
+        except RlkError as error:
+            if error.exit_code != Exit.DIFFERS:
+                raise
+            _show(stopped_replay(str(error)), markdown, junit, as_json=False)
+            return
     if found:
         _conclude(lock, found, folders, steps, tolerance, markdown, junit, as_json=False)
+
+
+def _replay_of_a_folder(lock: "Lock", launch: "Launch", folder: Path) -> "Launch":
+    from trainer.launch.replay import check_journals, replay_of
+
+    replay = replay_of(lock, launch.job, str(folder.absolute()))
+    check_journals(replay, launch.job)
+    return replace(launch, replay=replay)
+
+
+def _replay_of_a_cluster_run(
+    lock: "Lock", launch: "Launch", run: "ClusterRun", scratch: Path | None
+) -> "Launch":
+    """Have a rerun read the run's journals from its volume, or from a copy in `scratch` if it runs here."""
+    from trainer.cli.terminal import transfer
+    from trainer.cluster.run import fetch_journals
+    from trainer.launch.replay import replay_of
+    from trainer.spec.refs import OF_RUN
+
+    replay = replay_of(lock, launch.job, OF_RUN + run.name)
+    if scratch is None:
+        return replace(launch, replay=replay)
+    fetch_journals(run, launch.job, scratch / "runs" / run.name, transfer)
+    return _replay_of_a_folder(lock, launch, scratch / "runs" / run.name)
 
 
 def _rerun_here(launch: "Launch", folder: Path, procs: int | None, verify: bool) -> "Lock | None":
@@ -143,6 +187,7 @@ def _rerun_on_cluster(
     from trainer.cli.submit import announce, create
     from trainer.cluster import image, settings
     from trainer.cluster.plan import RunPlan, Topology
+    from trainer.runs.journal import UnknownRequestError
 
     cluster = settings.load(launch.job, **flags)
     if image.resolve(cluster.image)[0] is None:
@@ -153,7 +198,10 @@ def _rerun_on_cluster(
     announce(api, outcomes, cluster.context, as_json=False)
     if not verify:
         return None
-    exit_with([watch(api, name, plan.settings, follow=True)])
+    status = watch(api, name, plan.settings, follow=True)
+    if status.exit_code == Exit.DIFFERS:
+        raise UnknownRequestError(status.detail)
+    exit_with([status])
     return _read_cluster_lock(name, api.namespace, cluster.context)
 
 
@@ -197,6 +245,13 @@ def _conclude(
     )
     if comparison.tool and comparison.tool.stage == len(expected.stages) - 1:
         comparison.tool.call = _first_other_call(comparison.tool, folders)
+    _show(comparison, markdown, junit, as_json=as_json)
+
+
+def _show(comparison: "Comparison", markdown: Path | None, junit: Path | None, *, as_json: bool) -> None:
+    """Print a verdict and write its reports, and exit with code 3 unless it is a match."""
+    from trainer.runs.reporting import compare
+
     print(json.dumps(compare.as_record(comparison), indent=2) if as_json else compare.as_text(comparison))
     for path, text, mode in ((markdown, compare.as_markdown, "a"), (junit, compare.as_junit, "w")):
         if path:

@@ -16,6 +16,7 @@ from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
 from trainer.errors import InputError
 from trainer.launch import plugins
 from trainer.launch.prepare import Launch
+from trainer.launch.replay import journals_as_an_input
 from trainer.launch.submission import Submission
 from trainer.runs import changes, provenance
 from trainer.spec import refs, yaml_io
@@ -112,13 +113,21 @@ class RunPlan:
 
         job = map_refs(inputs.portable(launch.job), for_the_pod)
         what = changes.identity(launch.job.to_dict(), inputs.hashes())
-        identity = hash_json([what, shape.gpus, shape.nodes, origin.image])
+        replay = launch.replay
+        identity = hash_json(
+            [what, shape.gpus, shape.nodes, origin.image, *(replay.journals if replay else ())]
+        )
+        if replay and not replay.source.startswith((refs.OF_RUN, refs.ON_VOLUME)):
+            journals = journals_as_an_input(replay, launch.job)
+            uploads[folder := f"uploads/{journals.sha256}/journals"] = journals
+            replay = replay.model_copy(update={"source": refs.ON_VOLUME + folder})
         files = inputs.small_files()
         submission = Submission(
             cli=provenance.build(),
             origin=origin,
             pins=launch.pins,
             plugins=plugins.used_by(launch.job),
+            replay=replay,
             identity=identity,
             gpus=shape.gpus,
             nodes=shape.nodes,
@@ -185,11 +194,10 @@ class RunPlan:
         }
 
     def runs_needed(self) -> list[str]:
-        """Return the names of the cluster runs whose exports the job starts from."""
-        named = (
-            value for _, value in walk(self.job) if isinstance(value, Ref) and value.startswith(refs.OF_RUN)
-        )
-        return sorted({ref.removeprefix(refs.OF_RUN) for ref in named})
+        """Return the names of the cluster runs whose exports the job starts from, or that it replays."""
+        named = [value for _, value in walk(self.job) if isinstance(value, Ref)]
+        sources = [*named, *([self.submission.replay.source] if self.submission.replay else [])]
+        return sorted({each.removeprefix(refs.OF_RUN) for each in sources if each.startswith(refs.OF_RUN)})
 
     def values(self) -> dict[str, Any]:
         """Return the Helm values that render this run."""

@@ -19,8 +19,10 @@ from trainer.cluster.kube.volume import Transfer, Volume, open_volume
 from trainer.cluster.plan import check_name, claim_of
 from trainer.errors import InputError, RlkError, suggest
 from trainer.launch.submission import Submission, run_folder
+from trainer.runs.directory import RunDirectory
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.spec.fields import replace
+from trainer.spec.job import Job
 
 OURS = "app.kubernetes.io/name=rlk"
 Say = Callable[[str], None]
@@ -215,3 +217,13 @@ def fetch_run(run: ClusterRun, folder: Path, transfer: Transfer, *, with_checkpo
             raise RlkError(
                 f"{error}. What has arrived is kept, and the same command goes on from there."
             ) from None
+
+
+def fetch_journals(run: ClusterRun, job: Job, folder: Path, transfer: Transfer) -> None:
+    """Copy the journal of each stage of a cluster run to its place in the directory `folder`."""
+    stages = zip(*(RunDirectory(each).stages(job) for each in (run.folder, folder)), strict=True)
+    with run.volume() as volume:
+        for theirs, ours in stages:
+            if volume.exists(path := theirs.journal.path):
+                with transfer(f"fetching the journal of {run.name}", volume.size(path, [])) as advance:
+                    volume.download(path, ours.journal.path, [], advance)

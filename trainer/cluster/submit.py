@@ -222,7 +222,12 @@ def plan_again(
     kept = _sizes_to_keep(run)
     origin = stored.origin.model_copy(update={"sizes": kept})
     plan = RunPlan.of(
-        Launch(job, origin, stored.pins), cluster, shape, run.name, run.name, has_servers=has_servers
+        Launch(job, origin, stored.pins, replay=stored.replay),
+        cluster,
+        shape,
+        run.name,
+        run.name,
+        has_servers=has_servers,
     )
     earlier = replace(plan, shape=Topology(stored.gpus, stored.nodes), settings=run.settings)
     rounding = [each.name for each in differences if each.effect(changeable) in ("rounding", "settled")]

@@ -28,9 +28,18 @@ from more_itertools import flatten, map_reduce
 
 from trainer.data.retries import retried
 from trainer.engine.distributed.ranks import Ranks
-from trainer.errors import Exit, RlkError
+from trainer.errors import RlkError
 from trainer.runs import files
-from trainer.runs.journal import SETUP, JournalFolder, hash_line, hash_segment, line_of, segment_name, step_of
+from trainer.runs.journal import (
+    SETUP,
+    JournalFolder,
+    UnknownRequestError,
+    hash_line,
+    hash_segment,
+    line_of,
+    segment_name,
+    step_of,
+)
 from trainer.runs.records import Record
 from trainer.spec.masking import masked
 
@@ -39,10 +48,8 @@ _FAILED = "!"  # ends the key of a failed call's entry
 _WAS_FINISHED = "finished"  # a file in the folder of a segment that a resume has taken out of the index
 
 
-class UnknownRequestError(RlkError):
-    """A replay has made a request that the run did not make, so the two differ."""
-
-    exit_code = Exit.DIFFERS
+class AbandonedError(RlkError):
+    """A resume has left the course that the journal holds, and must start from its checkpoint without it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,7 @@ class _Segment:
 
     name: str
     known: dict[str, bytes]  # the lines of earlier starts, or of the run that is replayed, by key
-    reuses_failures: bool
+    was_finished: bool  # whether the known lines are all that a start needed to finish it
     answered: Counter[str] = field(default_factory=Counter)  # how often each request has been
     line_hashes: list[bytes] = field(default_factory=list)
     has_news: bool = False  # whether an answer is not among the known ones
@@ -83,11 +90,39 @@ class Journal:
         self._pending: deque[tuple[str, bytes]] = deque()
         self._sizes: Counter[str] = Counter()
         self._error: Exception | None = None
+        # Whether a resume must play its environments again, even in a step that had been finished.
+        self.needs_live_environments = False
 
     @property
     def is_kept(self) -> bool:
         """Whether answers are recorded, which they are not outside of training."""
         return self._folder is not None
+
+    @property
+    def replays(self) -> bool:
+        """Whether every answer comes from the journal of another run."""
+        return self._recording is not None
+
+    @property
+    def reaches(self) -> int | None:
+        """The last step of which earlier starts have left answers to reuse, if they have left any."""
+        return max(map(step_of, self._left_over), default=None)
+
+    def stands_in_for_environments(self) -> bool:
+        """Say whether the segment in progress needs no instance of an environment.
+
+        An instance cannot take over half way through a rollout, so the whole segment must be known.
+        """
+        with self._lock:
+            return self.replays or (
+                self.is_kept and self._segment().was_finished and not self.needs_live_environments
+            )
+
+    def abandon(self, cause: str) -> AbandonedError:
+        """Have the next start reuse nothing after its checkpoint, and return an error that brings one."""
+        if self._folder:
+            files.write_json(self._folder.path / "start.json", {"start": self._start})
+        return AbandonedError(f"the resume has taken another course than the journal: {cause}")
 
     def find(self, seed: int, request: Any, description: str = "a request") -> Any:
         """Return the recorded answer to a request, or None if the call must be made and then recorded.
@@ -100,9 +135,9 @@ class Journal:
         with self._lock:
             segment = self._segment()
             if segment.known:
-                digest = _hash_request(seed, request)
+                digest = hash_request(seed, request)
                 key = _key(digest, segment.answered[digest])
-                failed = segment.known.get(key + _FAILED) if segment.reuses_failures else None
+                failed = segment.known.get(key + _FAILED) if segment.was_finished else None
                 if line := segment.known.get(key, failed):
                     self._add(segment, digest, line)
                     return json.loads(line)[1]
@@ -119,7 +154,7 @@ class Journal:
         assert value is not None
         if not self._folder:
             return
-        digest, value = _hash_request(seed, request), masked(value)
+        digest, value = hash_request(seed, request), masked(value)
         with self._lock:
             segment = self._segment()
             key = _key(digest, segment.answered[digest]) + _FAILED * is_failure
@@ -174,7 +209,8 @@ class Journal:
         superseded = set(self._left_over) if is_training and any(news) else self._left_over & {name}
         self._left_over = self._left_over - superseded
         self._is_indexed |= any(hashes)
-        if self._is_indexed and self._ranks.is_main:
+        # A stage that records nothing has no index, and a start that asks nothing adds no line to one.
+        if (any(hashes) or (self._is_indexed and name != SETUP)) and self._ranks.is_main:
             sha256 = hash_segment(flatten(hashes))
             record = {"step": step, "segment": name, "start": self._start, "sha256": sha256}
             files.write_behind(partial(self._enter, record, superseded | ({name} & {SETUP})))
@@ -225,7 +261,8 @@ class Journal:
                 shutil.rmtree(folder.path / name)
             left_over = set()
         for name in left_over & indexed.keys():
-            (folder.path / name / _WAS_FINISHED).touch()
+            if folder.is_whole(indexed[name]):  # a kill may have come before another rank's last write
+                (folder.path / name / _WAS_FINISHED).touch()
         folder.index.rewind(step)
         start = 1 + max([before.get("start", 0), *(record["start"] for record in indexed.values())])
         files.write_json(folder.path / "start.json", {"start": start, "identity": identity})
@@ -286,7 +323,8 @@ def _write_at(path: Path, offset: int, content: bytes) -> None:
         file.truncate()
 
 
-def _hash_request(seed: int, request: Any) -> str:
+def hash_request(seed: int, request: Any) -> str:
+    """Return 128 bits that stand for a request at a place."""
     return hashlib.sha256(json.dumps([seed, request], default=_plain).encode()).hexdigest()[:32]
 
 
@@ -307,12 +345,13 @@ def _unknown(description: str, segment: str, recording: Recording) -> str:
     """Say where a replay has stopped, and what may have caused it."""
     split, step = segment.rpartition("-")[0], step_of(segment)
     place = "its start" if segment == SETUP else f"step {step} ({split})"
-    cause = (
-        "The run did not make that request, so its samples, data or settings were other ones. A run without "
-        "train.exact replays only on its own hardware, software and number of ranks"
-        if segment in recording.segments
-        else "The run recorded nothing there"
-    )
+    stopped = f"the replay stopped at {place}: the journal has no answer to {description}."
+    if segment not in recording.segments:
+        return f"{stopped} The run recorded nothing there."
+    before = step - (split == "train")
     return (
-        f"differs: the replay stopped at {place}, since the journal has no answer to {description}. {cause}"
+        f"{stopped} The run did not ask that, so it had other samples. The data, the settings, the software, "
+        "the hardware or, without train.exact, the number of ranks may differ."
+        + f" With --steps {before}, the replay compares the steps before this one."
+        * (before > 0)
     )

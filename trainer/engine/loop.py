@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -129,6 +129,9 @@ class Loop:
             raise
         except Exception as error:
             if not (culprit := self._culprit(error)):
+                if type(error) is RlkError:  # if the answers have caused it, they would do so at every resume
+                    with suppress(OSError):
+                        self._context.journal.abandon(str(error))
                 raise
             if not isinstance(error, PeerFailedError):
                 self._context.ranks.announce_failure()

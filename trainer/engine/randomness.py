@@ -6,8 +6,10 @@ state, and a sample's noise is the same whatever its neighbours in the batch.
 
 import functools
 import hashlib
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +35,38 @@ def reseed(*key: int | str) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed)
+
+
+def global_states() -> dict[str, bytes]:
+    """Return the state of each global generator."""
+    _, words, gauss = random.getstate()
+    twister: Any = np.random.get_state()
+    states = {
+        "random": np.array(words, np.uint32).tobytes()
+        + np.float64(math.nan if gauss is None else gauss).tobytes(),
+        "numpy": np.array([*twister[2:4]], np.uint32).tobytes()
+        + twister[1].tobytes()
+        + np.float64(twister[4]).tobytes(),
+        "torch": torch.get_rng_state().numpy().tobytes(),
+    }
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+    return states
+
+
+def set_global_states(states: Mapping[str, bytes]) -> None:
+    """Give some of the global generators the states that `global_states` has returned."""
+    for name, state in states.items():
+        if name in ("random", "numpy"):
+            # Both keep the second of a pair of normal draws after their words.
+            words, gauss = np.frombuffer(state[:-8], np.uint32), np.frombuffer(state[-8:]).item()
+            if name == "random":
+                random.setstate((3, tuple(words.tolist()), None if math.isnan(gauss) else gauss))
+            else:
+                np.random.set_state(("MT19937", words[2:], int(words[0]), int(words[1]), gauss))
+        elif name == "torch" or torch.cuda.is_initialized():
+            module = torch if name == "torch" else torch.cuda
+            module.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def batch_rows(seed: int, step: int, batch_size: int, rows: int) -> list[int]:

@@ -198,7 +198,12 @@ class Session:
         ranks.run_on_main(self._write_lock)
         ranks.run_on_main(lambda: micro_batch.forget_note(folder))
         ranks.run_on_main(lambda: self._note_fallbacks(context))
+        # These do not promise the same samples twice.
+        if context.settled.get("sampling.engine") == "vllm" or not job.train.deterministic:
+            context.journal.needs_live_environments = True
         context.journal.open(ranks, loop.step, _identity(self._lock, environment, context))
+        if context.journal.reaches is not None and not context.replays:
+            self._say(f"reusing the journal's answers, which reach step {context.journal.reaches}")
         self._attempt.mark(Mark.TRAINING)
         try:
             outcome = loop.run()

@@ -10,7 +10,7 @@ from trainer.errors import InputError
 from trainer.runs import changes, checkpoints
 from trainer.runs.changes import Change
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Lock, Pins
+from trainer.runs.lock import Lock, Pins, Replay
 from trainer.spec.fields import replace, walk
 from trainer.spec.inputs import Inputs
 from trainer.spec.job import Job
@@ -57,6 +57,14 @@ def clear_changed_stages(
             + (suggest_command(run, job, kept, refused, command) if command else "")
         )
     _clear(run, later)
+
+
+def refuse_other_answers(old: Lock, replay: Replay | None, job: Job, run: RunDirectory) -> None:
+    """Refuse to go on live with a replay, or the reverse. The lock could not say what such a run proves."""
+    before, now = (each and each.journals for each in (old.replay, replay))
+    if before != now and has_work_to_lose(run, later_stages(run, job, 0)):
+        held = f"a replay of {old.replay.source}" if old.replay else "a run that is no replay"
+        raise RefusedError(f"{run.path} holds {held}; choose another run directory or name")
 
 
 def with_history(job: Job, old: Lock, run: RunDirectory) -> Job:

@@ -18,7 +18,7 @@ from trainer.launch import hub, job_changes, upgrade
 from trainer.runs import checkpoints, files
 from trainer.runs.control.input_files import remember, stamps_of, write_inputs
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import PLANNED, RETIRED, Lock, Origin, Pins, Results, method_title, value_at
+from trainer.runs.lock import PLANNED, RETIRED, Lock, Origin, Pins, Replay, Results, method_title, value_at
 from trainer.runs.provenance import origin_of
 from trainer.runs.reporting.console import Console
 from trainer.spec import inputs, refs, yaml_io
@@ -36,6 +36,7 @@ class Launch:
     pins: Pins = field(default_factory=Pins)
     # What the user typed, without `--out`, for a message that builds on it; None in a pod.
     command: str | None = "rlk run JOB"
+    replay: Replay | None = None
 
     @classmethod
     def of(cls, job: Job, command: str = "rlk run JOB") -> "Launch":
@@ -91,6 +92,7 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
     if old is None:
         job_changes.claim(run, job)
     else:
+        job_changes.refuse_other_answers(old, launch.replay, job, run)
         job = job_changes.with_history(job, old, run)
         if refused := job_changes.refused_changes(job_changes.differences(old, job, found), job):
             job, kept = launch.job, job_changes.unchanged_stages(refused, job, old)
@@ -163,6 +165,7 @@ def _lock_for(launch: Launch, job: Job, found: inputs.Inputs, pins: Pins, stages
         changeable=job.changeable(),
         inputs=found.hashes(),
         origin=launch.origin,
+        replay=launch.replay,
         stages=[*stages, *(Results(method=stage.method) for stage in job.stages()[len(stages) :])],
     )
     for results in lock.stages:

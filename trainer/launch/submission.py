@@ -9,9 +9,10 @@ from trainer import methods
 from trainer.errors import InputError
 from trainer.launch import plugins
 from trainer.launch.prepare import Launch, at_its_commits, check
+from trainer.launch.replay import check_journals
 from trainer.runs import provenance
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Origin, Pins
+from trainer.runs.lock import Origin, Pins, Replay
 from trainer.runs.reporting.console import Console
 from trainer.spec import loading, refs, yaml_io
 from trainer.spec.fields import Ref, map_refs
@@ -22,12 +23,13 @@ OTHER_VOLUMES = Path("/mnt/runs")  # the volumes of the runs that `run:NAME` ref
 
 
 class Submission(BaseModel):
-    """The launch.json in a run's ConfigMap. The pod reads the first four fields, the CLI the rest."""
+    """The launch.json in a run's ConfigMap. The pod reads the first five fields, the CLI the rest."""
 
     cli: str | None = None
     origin: Origin = Field(default_factory=Origin)
     pins: Pins = Field(default_factory=Pins)
     plugins: dict[str, str] = Field(default_factory=dict)  # by method, as `distribution==version`
+    replay: Replay | None = None
     format: int = 1
     identity: str = ""
     gpus: int = 0
@@ -56,9 +58,23 @@ def load_launch(console: Console, run: RunDirectory | None = None) -> Launch:
     stored = loading.resolve(mounted, (), methods.SCHEMAS, only=())
     document = loading.from_dict(map_refs(stored, _on_the_volume).to_dict(), "the job", CONFIG)
     job = loading.resolve(document, (), methods.SCHEMAS)
-    launch = Launch(job, submission.origin, pins, command=None)
+    replay = submission.replay
+    if replay:
+        replay = replay.model_copy(update={"source": str(_run_to_replay(replay.source))})
+        if not (run and run.lock.exists()):  # later starts check each step as they read it
+            check_journals(replay, job)
+    launch = Launch(job, submission.origin, pins, command=None, replay=replay)
     check(at_its_commits(launch, run))
     return launch
+
+
+def _run_to_replay(source: str) -> Path:
+    """Return the directory in a pod that has the journals of a cluster run, or those that were uploaded."""
+    if source.startswith(refs.ON_VOLUME):
+        return VOLUME / source.removeprefix(refs.ON_VOLUME)
+    name = source.removeprefix(refs.OF_RUN)
+    own = run_folder(name, OTHER_VOLUMES / name)
+    return own if own.is_dir() else run_folder(name, VOLUME)
 
 
 def _requirements(job: dict[str, Any] | None) -> list[str]:

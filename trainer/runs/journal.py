@@ -17,11 +17,17 @@ from itertools import accumulate
 from pathlib import Path
 
 from trainer.data.retries import retried
-from trainer.errors import InputError
+from trainer.errors import Exit, InputError, RlkError
 from trainer.runs import files
 from trainer.runs.records import Record, Records
 
 SETUP = "setup"  # the segment of what is asked while a method is built, such as the tools' schemas
+
+
+class UnknownRequestError(RlkError):
+    """A replay has made a request that the run did not make, so the two differ."""
+
+    exit_code = Exit.DIFFERS
 
 
 def segment_name(split: str, step: int) -> str:
@@ -80,10 +86,14 @@ class JournalFolder:
         paths = (path for own, path in self.files_by_start(segment) if start in (None, own))
         return {key: line for path in paths for key, line in _entries(path)}
 
+    def is_whole(self, record: Record) -> bool:
+        """Say whether the files of a finished segment have the hash that the index holds."""
+        return _has_the_hash(self.read(record["segment"], record["start"]), record)
+
     def read_checked(self, record: Record) -> dict[str, bytes]:
         """Return the lines of a finished segment, or raise `InputError` if they lack the index's hash."""
         lines = self.read(record["segment"], record["start"])
-        if hash_segment(map(hash_line, lines.values())) != record["sha256"]:
+        if not _has_the_hash(lines, record):
             raise InputError(
                 f"{self.path / record['segment']} is not what the run recorded: an entry is missing or has "
                 "been changed, so the run cannot be replayed"
@@ -107,6 +117,10 @@ class JournalFolder:
                 "run's, or has been changed, so the run cannot be replayed"
             )
         return dict(list(finished.items())[: hashes.index(sha256) + 1])
+
+
+def _has_the_hash(lines: dict[str, bytes], record: Record) -> bool:
+    return bool(hash_segment(map(hash_line, lines.values())) == record["sha256"])
 
 
 def _running_hashes(records: Iterable[Record]) -> list[str]:

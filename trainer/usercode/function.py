@@ -62,7 +62,9 @@ class UserScorer(ABC):
         self._retries, self._timeout = settings.retries, settings.timeout_seconds
         self._stateful: Any = None
         owner = getattr(self._function, "__self__", self._function)  # a method's state is its object's
-        if role == "reward" and reward_state.has_state(owner):
+        self.has_state = role == "reward" and reward_state.has_state(owner)
+        self.takes_environments = bool(named_by(self._parameters, {"environments": None}))
+        if self.has_state:
             reward_state.register(settings.name or settings.default_name(), owner)
             self._stateful = owner if hasattr(owner, "load_state_dict") else None
         # A metric is one figure of the whole split, and a state follows the calls that it has seen.

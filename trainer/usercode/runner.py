@@ -110,19 +110,29 @@ async def call(
 
 
 async def start(
-    function: Callable[[], Any], seed: int | None, seconds: float | None, worker: "Worker | None" = None
+    function: Callable[[], Any],
+    seed: int | None,
+    seconds: float | None,
+    worker: "Worker | None" = None,
+    on_return: Callable[[Any], None] = lambda value: None,
 ) -> Any:
-    """Do the first half of `call`. An `async` function only makes its coroutine here."""
+    """Do the first half of `call`. An `async` function only makes its coroutine here.
+
+    `on_return` gets the result at once, whereas the caller goes on only after all other waiting functions.
+    """
     made = _Call(seed, seconds)
     if worker:
         worker.submit(functools.partial(made.run, function))
-        return await made.result(time.monotonic, worker.replace_thread, worker.replace_thread)
+        on_return(value := await made.result(time.monotonic, worker.replace_thread, worker.replace_thread))
+        return value
     done = asyncio.get_running_loop().create_future()
 
     def run_here() -> None:
         if not done.cancelled():
             made.run_with_an_alarm(function)
             done.set_result(None)
+            with suppress(CallError):
+                on_return(made.unwrap())
 
     _WAITING.get().append(run_here)
     done.get_loop().stop()

@@ -39,10 +39,11 @@ class ImageBatch:
         self.starts, self.group_size, self.latents = starts, group_size, latents
         self.rows = [row for row in starts.rows for _ in range(group_size)]
         self.scored = [Scored() for _ in self.rows]
+        self._decode = functools.cache(functools.partial(starts.denoiser.images, latents))  # copies share it
 
-    @functools.cached_property
+    @property
     def images(self) -> list[Image]:
-        return self.starts.denoiser.images(self.latents)
+        return self._decode()
 
 
 ImageScorer = Callable[[ImageBatch], Sequence[float | None]]
@@ -84,4 +85,7 @@ def quality_from(
             score = reward_models.Classifier(entry, rows, context).score
         return lambda batch: score([row["prompt"] for row in batch.rows], batch.images)
 
-    return WeightedSum(settings, scorer_for)
+    def request_of(batch: ImageBatch) -> list[object]:
+        return [batch.rows, batch.latents.detach().float().cpu().numpy()]
+
+    return WeightedSum(settings, scorer_for, context.journal, request_of)

@@ -21,6 +21,13 @@ from trainer.spec.job import Job
 
 TOLERANCE = 0.2
 WINDOW = 10
+# What a replay's verdict adds, by whether the runs match.
+_REPLAYED = {
+    True: "replayed: this proves the trainer, and not the tools, environments, agents, judges or other "
+    "recorded rewards. None of those was called; their answers came from the journal",
+    False: "replayed: the tools, environments, agents, judges and other recorded rewards were not called; "
+    "their answers came from the journal",
+}
 
 
 @dataclass(frozen=True)
@@ -78,11 +85,13 @@ class Comparison:
     first_rounding: Drift | None = field(default=None)
     tool: OtherAnswer | None = None
     stage: OtherStage | None = None
+    replayed: bool = False  # whether one of the runs took its answers from a journal
+    stopped: str | None = None  # the request that a replay found no answer to
 
     @property
     def matches(self) -> bool:
         """Whether the results agree."""
-        return self.drift is None
+        return self.drift is None and self.stopped is None
 
     @property
     def check(self) -> str:
@@ -136,6 +145,7 @@ def compare(
             *(lock.origin.model_dump(exclude={"sources", "sizes", "typed"}) for lock in (expected, found))
         ),
         steps=steps or expected.stages[-1].step,
+        replayed=bool(expected.replay or found.replay),
     )
     comparison.drift = _first_drift(expected, found, steps, None)
     comparison.tool = _first_other_answer(expected, found, steps)
@@ -145,6 +155,11 @@ def compare(
         comparison.tolerance, comparison.first_rounding = tolerance, comparison.drift
         comparison.drift = _first_drift(expected, found, steps, tolerance)
     return comparison
+
+
+def stopped_replay(cause: str) -> Comparison:
+    """Return the outcome of a replay that has made a request which its run did not make."""
+    return Comparison([], [], [], [], steps=0, replayed=True, stopped=cause)
 
 
 def _records_of_both(expected: Lock, found: Lock, steps: int | None) -> Iterator[tuple[int, Record, Record]]:
@@ -261,6 +276,8 @@ def _drifts(expected: Results, found: Results, steps: int | None, tolerance: flo
 def _headline(comparison: Comparison) -> str:
     if comparison.matches:
         return f"match: {comparison.steps} steps agree {comparison.check}"
+    if comparison.stopped:
+        return f"differs: {comparison.stopped}"
     return f"differs: first at {comparison.drift}; compared {comparison.check}"
 
 
@@ -282,7 +299,9 @@ def _details(comparison: Comparison) -> list[str]:
     for title, own in _sections(comparison).items():
         lines += [f"{title}:", *(f"  {change}" for change in own)]
     has_a_cause = comparison.inputs or comparison.settings or comparison.environment or comparison.tool
-    if not comparison.matches and not has_a_cause:
+    if comparison.replayed:
+        lines.append(_REPLAYED[comparison.matches])
+    elif not comparison.matches and not has_a_cause:
         lines.append(
             "the job and the environment are the same; does a reward read the clock, a service or a file?"
         )

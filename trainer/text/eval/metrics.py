@@ -12,6 +12,7 @@ from typing import Any
 
 from more_itertools import sliced, sliding_window
 
+from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.errors import RlkError
 from trainer.text import rewards
@@ -24,9 +25,10 @@ from trainer.text.config.scores import (
 )
 from trainer.text.eval import likelihood
 from trainer.text.eval.likelihood import Evaluation
-from trainer.text.rewards.batch import PythonFunction
+from trainer.text.rewards.batch import PythonFunction, RewardBatch
 from trainer.text.rewards.overlap import Sacrebleu, stripped
-from trainer.usercode.rewards import mean
+from trainer.usercode.recording import RECORDED_TYPES, recorded
+from trainer.usercode.rewards import Verdict, accept, mean, verdict_of
 from trainer.usercode.settings import PythonSettings
 
 _BETWEEN_HEARTBEATS = 256
@@ -51,7 +53,8 @@ class Metrics:
 
     def __init__(self, settings: Sequence[AnyMetric], context: Context) -> None:
         self._context = context
-        self._measures = {entry.name or entry.default_name(): self._build(entry) for entry in settings}
+        named = {entry.name or entry.default_name(): entry for entry in settings}
+        self._measures = {name: self._build(name, entry) for name, entry in named.items()}
 
     def measure(self, evaluation: Evaluation) -> Figures:
         """Compute every metric of an evaluation. Every rank must call this."""
@@ -67,7 +70,7 @@ class Metrics:
                 found[name] = _finite(value)
         return figures
 
-    def _build(self, entry: AnyMetric) -> Callable[[Evaluation], Measured]:
+    def _build(self, name: str, entry: AnyMetric) -> Callable[[Evaluation], Measured]:
         match entry:
             case KlSettings():
                 return likelihood.kl
@@ -82,38 +85,75 @@ class Metrics:
             case DiversitySettings():
                 return lambda evaluation: (diversity(evaluation.batch.texts), None)
             case PythonSettings():
-                return partial(self._users, PythonFunction(entry, "metric"))
+                function = None if self._context.replays else PythonFunction(entry, "metric")
+                return partial(self._users, name, function)
+            case _ if entry.type in RECORDED_TYPES:
+                scorer = None if self._context.replays else rewards.scorer_for(entry, self._context)
+                return partial(self._scored, partial(self._recorded_scores, name, scorer), None)
             case _:
-                return partial(self._scored, rewards.scorer_for(entry, self._context))
+                own = rewards.scorer_for(entry, self._context)
+                corpus = own.corpus if isinstance(own, Sacrebleu) else None
+                return partial(self._scored, lambda batch, place: own(batch), corpus)
 
-    def _scored(self, scorer: rewards.RewardFunction, evaluation: Evaluation) -> Measured:
+    def _scored(
+        self,
+        score: Callable[[RewardBatch, int], Sequence[float | None]],
+        corpus: Callable[[RewardBatch], float | None] | None,
+        evaluation: Evaluation,
+    ) -> Measured:
+        """Score a split in parts. `score` takes a part, and the number of its first completion."""
         ranks, batch = self._context.ranks, evaluation.batch
         scores: list[float | None] = []
         for share in self._context.shares(range(len(batch.rows)), _BETWEEN_HEARTBEATS):
             for part in sliced(share, _BETWEEN_HEARTBEATS):
-                scores += scorer(batch.part(part))
+                scores += score(batch.part(part), part[0])
                 ranks.on_progress()
         scores = ranks.concatenate(scores)
-        return scorer.corpus(batch) if isinstance(scorer, Sacrebleu) else mean(scores), scores
+        return corpus(batch) if corpus else mean(scores), scores
 
-    def _users(self, function: PythonFunction, evaluation: Evaluation) -> Measured:
+    def _recorded_scores(
+        self, name: str, scorer: rewards.RewardFunction | None, batch: RewardBatch, place: int
+    ) -> list[float | None]:
+        def call() -> Verdict:
+            assert scorer is not None
+            return verdict_of(scorer, batch)
+
+        return accept(self._recorded(name, batch, place, call), batch)
+
+    def _recorded(self, name: str, batch: RewardBatch, place: int, call: Callable[[], Verdict]) -> Verdict:
+        seed, where = (
+            randomness.seed_for("metric", name, place),
+            f"{len(batch.rows)} completions for the metric '{name}'",
+        )
+        verdict: Verdict = recorded(self._context.journal, seed, rewards.request_of(batch), where, name, call)
+        return verdict
+
+    def _users(self, name: str, function: PythonFunction | None, evaluation: Evaluation) -> Measured:
         """Call a user's metric once with the whole split, so that it can compute a figure of the corpus."""
 
-        def measure() -> Measured:
-            result = function.call(evaluation.batch)
-            if isinstance(result, Mapping):
-                return {str(part): _number(function, value) for part, value in result.items()}, None
-            if result is None or isinstance(result, Real) or getattr(result, "ndim", None) == 0:
-                return _number(function, result), None
-            scores = [_finite(score) for score in function.scores(result, len(evaluation.batch.rows))]
-            return mean(scores), scores
+        def call() -> Verdict:
+            figure: dict[str, Any] = {}
+
+            def score(batch: RewardBatch) -> Sequence[float | None]:
+                assert function is not None
+                figure["overall"], each = _measured(function, batch)
+                return each or ()
+
+            return verdict_of(score, evaluation.batch) | figure
 
         # What the function logs must reach the other ranks too, since `train.best` may name it.
-        scored = evaluation.batch.scored
-        measured, firsts = self._context.ranks.run_on_main(lambda: (measure(), scored))
-        for own, first in zip(scored, firsts, strict=True):
-            own.extra, own.logged = first.extra, first.logged
-        return measured
+        verdict = self._context.ranks.run_on_main(lambda: self._recorded(name, evaluation.batch, 0, call))
+        return verdict["overall"], accept(verdict, evaluation.batch) or None
+
+
+def _measured(function: PythonFunction, batch: RewardBatch) -> Measured:
+    result = function.call(batch)
+    if isinstance(result, Mapping):
+        return {str(part): _number(function, value) for part, value in result.items()}, None
+    if result is None or isinstance(result, Real) or getattr(result, "ndim", None) == 0:
+        return _number(function, result), None
+    scores = [_finite(score) for score in function.scores(result, len(batch.rows))]
+    return mean(scores), scores
 
 
 def _cider(evaluation: Evaluation) -> Measured:

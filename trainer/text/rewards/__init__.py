@@ -51,6 +51,11 @@ def scorer_for(entry: AnyReward, context: Context) -> RewardFunction:
             return overlap.BertScore(entry, context)
 
 
+def request_of(batch: RewardBatch) -> list[object]:
+    """Return what the journal knows a batch by. It knows the step already."""
+    return [batch.rows, batch.texts, batch.ids, batch.messages]
+
+
 def _complement(scorer: RewardFunction) -> RewardFunction:
     return lambda batch: [None if score is None else 1 - score for score in scorer(batch)]
 
@@ -65,7 +70,7 @@ class Rewards(WeightedSum[RewardBatch]):
 
         if context.exact:
             isolation.key_random_functions()
-        super().__init__(settings, maximised)
+        super().__init__(settings, maximised, context.journal, request_of)
         self._scores_groups_apart = context.exact
 
     def score_groups(
@@ -76,7 +81,7 @@ class Rewards(WeightedSum[RewardBatch]):
         A reward may round, normalise or draw by its batch, so an exact run calls it for each group.
         """
         if not self._scores_groups_apart:
-            return self.score(batch)
+            return self.score(batch, randomness.seed_for(*key, *groups))
         return self.score_each({randomness.seed_for(*key, n): batch.part(own) for n, own in groups.items()})
 
 

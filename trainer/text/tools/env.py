@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import json
 import math
 import sys
 import traceback
@@ -14,6 +15,7 @@ from typing import Any
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
+from trainer.engine.journal import hash_request
 from trainer.engine.method import Context, ToolError
 from trainer.errors import first_line
 from trainer.spec.masking import known_secrets, mask_text
@@ -33,43 +35,41 @@ _PATIENCE_STEPS, _PATIENCE_CALLS = 10, 8
 
 
 class Env:
-    """One rollout's tools, and its own instance of an environment. `reset` comes first, then each `step`."""
+    """One rollout's tools, and its own instance of an environment. `reset` comes first, then each `step`.
 
-    def __init__(self, toolbox: Toolbox, seconds: float, context: Context) -> None:
-        """Each call of the user's code may take `seconds`."""
+    Every answer goes through the journal. Where that stands in for the environment, no instance is made.
+    """
+
+    def __init__(self, toolbox: Toolbox, seconds: float, context: Context, place: int = 0) -> None:
+        """Each call of the user's code may take `seconds`. `place` tells the step's rollouts apart."""
         self._toolbox, self._seconds, self._context = toolbox, seconds, context
+        self._journal, self._place = context.journal, place
+        self._history = ""  # a hash of the row, and of the calls and answers so far
         self.instance: Instance | None = None
+        self.class_name: str | None = None  # the environment's, if the rollout has one
         # For each call that reached its tool, the tool's name, and its error unless it answered.
         self.outcomes: list[tuple[str, BaseException | None]] = []
 
     @property
     def environment(self) -> Any:
-        """The user's object, or None for a rollout that has only tools."""
+        """The user's object, or None if the rollout has only tools or the journal stands in for it."""
         return self.instance.environment if self.instance else None
 
     async def reset(self, row: Row, seed: int) -> tuple[Row, str | None]:
         """Return the row with what the environment adds to its prompt, and that text alone."""
-        self._row, name = row, self._toolbox.name_in(row)
-        with self._required("the constructor"):
-            await self._toolbox.take(name, seed, partial(setattr, self, "instance"))
-        assert self.instance is not None
-        self._worker, self._tools = self.instance.worker, self._toolbox.tools_of(self.environment)
-        if self.environment is None:
+        self._row, found = row, None
+        self._extend_history(row)
+        if self._toolbox.has_environments and self._journal.stands_in_for_environments():
+            found = self._journal.find(seed, self._history, f"the reset of an environment for {row.where}")
+        if found is None:
+            found = await self._reset(row, seed)
+            if self.environment is not None:
+                self._journal.record(seed, self._history, found)
+        self._extend_history(found)
+        self.class_name, text = found
+        if text is None:
             return row, None
-        offered = {key: value for key, value in row.items() if name is None or key != "environment"}
-        columns = copy.deepcopy(named_by(inspect.signature(self.environment.reset).parameters, offered))
-        with self._required("reset"):
-            reset = partial(self.environment.reset, **columns)
-            observation = await self._call(reset, randomness.seed_for(seed, "reset"))
-        if observation is None:
-            return row, None
-        if not (isinstance(observation, str) or _are_text_blocks(observation)):
-            raise ToolError(
-                f"{row.where}: {type(self.environment).__name__}.reset returned {observation!r:.60}; it must "
-                "return None, text, or a list of blocks of the type 'text'"
-            )
         *earlier, last = row["prompt"]
-        text = _readable(text_of({"content": observation}))
         added = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
         prompt = [*earlier, last | {"content": last["content"] + added if last["content"] else added}]
         return Row(row | {"prompt": prompt}, row.where), text
@@ -79,11 +79,57 @@ class Env:
 
         The results come in the order of the calls, since many templates tell them apart by that alone.
         """
+        self._extend_history(calls)
         rest = [await self._start(call, turn, randomness.seed_for(seed, n)) for n, call in enumerate(calls)]
-        return await asyncio.gather(*(finish() for finish in rest))
+        results = await asyncio.gather(*(finish() for finish in rest))
+        self._extend_history([each.result for each in results])
+        return results
 
     async def reward(self, seed: int) -> float | None:
         """Return what the environment's `get_reward` says, or None if it has none."""
+        if (found := self._find(seed, f"{self.class_name}.get_reward")) is None:
+            found = [await self._reward(seed)]
+            self._journal.record(seed, self._history, found)
+        value: float | None = found[0]
+        return value
+
+    def _extend_history(self, event: Any) -> None:
+        if self._journal.is_kept:
+            self._history = hash_request(self._place, [self._history, event])
+
+    def _find(self, seed: int, called: str) -> Any:
+        """Return the journal's answer to a call, or None. A live instance must see every call itself."""
+        if self.environment is not None:
+            return None
+        description = f"{called} in a rollout of {self._row.where}"
+        found = self._journal.find(seed, self._history, description)
+        if found is None and self.instance is None:
+            raise self._journal.abandon(f"it has no answer to {description}")
+        return found
+
+    async def _reset(self, row: Row, seed: int) -> list[str | None]:
+        """Make and reset an instance, and return its class's name and what it adds to the prompt."""
+        name = self._toolbox.name_in(row)
+        with self._required("the constructor"):
+            await self._toolbox.take(name, seed, partial(setattr, self, "instance"))
+        assert self.instance is not None
+        self._worker, self._tools = self.instance.worker, self._toolbox.tools_of(self.environment)
+        if self.environment is None:
+            return [None, None]
+        offered = {key: value for key, value in row.items() if name is None or key != "environment"}
+        columns = copy.deepcopy(named_by(inspect.signature(self.environment.reset).parameters, offered))
+        with self._required("reset"):
+            reset = partial(self.environment.reset, **columns)
+            observation = await self._call(reset, randomness.seed_for(seed, "reset"))
+        if not (observation is None or isinstance(observation, str) or _are_text_blocks(observation)):
+            raise ToolError(
+                f"{row.where}: {type(self.environment).__name__}.reset returned {observation!r:.60}; it must "
+                "return None, text, or a list of blocks of the type 'text'"
+            )
+        text = None if observation is None else _readable(text_of({"content": observation}))
+        return [type(self.environment).__name__, text]
+
+    async def _reward(self, seed: int) -> float | None:
         if not hasattr(type(self.environment), "get_reward"):
             return None
         with self._required("get_reward"):
@@ -114,11 +160,27 @@ class Env:
     async def _start(self, call: Call, turn: int, seed: int) -> Callable[[], Awaitable[ToolCall]]:
         """Do a call's sync part, and return the rest of it."""
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        record, value, failure = partial(ToolCall, turn, name, arguments), None, None
+        if found := self._find(seed, f"the call {name}({json.dumps(arguments):.200}) of turn {turn}"):
+            self.outcomes += [(name, None)] * (found[1] == "ok")
+            return partial(_ready, ToolCall(turn, name, arguments, *found))
+
+        def record(result: Any, status: Any = "ok") -> ToolCall:
+            self._journal.record(
+                seed, self._history, [result, status], is_failure=status in ("error", "timeout")
+            )
+            return ToolCall(turn, name, arguments, result, status)
+
+        def accept(content: Any) -> None:
+            """Record an answer as soon as there is one, so that a stop or a kill does not lose it."""
+            if not inspect.isawaitable(content):
+                self.outcomes.append((name, None))
+                answers.append(record(_readable(content) if isinstance(content, str) else _blocks(content)))
+
+        answers, value, failure = list[ToolCall](), None, None
         if name in self._tools and isinstance(arguments, dict):
-            tool = partial(self._tools[name], **copy.deepcopy(arguments))
+            tool = partial(_content_of_call, partial(self._tools[name], **copy.deepcopy(arguments)))
             try:
-                value = await runner.start(partial(_content_of_call, tool), seed, self._seconds, self._worker)
+                value = await runner.start(tool, seed, self._seconds, self._worker, accept)
             except runner.CallError as error:
                 failure = error
 
@@ -130,13 +192,11 @@ class Env:
             try:
                 if failure:
                     raise failure
-                content = await runner.finish(value, seed, self._seconds)
+                if not answers:
+                    accept(await runner.finish(value, seed, self._seconds))
             except runner.CallError as error:
                 return record(*self._failure(name, arguments, error))
-            self.outcomes.append((name, None))
-            if isinstance(content, str):
-                return record(_readable(content))
-            return record([{"type": "text", "text": _readable(text)} for text in content])
+            return answers[0]
 
         return finish
 
@@ -198,6 +258,10 @@ class BrokenToolCheck:
                 )
 
 
+async def _ready(call: ToolCall) -> ToolCall:
+    return call
+
+
 def _content_of_call(tool: Callable[[], Any]) -> Any:
     """Call a tool, and turn its result into text within the call, since `__str__` is the user's code too."""
 
@@ -217,6 +281,10 @@ def _content(value: Any) -> str | list[str]:
     ):
         raise TypeError("The tool returned an image, and this model reads only text.")
     return str(value)
+
+
+def _blocks(texts: Sequence[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": _readable(text)} for text in texts]
 
 
 def _are_text_blocks(value: Any) -> bool:
