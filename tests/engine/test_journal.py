@@ -12,7 +12,6 @@ from trainer.engine import journal as module, randomness
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.journal import Journal, Recording
 from trainer.errors import InputError
-from trainer.runs import files
 from trainer.runs.journal import JournalFolder, UnknownRequestError
 
 ALONE = Ranks.alone(torch.device("cpu"))
@@ -20,12 +19,10 @@ ALONE = Ranks.alone(torch.device("cpu"))
 
 @pytest.fixture
 def folder(tmp_path):
-    yield JournalFolder(tmp_path / "journal")
-    files.wait_for_writes()
+    return JournalFolder(tmp_path / "journal")
 
 
 def start(folder, checkpoint=0, identity="job", recording=None):
-    files.wait_for_writes()
     journal = Journal(folder.path, recording)
     journal.open(ALONE, checkpoint, identity)
     return journal
@@ -196,3 +193,14 @@ def test_the_global_generators_go_on_from_their_saved_states():
     randomness.reseed("other")
     randomness.set_global_states(states)
     assert [draw(), draw()] == expected
+
+
+def test_an_attempt_that_has_been_replaced_adds_nothing_to_the_index(folder):
+    def fence():
+        raise RuntimeError("a newer attempt has taken over")
+
+    journal = Journal(folder.path)
+    journal.open(ALONE, 0, "job", fence)
+    with pytest.raises(RuntimeError, match="a newer attempt"):
+        take(journal, 1, {"a": 1})
+    assert folder.sha256() is None

@@ -175,7 +175,7 @@ def fetch(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Copy a run's directory to this machine: export, metrics, samples, lock and logs."""
+    """Copy a run's directory to this machine: export, metrics, samples, journal, lock and logs."""
     from trainer.cli.terminal import transfer
     from trainer.cluster.run import fetch_run
     from trainer.spec.refs import RUNS_FOLDER

@@ -222,7 +222,7 @@ def plan_again(
     kept = _sizes_to_keep(run)
     origin = stored.origin.model_copy(update={"sizes": kept})
     plan = RunPlan.of(
-        Launch(job, origin, stored.pins, replay=stored.replay),
+        Launch(job, origin, stored.pins, replay=stored.replay if has_servers else None),
         cluster,
         shape,
         run.name,

@@ -16,7 +16,8 @@ import re
 import shutil
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -87,6 +88,8 @@ class Journal:
         self._is_indexed = False
         self._ranks: Ranks | None = None
         self._start = 0
+        self._fence: Callable[[], None] = lambda: None
+        self._writer = ThreadPoolExecutor(1, "journal")  # its own, as a slow tracker must not hold entries up
         self._pending: deque[tuple[str, bytes]] = deque()
         self._sizes: Counter[str] = Counter()
         self._error: Exception | None = None
@@ -171,19 +174,19 @@ class Journal:
         finally:
             _AHEAD.reset(token)
 
-    def open(self, ranks: Ranks, step: int, identity: str) -> None:
+    def open(self, ranks: Ranks, step: int, identity: str, fence: Callable[[], None] = lambda: None) -> None:
         """Begin to write, after the checkpoint of `step`. Every rank calls this, once the method is built.
 
         `identity` is a hash of all that decides the run's bits. What a start with another one has left after
-        the checkpoint is deleted.
+        the checkpoint is deleted. `fence` raises if another attempt has taken the directory over.
         """
         if not self._folder:
             return
         self._start, self._left_over, self._is_indexed = ranks.run_on_main(
             partial(self._rewind, step, identity)
         )
-        self._ranks = ranks
-        files.write_behind(self._write)
+        self._ranks, self._fence = ranks, fence
+        self._writer.submit(self._write)
         self.finish(step)
 
     def begin(self, split: str, step: int) -> None:
@@ -199,7 +202,7 @@ class Journal:
             segment = self._open.pop(self._current, None) or _Segment(self._current, {}, False)
         name, is_training = segment.name, segment.name.startswith("train-")
         if segment.line_hashes:
-            files.write_behind(partial(self._flush, name))
+            self._writer.submit(partial(self._flush, name))
         if (
             not is_training
         ):  # a resume does not repeat an evaluation that is logged, even after the checkpoint
@@ -213,7 +216,7 @@ class Journal:
         if (any(hashes) or (self._is_indexed and name != SETUP)) and self._ranks.is_main:
             sha256 = hash_segment(flatten(hashes))
             record = {"step": step, "segment": name, "start": self._start, "sha256": sha256}
-            files.write_behind(partial(self._enter, record, superseded | ({name} & {SETUP})))
+            self._writer.submit(partial(self._enter, record, superseded | ({name} & {SETUP})))
 
     def lacks(self, split: str, step: int) -> bool:
         """Say whether this is a replay of a run that did not evaluate a split at a step."""
@@ -222,8 +225,13 @@ class Journal:
 
     def wait(self) -> None:
         """Wait until this rank's finished segments are on disk, and raise if one could not be written."""
-        files.wait_for_writes()
+        self.drain()
         self._raise_if_failed()
+
+    def drain(self) -> None:
+        """Wait until all that was recorded so far has been written, or has failed to be."""
+        if self._ranks:
+            self._writer.submit(lambda: None).result()
 
     def _segment(self) -> _Segment:
         name = _AHEAD.get() or self._current
@@ -246,7 +254,7 @@ class Journal:
         segment.line_hashes.append(hash_line(line))
         self._pending.append((segment.name, line))
         if self._ranks:
-            files.write_behind(self._write)
+            self._writer.submit(self._write)
 
     def _rewind(self, step: int, identity: str) -> tuple[int, set[str], bool]:
         """Return this start's number, the segments that it may reuse, and whether the index has any."""
@@ -300,6 +308,8 @@ class Journal:
         """Add a segment to the index, and delete what earlier starts wrote in the `superseded` segments."""
         assert self._folder is not None
         with self._in_the_background():
+            self._raise_if_failed()
+            self._fence()
             self._folder.index.append([record])
             self._folder.index.sync()
             for name in superseded:
@@ -316,7 +326,8 @@ class Journal:
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:
     """Write at a known offset, so that a second try replaces whatever the first has written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not offset:
+        path.parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)
         file.write(content)

@@ -201,7 +201,7 @@ class Session:
         # These do not promise the same samples twice.
         if context.settled.get("sampling.engine") == "vllm" or not job.train.deterministic:
             context.journal.needs_live_environments = True
-        context.journal.open(ranks, loop.step, _identity(self._lock, environment, context))
+        context.journal.open(ranks, loop.step, _identity(self._lock, environment, context), self._fence)
         if context.journal.reaches is not None and not context.replays:
             self._say(f"reusing the journal's answers, which reach step {context.journal.reaches}")
         self._attempt.mark(Mark.TRAINING)
@@ -330,7 +330,7 @@ def _identity(lock: Lock, environment: Environment, context: Context) -> str:
         name: value
         for name, value in changes.identity(lock.asked_job(), lock.inputs).items()
         # A longer time limit may turn a timeout into an answer.
-        if name.endswith("tool_use.timeout_seconds")
+        if name.endswith(("tool_use.timeout_seconds", "agent.timeout_seconds"))
         or Change(name, None, value).effect(lock.changeable) != "harmless"
     }
     facts = {

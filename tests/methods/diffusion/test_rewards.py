@@ -6,7 +6,7 @@ import transformers
 from numpy.random import RandomState
 from PIL import Image
 
-from tests.support.running import build
+from tests.support.running import build, rlk_here, train
 from tests.support.tiny_images import PROMPTS
 from trainer.errors import InputError, RlkError
 from trainer.methods.diffusion.reward_models import ImageRewardModel
@@ -103,3 +103,14 @@ def test_image_reward_gives_the_scores_of_its_authors_code(project):
     assert found == pytest.approx([-2.01244, -2.03716, -1.71153], abs=1e-4)
     with pytest.raises(InputError, match=r"models/clip has no file ImageReward\.pt"):
         build("diffusion.yaml", *job, "rewards.0.model=models/clip")
+
+
+@pytest.mark.long
+def test_a_run_whose_image_reward_is_random_replays(project):
+    (project / "mine.py").write_text(
+        "import random\ndef judge(images): return [random.SystemRandom().random() for _ in images]"
+    )
+    judge = "[{type: python, function: 'mine.py:judge'}]"
+    train("diffusion.yaml", "run", f"rewards={judge}", f"metrics={judge}", "train.steps=2")
+    assert "2 steps agree bit for bit" in rlk_here("rerun", "run", "--verify", "--replay").stdout
+    rlk_here("rerun", "run", "--verify", code=3)

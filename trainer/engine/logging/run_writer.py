@@ -92,6 +92,7 @@ class RunWriter:
         The trackers learn how the stage has ended from the exception that is being raised, if there is one.
         """
         self._saver.shutdown()
+        self._journal.drain()
         files.wait_for_writes()
         if self._steps:
             self._display.close()

@@ -304,6 +304,7 @@ def _details(comparison: Comparison) -> list[str]:
     elif not comparison.matches and not has_a_cause:
         lines.append(
             "the job and the environment are the same; does a reward read the clock, a service or a file?"
+            " `rlk rerun --verify --replay` checks the trainer without them"
         )
     return lines
 
