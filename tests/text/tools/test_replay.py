@@ -260,11 +260,12 @@ def test_after_a_real_kill_the_run_restarts_without_asking_again_and_replays(ser
 
 @pytest.mark.ranks
 def test_an_exact_run_resumes_and_replays_on_other_numbers_of_ranks(service):
-    settings = [*GAME, "data.val=null", "metrics=[]", "train={exact: true, steps: 3, batch_size: 5}"]
+    settings = [*GAME, "train={exact: true, steps: 3, batch_size: 5}"]
     first = curve(run := kill_in_the_update(3, "run", *settings))
     service.take_calls()
     three_ranks.train([(Path("random.yaml"), run.path, settings, None)])
-    assert service.take_calls()["reset"] == 15 and curve(run)[:2] == first  # only step 3 was played
+    assert service.take_calls()["reset"] == 15 + 5  # step 3, and the evaluation after it
+    assert curve(run)[:3] == first
     service.switch_off()
     assert "3 steps agree bit for bit" in rlk_here("rerun", "run", "--verify", "--replay").stdout
     assert "3 steps agree bit for bit" in rlk("rerun", "run", "--verify", "--replay", "--procs", 2).stdout
