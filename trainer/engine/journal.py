@@ -203,9 +203,8 @@ class Journal:
         name, is_training = segment.name, segment.name.startswith("train-")
         if segment.line_hashes:
             self._writer.submit(partial(self._flush, name))
-        if (
-            not is_training
-        ):  # a resume does not repeat an evaluation that is logged, even after the checkpoint
+        # A resume does not repeat an evaluation that is logged, even if no checkpoint has followed it.
+        if not is_training:
             self.wait()
         hashes, news = zip(*self._ranks.gather((segment.line_hashes, segment.has_news)), strict=True)
         # After other answers the run takes another course, to which the later entries do not belong.

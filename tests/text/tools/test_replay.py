@@ -140,7 +140,7 @@ def test_a_stop_between_two_calls_repeats_neither_and_changes_no_bit(steady):
     ("names", "repeated"),
     [
         (("noisy", "noisy_too"), 0),
-        pytest.param(("noisy", "Novelty", "Judge"), 2, marks=long),
+        pytest.param(("noisy", "Novelty", "Judge"), 3, marks=long),
     ],
     ids=["drawing", "with a state"],
 )
@@ -148,6 +148,9 @@ def test_rewards_that_draw_or_keep_a_state_resume_and_replay_with_the_same_bits(
     # The metric draws from the generators as the rewards have left them.
     settings = *TOOLS, "data.val=letters.txt", rewards(*names), rewards("noisy", key="metrics")
     expected, whole = train("random.yaml", "unbroken", *settings), steady.take_calls()
+    attempt, drawing = prepared(Launch(load("random.yaml", *settings)), "run"), str(names).count("noisy")
+    train_rank(attempt, Console(attempt.run, io.StringIO()), lambda: steady.calls["noisy"] >= drawing)
+    assert steady.calls["noisy"] == drawing and not curve(attempt.run)  # it has stopped before that metric
     kill_in_the_update(2, "run", *settings)
     assert_same_bits(train("random.yaml", "run", *settings), expected)
     calls = steady.take_calls()
