@@ -16,7 +16,8 @@ import re
 import shutil
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -28,9 +29,18 @@ from more_itertools import flatten, map_reduce
 
 from trainer.data.retries import retried
 from trainer.engine.distributed.ranks import Ranks
-from trainer.errors import Exit, RlkError
+from trainer.errors import RlkError
 from trainer.runs import files
-from trainer.runs.journal import SETUP, JournalFolder, hash_line, hash_segment, line_of, segment_name, step_of
+from trainer.runs.journal import (
+    SETUP,
+    JournalFolder,
+    UnknownRequestError,
+    hash_line,
+    hash_segment,
+    line_of,
+    segment_name,
+    step_of,
+)
 from trainer.runs.records import Record
 from trainer.spec.masking import masked
 
@@ -39,10 +49,8 @@ _FAILED = "!"  # ends the key of a failed call's entry
 _WAS_FINISHED = "finished"  # a file in the folder of a segment that a resume has taken out of the index
 
 
-class UnknownRequestError(RlkError):
-    """A replay has made a request that the run did not make, so the two differ."""
-
-    exit_code = Exit.DIFFERS
+class AbandonedError(RlkError):
+    """A resume has left the course that the journal holds, and must start from its checkpoint without it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class _Segment:
 
     name: str
     known: dict[str, bytes]  # the lines of earlier starts, or of the run that is replayed, by key
-    reuses_failures: bool
+    was_finished: bool  # whether the known lines are all that a start needed to finish it
     answered: Counter[str] = field(default_factory=Counter)  # how often each request has been
     line_hashes: list[bytes] = field(default_factory=list)
     has_news: bool = False  # whether an answer is not among the known ones
@@ -80,14 +88,44 @@ class Journal:
         self._is_indexed = False
         self._ranks: Ranks | None = None
         self._start = 0
+        self._fence: Callable[[], None] = lambda: None
+        self._writer = ThreadPoolExecutor(1, "journal")  # its own, as a slow tracker must not hold entries up
         self._pending: deque[tuple[str, bytes]] = deque()
         self._sizes: Counter[str] = Counter()
         self._error: Exception | None = None
+        # Whether a resume must play its environments again, even in a step that had been finished.
+        self.needs_live_environments = False
 
     @property
     def is_kept(self) -> bool:
         """Whether answers are recorded, which they are not outside of training."""
         return self._folder is not None
+
+    @property
+    def replays(self) -> bool:
+        """Whether every answer comes from the journal of another run."""
+        return self._recording is not None
+
+    @property
+    def reaches(self) -> int | None:
+        """The last step of which earlier starts have left answers to reuse, if they have left any."""
+        return max(map(step_of, self._left_over), default=None)
+
+    def stands_in_for_environments(self) -> bool:
+        """Say whether the segment in progress needs no instance of an environment.
+
+        An instance cannot take over half way through a rollout, so the whole segment must be known.
+        """
+        with self._lock:
+            return self.replays or (
+                self.is_kept and self._segment().was_finished and not self.needs_live_environments
+            )
+
+    def abandon(self, cause: str) -> AbandonedError:
+        """Have the next start reuse nothing after its checkpoint, and return an error that brings one."""
+        if self._folder:
+            files.write_json(self._folder.path / "start.json", {"start": self._start})
+        return AbandonedError(f"the resume has taken another course than the journal: {cause}")
 
     def find(self, seed: int, request: Any, description: str = "a request") -> Any:
         """Return the recorded answer to a request, or None if the call must be made and then recorded.
@@ -100,9 +138,9 @@ class Journal:
         with self._lock:
             segment = self._segment()
             if segment.known:
-                digest = _hash_request(seed, request)
+                digest = hash_request(seed, request)
                 key = _key(digest, segment.answered[digest])
-                failed = segment.known.get(key + _FAILED) if segment.reuses_failures else None
+                failed = segment.known.get(key + _FAILED) if segment.was_finished else None
                 if line := segment.known.get(key, failed):
                     self._add(segment, digest, line)
                     return json.loads(line)[1]
@@ -119,7 +157,7 @@ class Journal:
         assert value is not None
         if not self._folder:
             return
-        digest, value = _hash_request(seed, request), masked(value)
+        digest, value = hash_request(seed, request), masked(value)
         with self._lock:
             segment = self._segment()
             key = _key(digest, segment.answered[digest]) + _FAILED * is_failure
@@ -136,19 +174,19 @@ class Journal:
         finally:
             _AHEAD.reset(token)
 
-    def open(self, ranks: Ranks, step: int, identity: str) -> None:
+    def open(self, ranks: Ranks, step: int, identity: str, fence: Callable[[], None] = lambda: None) -> None:
         """Begin to write, after the checkpoint of `step`. Every rank calls this, once the method is built.
 
         `identity` is a hash of all that decides the run's bits. What a start with another one has left after
-        the checkpoint is deleted.
+        the checkpoint is deleted. `fence` raises if another attempt has taken the directory over.
         """
         if not self._folder:
             return
         self._start, self._left_over, self._is_indexed = ranks.run_on_main(
             partial(self._rewind, step, identity)
         )
-        self._ranks = ranks
-        files.write_behind(self._write)
+        self._ranks, self._fence = ranks, fence
+        self._writer.submit(self._write)
         self.finish(step)
 
     def begin(self, split: str, step: int) -> None:
@@ -164,20 +202,20 @@ class Journal:
             segment = self._open.pop(self._current, None) or _Segment(self._current, {}, False)
         name, is_training = segment.name, segment.name.startswith("train-")
         if segment.line_hashes:
-            files.write_behind(partial(self._flush, name))
-        if (
-            not is_training
-        ):  # a resume does not repeat an evaluation that is logged, even after the checkpoint
+            self._writer.submit(partial(self._flush, name))
+        # A resume does not repeat an evaluation that is logged, even if no checkpoint has followed it.
+        if not is_training:
             self.wait()
         hashes, news = zip(*self._ranks.gather((segment.line_hashes, segment.has_news)), strict=True)
         # After other answers the run takes another course, to which the later entries do not belong.
         superseded = set(self._left_over) if is_training and any(news) else self._left_over & {name}
         self._left_over = self._left_over - superseded
         self._is_indexed |= any(hashes)
-        if self._is_indexed and self._ranks.is_main:
+        # A stage that records nothing has no index, and a start that asks nothing adds no line to one.
+        if (any(hashes) or (self._is_indexed and name != SETUP)) and self._ranks.is_main:
             sha256 = hash_segment(flatten(hashes))
             record = {"step": step, "segment": name, "start": self._start, "sha256": sha256}
-            files.write_behind(partial(self._enter, record, superseded | ({name} & {SETUP})))
+            self._writer.submit(partial(self._enter, record, superseded | ({name} & {SETUP})))
 
     def lacks(self, split: str, step: int) -> bool:
         """Say whether this is a replay of a run that did not evaluate a split at a step."""
@@ -186,8 +224,13 @@ class Journal:
 
     def wait(self) -> None:
         """Wait until this rank's finished segments are on disk, and raise if one could not be written."""
-        files.wait_for_writes()
+        self.drain()
         self._raise_if_failed()
+
+    def drain(self) -> None:
+        """Wait until all that was recorded so far has been written, or has failed to be."""
+        if self._ranks:
+            self._writer.submit(lambda: None).result()
 
     def _segment(self) -> _Segment:
         name = _AHEAD.get() or self._current
@@ -210,7 +253,7 @@ class Journal:
         segment.line_hashes.append(hash_line(line))
         self._pending.append((segment.name, line))
         if self._ranks:
-            files.write_behind(self._write)
+            self._writer.submit(self._write)
 
     def _rewind(self, step: int, identity: str) -> tuple[int, set[str], bool]:
         """Return this start's number, the segments that it may reuse, and whether the index has any."""
@@ -225,7 +268,8 @@ class Journal:
                 shutil.rmtree(folder.path / name)
             left_over = set()
         for name in left_over & indexed.keys():
-            (folder.path / name / _WAS_FINISHED).touch()
+            if folder.is_whole(indexed[name]):  # a kill may have come before another rank's last write
+                (folder.path / name / _WAS_FINISHED).touch()
         folder.index.rewind(step)
         start = 1 + max([before.get("start", 0), *(record["start"] for record in indexed.values())])
         files.write_json(folder.path / "start.json", {"start": start, "identity": identity})
@@ -263,6 +307,8 @@ class Journal:
         """Add a segment to the index, and delete what earlier starts wrote in the `superseded` segments."""
         assert self._folder is not None
         with self._in_the_background():
+            self._raise_if_failed()
+            self._fence()
             self._folder.index.append([record])
             self._folder.index.sync()
             for name in superseded:
@@ -279,14 +325,16 @@ class Journal:
 
 def _write_at(path: Path, offset: int, content: bytes) -> None:
     """Write at a known offset, so that a second try replaces whatever the first has written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not offset:
+        path.parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)
         file.write(content)
         file.truncate()
 
 
-def _hash_request(seed: int, request: Any) -> str:
+def hash_request(seed: int, request: Any) -> str:
+    """Return 128 bits that stand for a request at a place."""
     return hashlib.sha256(json.dumps([seed, request], default=_plain).encode()).hexdigest()[:32]
 
 
@@ -307,12 +355,13 @@ def _unknown(description: str, segment: str, recording: Recording) -> str:
     """Say where a replay has stopped, and what may have caused it."""
     split, step = segment.rpartition("-")[0], step_of(segment)
     place = "its start" if segment == SETUP else f"step {step} ({split})"
-    cause = (
-        "The run did not make that request, so its samples, data or settings were other ones. A run without "
-        "train.exact replays only on its own hardware, software and number of ranks"
-        if segment in recording.segments
-        else "The run recorded nothing there"
-    )
+    stopped = f"the replay stopped at {place}: the journal has no answer to {description}."
+    if segment not in recording.segments:
+        return f"{stopped} The run recorded nothing there."
+    before = step - (split == "train")
     return (
-        f"differs: the replay stopped at {place}, since the journal has no answer to {description}. {cause}"
+        f"{stopped} The run did not ask that, so it had other samples. The data, the settings, the software, "
+        "the hardware or, without train.exact, the number of ranks may differ."
+        + f" With --steps {before}, the replay compares the steps before this one."
+        * (before > 0)
     )
