@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-ranks test-pretend-gpu test-gpu-test test-long test-chaos test-browser test-vllm lint test-cluster kernels same-bits bench chaos kills docs install constraints
+.PHONY: demo test test-ranks test-pretend-gpu test-gpu-test test-long test-chaos test-browser test-vllm test-published lint test-cluster kernels same-bits bench chaos kills docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -33,6 +33,11 @@ test-browser: .venv/.installed-dev
 test-vllm: .venv/.installed-dev
 	[ -n "$$RLK_VLLM" ] || tools/vllm_on_cpus.sh
 	RLK_VLLM=$${RLK_VLLM:-$(CURDIR)/.tools/vllm/bin/vllm} $(BIN)/pytest -q -m vllm tests/text/vllm $(ARGS)
+
+test-published: .venv/.installed-dev
+	tools/openenv.sh
+	tools/verifiers.sh
+	$(BIN)/pytest -q -m published $$(grep -rl --include='test_*.py' mark.published tests) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -8,5 +8,5 @@ version=0.4.0 folder=.tools/verifiers
 rm -rf $folder
 "${PYTHON:-python3}" -m venv $folder
 $folder/bin/pip install --quiet uv
-$folder/bin/uv pip install --quiet --python $folder/bin/python verifiers==$version
+$folder/bin/uv pip install --quiet --compile-bytecode --python $folder/bin/python verifiers==$version
 touch $folder/installed-$version

@@ -85,6 +85,7 @@ class Pins(_Part):
             ".router_aux_loss_coef",
             ".freeze_towers",
             ".resize_embeddings",
+            ".schemas",
         )
         return Pins(settings={name: value for name, value in self.settings.items() if name.endswith(endings)})
 

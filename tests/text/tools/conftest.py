@@ -19,9 +19,3 @@ def project(tmp_path, agent_models, monkeypatch):
     monkeypatch.chdir(agents.write_project(tmp_path / "project", agent_models))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return Path.cwd()
-
-
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "published: needs a third party's library in an environment of its own"
-    )

@@ -21,6 +21,7 @@ from trainer.spec.sources import is_here
 from trainer.text.config.agent import Agent, as_a_chat
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
+from trainer.text.config.judge import JudgeSettings
 from trainer.text.config.model import ExportSettings, TextModelSettings
 from trainer.text.config.prompts import TokenSequence, check_prompts
 from trainer.text.config.sampling import SamplingSettings
@@ -150,6 +151,8 @@ class TextJob(Job):
                 raise ValueError(f"two figures would be called '{name}'; give this metric another `name`")
             if isinstance(metric, RewardSettings) and metric.weight != 1:
                 raise ValueError(f"'{name}' has a weight, which only a reward takes")
+            if isinstance(metric, JudgeSettings) and metric.mode == "rank":
+                raise ValueError(f"'{name}' ranks, so its mean would always be 0.5; use mode: score")
             taken.add(name)
         return metrics
 

@@ -104,11 +104,16 @@ class Metrics:
         """Score a split in parts. `score` takes a part, and the number of its first completion."""
         ranks, batch = self._context.ranks, evaluation.batch
         scores: list[float | None] = []
+        notes = []
         for share in self._context.shares(range(len(batch.rows)), _BETWEEN_HEARTBEATS):
             for part in sliced(share, _BETWEEN_HEARTBEATS):
                 scores += score(batch.part(part), part[0])
+                notes += [(batch.scored[n].logged, batch.scored[n].extra) for n in part]
                 ranks.on_progress()
         scores = ranks.concatenate(scores)
+        # What a judge has logged of one rank's share must reach the others.
+        for scored, note in zip(batch.scored, ranks.concatenate(notes), strict=True):
+            scored.logged, scored.extra = note
         return corpus(batch) if corpus else mean(scores), scores
 
     def _recorded_scores(

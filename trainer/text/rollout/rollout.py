@@ -158,6 +158,7 @@ class Rollout:
         ids = [each.completion_ids for each in trajectories]
         separator = " " if self._renderer.config.is_encoder_decoder else ""
         batch = RewardBatch(rows, texts, ids, self._context.steps_done, self._context.steps, separator)
+        batch.groups = [each.group for each in trajectories]
         if any(each.messages for each in trajectories):  # their texts have been parsed already
             batch.messages = [each.messages or [] for each in trajectories]
             batch.lengths = [each.sampled_count for each in trajectories]
@@ -192,10 +193,8 @@ class Rollout:
             Conversation(self._job, self._dataset, start.row, start.group, start.request),
         )
         assert env is not None
-        if env.environment is not None:
-            conversation.record(
-                ToolCall(0, f"{type(env.environment).__name__}.reset", {}, start.observation or "")
-            )
+        if env.class_name:
+            conversation.record(ToolCall(0, f"{env.class_name}.reset", {}, start.observation or ""))
         while calls := conversation.add_turn(await generator.generate(conversation.next_request())):
             seed = randomness.seed_for(start.request.seed, "calls", conversation.turns)
             results = await self._gated(env.step(calls, conversation.turns, seed))
@@ -208,7 +207,8 @@ class Rollout:
         """Give each rollout an environment, and put its text into the prompt. Return False on a stop."""
         assert self._toolbox is not None
         for each in starts:
-            each.env = Env(self._toolbox, self._job.tool_use.timeout_seconds, self._context)
+            place = randomness.seed_for(each.request.seed, each.request.params.greedy)
+            each.env = Env(self._toolbox, self._job.tool_use.timeout_seconds, self._context, place)
         # All members of a group reset with the same random numbers, so that they get one task.
         seeds = (randomness.seed_for(self._job.seed, *key, first + each.group, "group") for each in starts)
         resets = self._together(
@@ -256,7 +256,7 @@ class Rollout:
         for env, scored, value in zip(envs, scores, values, strict=True):
             for name in self._toolbox.reward_names:
                 key = f"{name}_environment" if name in self._rewards.names else name
-                scored.add(key, 1.0, value if name == type(env.environment).__name__ else None)
+                scored.add(key, 1.0, value if name == env.class_name else None)
         return scores
 
     def _shares(

@@ -111,9 +111,10 @@ class RolloutSource:
             self._loader.dataset.batch(step, refill),
             replace(self._loader.sampling, greedy=greedy),
         )
-        return self._rollout.generate(
-            generator, params, examples, group_size, ("sample", step), refill * len(examples)
-        )
+        with self._context.journal.of_step(step):  # with a lag, the step before is still training
+            return self._rollout.generate(
+                generator, params, examples, group_size, ("sample", step), refill * len(examples)
+            )
 
 
 class _Lag:

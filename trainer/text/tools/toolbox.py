@@ -70,6 +70,7 @@ class Toolbox:
         isolation.key_random_functions()
         self._settings, self._choices = job.tool_use, job.environment
         self._tools = [tool for n, entry in enumerate(job.tools) for tool in self._load(n, entry, context)]
+        self.has_environments = job.environment is not None
         refs = by_name(self._choices)
         factories = {name: self._factory(name, entry, context) for name, entry in refs.items()}
         # With a lag, the main thread trains while the tools run. They then take turns in one other thread.
@@ -80,6 +81,9 @@ class Toolbox:
         self._factories, self._say_once = factories, cache(context.say)
         self._kinds: dict[str | None, _Kind] = {}
         for name, factory in factories.items():
+            if found := context.journal.find(0, ["tools", name], "the request for the tools' schemas"):
+                self._kinds[name] = _Kind(**found)
+                continue
             made: list[Instance] = []
             try:
                 runner.run(self.take(name, randomness.seed_for(job.seed, "environment"), made.append))
@@ -89,6 +93,7 @@ class Toolbox:
                     f"{refs[name]}: cannot be made without arguments: {cause}"
                 ) from failure.error
             self._kinds[name] = self._inspect(factory, made[0].environment)
+            context.journal.record(0, ["tools", name], vars(self._kinds[name]))
             self.give_back(made, are_reset=False)
 
     @property
