@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -10,9 +11,14 @@ from hypothesis import given, settings, strategies as st
 from tests.text.data.test_rendering import TEMPLATES, byte_level, renderer_of, sentencepiece
 from trainer.data.rows import Row
 from trainer.errors import InputError
+from trainer.text.agents import messages_api
+from trainer.text.agents.tree import Tree
+from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.tool_template import ToolTemplate
+from trainer.text.generation.generator import Request, SamplingParams
 from trainer.text.tools import parsing
 from trainer.text.tools.parsing import call_of
+from trainer.text.types import Completion, Prompt
 
 ROW = Row({}, "rows.jsonl:1")
 TYPES = {"city": {"type": "string"}, "zip": {"type": "string"}, "days": {"type": "integer"}}
@@ -219,3 +225,48 @@ def test_a_list_in_tags_may_have_pythons_quotes_and_never_reaches_a_tool_as_text
     assert syntax.read(text.format("['x', True]"), schemas)[1] == [parsing.call_of("f", {"a": ["x", True]})]
     with pytest.raises(ValueError, match="not the list"):
         syntax.read(text.format("x, y"), schemas)
+
+
+def agents_chat(name, later):
+    """Play a call, an answer and some `later` messages through Anthropic's API, and return the sequences."""
+    renderer = template_of(name)[0]
+    renderer.config.get_text_config = lambda: None
+    dataset = SimpleNamespace(
+        renderer=renderer, tool_template=ToolTemplate(renderer, print, for_an_agent=True)
+    )
+    job = SimpleNamespace(
+        agent=None, sampling=SamplingSettings(), data=SimpleNamespace(max_prompt_tokens=None)
+    )
+    tree = Tree(job, dataset, ROW, Request(Prompt([]), 0, SamplingParams(None, 900)))
+    function, chat = SCHEMAS[0]["function"], [{"role": "user", "content": "Q?"}]
+    tools = [{"name": function["name"], "description": "The sky.", "input_schema": function["parameters"]}]
+
+    def ask(answer):
+        parent, rest, digest = tree.locate(messages_api.read({"messages": chat, "tools": tools}, None))
+        turn, request = tree.add(parent, rest)
+        drawn = renderer.encode_dialogue(ROW, [chat[0], {"role": "assistant", "content": ""} | answer])[1]
+        if name == "deepseekv3":  # its cue opens the reasoning
+            drawn = renderer.tokenizer.encode("</think>", add_special_tokens=False) + drawn
+        reply = messages_api.write(
+            tree.finish(turn, request, Completion(drawn, [0.0] * len(drawn), True), digest)
+        )
+        chat.append({"role": "assistant", "content": reply["content"]})
+        return reply["content"][-1]
+
+    use = ask({"tool_calls": [WEATHER | {"id": "abcDEF123"} if name == "mistral_list" else WEATHER]})
+    chat.append(
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use["id"], "content": "Dry"}]}
+    )
+    ask({"content": "ANSWER"})
+    chat += later
+    ask({"content": "Done"})
+    found = tree.trajectories(tree.turns, tree.turns[-1])
+    return [renderer.tokenizer.decode([*each.prompt_ids, *each.completion_ids]) for each in found]
+
+
+@pytest.mark.parametrize("name", COMMON)
+def test_an_agents_result_and_later_turns_reach_the_model_once_and_in_order(name):
+    later = [{"role": "user", "content": "MORE"}, {"role": "system", "content": "REMINDER"}]
+    *branches, text = agents_chat(name, later)
+    assert re.findall("Dry|ANSWER|MORE|REMINDER|Done", text) == ["Dry", "ANSWER", "MORE", "REMINDER", "Done"]
+    assert len(branches) == (name == "gptoss")  # which closes an earlier answer with another token

@@ -39,6 +39,8 @@ class Program:
 
     def __init__(self, settings: AgentSettings) -> None:
         """Import the function, or find the command's program."""
+        # OpenAI's Agents SDK would upload each rollout as a trace.
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
         self._run: Callable[[dict[str, Any], str, str, int], Any]
         if settings.command:
             if not shutil.which(program := command.argv(settings.command)[0]):

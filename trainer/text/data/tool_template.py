@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -86,11 +86,11 @@ class ToolTemplate:
 
     def encode(self, row: Row) -> list[int]:
         """Return the ids of a prompt that is a chat under way. After its first answer, results stay text."""
-        messages = row["prompt"]
+        messages = self._with_writable_roles(row["prompt"], opens=True)
         first = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
         marked = [*messages[:first], *self._marked(messages[first:])]
         if marked == messages:
-            return self._renderer.tokenize_prompts([row])[0]
+            return self._renderer.tokenize_prompts([Row(row | {"prompt": messages}, row.where)])[0]
         return encode_marked_chat(self._renderer.tokenizer, self._renderer.template.prompt(row, marked))
 
     def common_length(self, row: Row, ids: Sequence[int]) -> int:
@@ -108,6 +108,7 @@ class ToolTemplate:
         An agent may add any other messages after the results. Raise `ValueError` if the template then writes
         the end of the turn differently.
         """
+        results = self._with_writable_roles(results, opens=False)
         marked = self._marked(results)
         variables = Row({name: row[name] for name in ("chat_template_kwargs",) if name in row}, row.where)
         closed, text = self._cut(variables, calls, marked, proves=self._proves)
@@ -120,6 +121,28 @@ class ToolTemplate:
             ending = [each for each, stop in zip(stop_ids, self._stops, strict=True) if closed.endswith(stop)]
             return ending[:1] + ids
         return ids[1:] if ids and ids[0] in stop_ids else ids  # GLM stops by opening the result itself
+
+    def _with_writable_roles(self, messages: Sequence[Message], *, opens: bool) -> list[Message]:
+        """Make later system messages a user's, or part of the one before, for a template that takes only one.
+
+        Agents send reminders in that role. With `opens`, the messages are the first of their chat.
+        """
+        found: list[Message] = []
+        for each in messages:
+            if each["role"] != "system" or (opens and not found) or self._writes_later_systems:
+                found.append(each)
+            elif found and found[-1]["role"] in ("system", "user"):
+                found[-1] = found[-1] | {"content": f"{found[-1]['content']}\n\n{each['content']}"}
+            else:
+                found.append(each | {"role": "user"})
+        return found
+
+    @cached_property
+    def _writes_later_systems(self) -> bool:
+        chat = [_QUESTION, {"role": "assistant", "content": _VALUE}, {"role": "system", "content": _RESULT}]
+        with suppress(InputError):
+            return _RESULT in self._render(_PROBE, chat, add_generation_prompt=True).partition(_VALUE)[2]
+        return False
 
     def _marked(self, messages: Sequence[Message]) -> list[Message]:
         """Mark what spells a control token in results as text, so that no tool can write a turn of the chat.
