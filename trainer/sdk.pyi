@@ -93,3 +93,4 @@ from .text.types import (
     trajectories_of as trajectories_of,
 )
 from .usercode.rewards import mean as mean
+from .usercode.sandbox import SandboxResult as SandboxResult, run_python as run_python

@@ -11,7 +11,7 @@ import random
 import resource
 import site
 import sys
-from _ast import Expr, Interactive, PyCF_ONLY_AST
+from _ast import Expr, Interactive, Module, PyCF_ONLY_AST
 from types import CodeType, ModuleType
 
 MAIN = "main.py"
@@ -60,6 +60,7 @@ def _compile(echo: bool) -> list[CodeType]:
     if not echo:
         return [compile(source, MAIN, "exec")]
     tree = compile(source, MAIN, "exec", PyCF_ONLY_AST)
+    assert isinstance(tree, Module)
     last = [tree.body.pop()] if tree.body and isinstance(tree.body[-1], Expr) else []
     return [compile(tree, MAIN, "exec"), compile(Interactive(last), MAIN, "single")]
 

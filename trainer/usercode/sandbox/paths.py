@@ -48,7 +48,7 @@ def is_readable(path: str | Path) -> bool:
 
 def ruleset(scratch: Path) -> int:
     """Return the descriptor of a Landlock ruleset for a program with this scratch folder."""
-    from landlock import FSAccess, Ruleset
+    from landlock import FSAccess, Ruleset  # type: ignore[import-untyped]
 
     ctypes.set_errno(0)  # the library takes an earlier call's error number for its own
     rules, seen = Ruleset(), view()

@@ -65,7 +65,7 @@ class Program:
     """Python source, with all that it is given."""
 
     code: str
-    stdin: str = ""
+    stdin: str | bytes = ""
     files: Mapping[str, str | bytes] = field(default_factory=dict)  # for its scratch folder, by name
     seed: int = 0
     echo: bool = False  # whether a last expression prints its value
@@ -174,7 +174,7 @@ class _Process:
             self.popen = subprocess.Popen(
                 # Without -S, each .pth file would run, and would put its checkout on the path.
                 [sys.executable, "-S", "-P", "-B", "-X", "utf8", launcher.__file__, str(descriptor)],
-                stdin=_memory_file(given, program.stdin.encode(errors="replace")),
+                stdin=_memory_file(given, _bytes(program.stdin)),
                 stdout=self._stdout,
                 stderr=self._stderr,
                 pass_fds=(descriptor, ruleset, status_end, *pipes),
@@ -271,7 +271,7 @@ def _scratch_folder(program: Program) -> Iterator[Path]:
             if folder not in (path := (folder / name).resolve()).parents:
                 raise ValueError(f"the file '{name}' would lie outside the scratch folder")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+            path.write_bytes(_bytes(content))
         yield folder
     finally:
         try:
@@ -289,6 +289,10 @@ def _memory_file(stack: ExitStack, content: bytes = b"") -> IO[bytes]:
     return file
 
 
+def _bytes(content: str | bytes) -> bytes:
+    return content if isinstance(content, bytes) else content.encode(errors="replace")
+
+
 def _pipe(stack: ExitStack) -> tuple[int, int]:
     ends = os.pipe()
     for end in ends:
@@ -300,7 +304,7 @@ def _pipe(stack: ExitStack) -> tuple[int, int]:
 def _code_of(module: str) -> CodeType:
     spec = importlib.util.find_spec(module)
     assert spec is not None and spec.origin is not None
-    return compile(Path(spec.origin).read_bytes(), Path(spec.origin).name, "exec")
+    return compile(Path(spec.origin).read_bytes(), Path(spec.origin).name, "exec", dont_inherit=True)
 
 
 def _cause(error: Exception) -> str:
