@@ -2,12 +2,13 @@
 # Install what the trainer needs beside Python's packages.
 set -eu
 if ! command -v apt-get >/dev/null; then
-  echo "note: this base has no apt-get, so it must bring gcc, Python's headers, git, libibverbs and WordNet itself" >&2
+  echo "note: this base has no apt-get, so it must bring gcc, Python's headers, git, libibverbs, libseccomp and WordNet itself" >&2
   exit
 fi
 
 # Triton builds its launcher with gcc when a run starts. NCCL opens libibverbs, and without it uses TCP.
-packages="gcc libc6-dev git ca-certificates libibverbs1 ibverbs-providers"
+# The sandbox compiles its filter with libseccomp.
+packages="gcc libc6-dev git ca-certificates libibverbs1 ibverbs-providers libseccomp2"
 headers=$(python3 -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))')
 [ -f "$headers/Python.h" ] || packages="$packages lib$(basename "$headers")-dev"
 apt-get update -qq

@@ -77,6 +77,11 @@ def published(tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     for split in ("train", "dev"):
         write(folder / f"totto_data.zip/totto_data/totto_{split}_data.jsonl", f"{json.dumps(TABLE)}\n" * 3)
+    problem = {"text": "a b", "test_list": ["assert f(1) == 2"], "test_setup_code": ""}
+    write(
+        folder / "mbpp.jsonl",
+        "".join(f"{json.dumps(problem | {'task_id': n})}\n" for n in (11, 511, 601, 602)),
+    )
     for name in ("ABC.train.gold.bea19.m2", "ABCN.dev.gold.bea19.m2"):
         write(folder / "wi+locness_v2.1.bea19.tar.gz/wi+locness/m2" / name, M2)
     write(folder / "conll14st-test-data.tar.gz/conll14st-test-data/noalt/official-2014.combined.m2", M2)

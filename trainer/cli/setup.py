@@ -81,16 +81,26 @@ def _ask(chosen: dict[str, Any]) -> None:
 
 @commands.command()
 def doctor(namespace: Namespace = None, context: KubeContext = None, as_json: AsJson = False) -> None:
-    """Check the tools, the settings and the cluster."""
+    """Check the sandbox, the tools, the settings and the cluster."""
     from trainer.cluster import discovery, settings
 
-    findings = list(discovery.examine(settings.load(namespace=namespace, context=context)))
+    findings = [_sandbox_finding(), *discovery.examine(settings.load(namespace=namespace, context=context))]
     if as_json:
         print(json.dumps([{"level": level, "finding": text} for level, text in findings], indent=2))
     else:
         print(*(f"{level:8}{text}" for level, text in findings), sep="\n")
     if any(level == "problem" for level, _ in findings):
         raise typer.Exit(Exit.FAILED)
+
+
+def _sandbox_finding() -> tuple[str, str]:
+    from trainer.usercode import sandbox
+
+    try:
+        sandbox.check()
+    except InputError as error:  # no problem for a machine that only submits runs, whose pods test their own
+        return "note", f"the reward `code` and the tool `python` cannot run on this machine: {error}"
+    return "ok", "the sandbox works on this machine"
 
 
 @images.command()

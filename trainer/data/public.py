@@ -24,6 +24,7 @@ Content = Iterable[dict[str, Any]] | Path
 
 _ON_THE_HUB = {"train": "train", "val": "validation", "test": "test"}
 _NARRATIVEQA = "904246f6d1fe99a99a08a03501fe3e619af2cee5"
+_MBPP = "2251e8c67a7fe7d6348714967ee101080b28e956"
 _END_OF_UTTERANCE = "<EOU>"
 
 
@@ -130,6 +131,17 @@ def dailydialog(split: str) -> Rows:
             }
 
 
+def mbpp(split: str) -> Rows:
+    """Yield programming problems with their tests. A prompt shows the first, which names the function."""
+    numbers = {"test": range(11, 511), "val": range(511, 601), "train": range(601, 975)}[split]
+    url = f"https://raw.githubusercontent.com/google-research/google-research/{_MBPP}/mbpp/mbpp.jsonl"
+    with download(url).open(encoding="utf-8") as lines:
+        for row in map(json.loads, lines):
+            if row["task_id"] in numbers:
+                prompt = f"{row['text']} Your Python code should pass this test:\n{row['test_list'][0]}"
+                yield {"prompt": prompt} | {name: row[name] for name in ("test_list", "test_setup_code")}
+
+
 def tldr_pairs() -> Rows:
     """Yield posts with a better and a worse summary."""
     for row in hub_table("CarperAI/openai_summarize_comparisons", "train"):
@@ -188,6 +200,7 @@ DATA_SETS: dict[str, dict[str, Callable[[], Content]]] = {
     "d4rl": {name: partial(_d4rl, name) for name in _D4RL_FILES},
     "dailydialog": _splits(dailydialog),
     "imdb": _splits(imdb) | {"scored.jsonl": imdb_scored, "opening.jsonl": imdb_opening},
+    "mbpp": _splits(mbpp),
     "narrativeqa": _splits(narrativeqa),
     "tldr": {"pairs.jsonl": tldr_pairs, "val.jsonl": tldr_posts},
     "totto": _splits(totto_tables, "train", "val"),
