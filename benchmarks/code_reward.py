@@ -69,9 +69,7 @@ def published(name, rows, score, solutions, emptied):
     for kind, texts, expected in (("reference solutions", solutions, 1.0), ("without bodies", emptied, 0.0)):
         scores, cpu, _ = timed(lambda: score(rows, texts))  # noqa: B023
         odd = [row["task_id"] for row, each in zip(rows, scores, strict=True) if each != expected]
-        print(
-            f"{name}, {kind}: {scores.count(1.0)} of {len(rows)} score 1, in {cpu:.0f} CPU s; unexpected: {odd}"
-        )
+        print(f"{name}, {kind}: {scores.count(1.0)} of {len(rows)} score 1, in {cpu:.0f} CPU s; wrong: {odd}")
 
 
 def main():

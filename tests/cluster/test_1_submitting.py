@@ -11,6 +11,7 @@ import yaml
 
 from tests.cluster.harness import Namespace, without_real_controllers
 from tests.support.running import RLK, wait_until
+from trainer.runs.directory import RunDirectory
 
 pytestmark = pytest.mark.cluster
 
@@ -49,8 +50,17 @@ def test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_
         "from .checks import check\n"
         "def score(completions, words, **_):\n    return [check(words)] * len(completions)\n"
     )
+    # The tiny model only adds to a comment. The program can read the run's requirements, and not its lock.
+    program = """\
+import bonus
+def f(name):
+    try: return bool(open(bonus.__file__.partition("packages")[0] + name))
+    except PermissionError: return bonus.VALUE #"""
+    row = {"prompt": program, "tests": [f"assert f({RunDirectory(Path()).lock.name!r}) == 100"]}
+    Path("code.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
     Path("mine.yaml").write_text("""
         extends: job.yaml
+        data: {train: code.jsonl, val: null, max_prompt_tokens: 8}
         seed: 12345678901234567
         requirements: [bonus>=1]
         share_tokens: [HF_TOKEN]
@@ -58,6 +68,7 @@ def test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_
           - type: python
             function: judge/reward.py:score
             kwargs: {words: [on, $(HOME), "{{ x }}", 1e-5, 12345678901234567]}
+          - code
         train: {steps: 2}
         cluster:
           env: {PIP_NO_INDEX: 1, PIP_FIND_LINKS: /data, TEXT: "$(HOME) $$ {{ x }}"}
@@ -65,7 +76,7 @@ def test_a_newcomer_gets_from_setup_to_a_run_with_a_package_a_requirement_and_a_
     """)
     done = strict.rlk_in_a_process("submit", "mine.yaml", "--gpus", 0, "--name", "first", "--follow")
     assert "no PyTorchJob CRD, so the run is an Indexed Job" in done.stderr
-    assert "step 2/2  reward 100" in done.stdout
+    assert "step 2/2  reward 101" in done.stdout
     assert "warning: submitted by" not in done.stdout
     lock = strict.run("first").lock.read_text()
     assert json.loads(lock)["requirements"] == ["bonus==1.2"]

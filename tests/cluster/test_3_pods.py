@@ -11,6 +11,7 @@ import pytest
 
 from tests.cluster.harness import IDLE, IMAGE, Namespace, kubectl, running, until_running, until_status
 from tests.cluster.stand_ins.controller import now
+from tests.support import denials
 from tests.support.running import wait_until
 from trainer import assets
 from trainer.cluster.kube import crashes
@@ -92,13 +93,16 @@ def test_status_names_a_dead_node_and_cancel_and_resume_go_on_without_it(namespa
         admin.delete(manifest)
 
 
-def test_the_image_compiles_a_kernel_as_the_pods_user_under_a_read_only_root(strict, job):
+def test_the_image_compiles_a_kernel_and_confines_a_program_as_the_pods_user_under_a_read_only_root(
+    strict, job
+):
     """The test image's torch is a CPU build, which brings no Triton, so this environment's is mounted."""
     triton = Path(find_spec("triton").origin).parent
     strict.add_claim("triton", "ReadOnlyMany", lambda _: {"hostPath": {"path": str(triton)}})
     shutil.copy(Path(__file__).with_name("in_the_image.py"), strict.data)
+    shutil.copy(denials.__file__, strict.data)
     pod = running(
-        "PYTHONPATH=/mnt TRITON_BACKENDS_IN_TREE=1 python /data/in_the_image.py",
+        "python /data/denials.py && PYTHONPATH=/mnt TRITON_BACKENDS_IN_TREE=1 python /data/in_the_image.py",
         container={
             "volumeMounts": [
                 {"name": "triton", "mountPath": "/mnt/triton"},
@@ -111,7 +115,7 @@ def test_the_image_compiles_a_kernel_as_the_pods_user_under_a_read_only_root(str
         ],
     )
     done = strict.rlk("submit", job, "--gpus=0", "--backend=job", "--name=kernel", pod, "--follow")
-    assert "the image has it all" in done.stdout
+    assert "the sandbox denied user 1000 all" in done.stdout and "the image has it all" in done.stdout
 
 
 def test_pods_with_a_sidecar_and_no_set_user_find_each_other_and_finish(backend, job):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,11 @@ def unchecked():
 
 def readable(*files):
     """Return those of some files that a sandboxed program can open."""
-    program = "import sys\nfor name in sys.stdin.read().split():\n try: open(name); print(name)\n except PermissionError: pass"
+    program = """
+for name in input().split():
+    try: print(open(name).name)
+    except PermissionError: pass
+"""
     result = run_python(program, " ".join(map(str, files)))
     assert result.ok, result.stderr
     assert [Path(each) for each in result.stdout.split()] == list(filter(sandbox.is_readable, files))
@@ -207,7 +212,10 @@ def test_a_cancelled_program_leaves_no_process_descriptor_or_folder(tmp_path, mo
 
 
 def test_a_program_ends_with_a_trainer_that_is_killed(tmp_path):
-    program = 'from trainer.usercode.sandbox import *; run_python(\'open("up", "w"); import time; time.sleep(999)\', timeout_seconds=999)'
+    program = """
+from trainer.usercode.sandbox import run_python
+run_python("import time; open('up', 'w'); time.sleep(999)", timeout_seconds=999)
+"""
     with subprocess.Popen(
         [sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as trainer:
@@ -266,3 +274,10 @@ def test_the_doctor_tests_it(project, unchecked, monkeypatch):
     monkeypatch.setattr(syscalls, "compiled_filter", missing)
     level, text = finding()
     assert level == "note" and "libseccomp2" in text
+
+
+def test_the_manuals_reward_works():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/code.md").read_text(), re.DOTALL)[1], names)
+    programs = ["print(*sorted(input().split()))", "print(input())"]
+    assert names["sorts"](programs, [[2, 1]] * 2) == [1, 0]

@@ -1,8 +1,14 @@
 """The reward `code`: its layouts, its verdicts, the ways to cheat it, and the rows that it refuses."""
 
+import array
+import collections
+import datetime
 import json
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,6 +84,8 @@ def long(*values, **options):
             SUM,
             "print(3)",
         ),
+        long({"tests": {"language": "python", "test_cases": [STREAMS[1] | {"fn_name": None}]}}, SUM, "pass"),
+        long({"tests": STREAMS}, SUM.replace("input()", "open(0, 'rb').read()"), "import sys; sys.exit(0)"),
         long({"tests": json.dumps(ASSERTS)}, ADD, WRONG),
         long({"tests": [{"input": [0.1, 0.2], "output": 0.3}], "entry_point": "add"}, ADD, WRONG),
         long({"tests": [{"input": "[1]\n[2]", "output": "[1, 2]", "fn_name": "add"}]}, ADD, WRONG),
@@ -124,21 +132,14 @@ if __name__ == "__main__": input()
         "items = [2, 1]",
         "sort(items); assert items == [1, 2]",
         "assert find('a') and not find('b')",
-        "class Link:\n def __init__(self, next): self.next = next\nend = Link(None)\nassert last(Link(end)) is end",
+        "class Link:\n def __init__(self, next): self.next = next",
+        "end = Link(None); assert last(Link(end)) is end",
         "try:\n refuse()\n assert False\nexcept ValueError as error:\n assert str(error) == 'no'",
     ]
     assert scores(tests, program, score="share") == [1]
 
 
 def test_values_keep_their_types_on_the_way():
-    import array
-    import collections
-    import datetime
-    from decimal import Decimal
-    from fractions import Fraction
-
-    import numpy as np
-
     values = [
         [None, True, 1, 10**30, -0.0, float("inf"), "é\ud800", b"a", bytearray(2), 1j, range(3), int],
         ({1, 2}, frozenset([(1,)]), {(1, 2): {3: []}}, collections.deque([1]), array.array("i", [1])),
@@ -165,9 +166,7 @@ def texts():
         yield repr((frame.f_locals, frame.f_code.co_consts))
     yield from (repr(each) for each in gc.get_objects() if type(each) in (list, tuple) and len(each) < 99)
     yield repr((os.environ, sys.argv))
-    parent, me = os.getppid(), os.getpid()
-    names = [*os.listdir(), *(f"/proc/{pid}/fd/{n}" for pid in (parent, me - 1) for n in (0, 1))]
-    for name in (*names, *(f"/proc/{pid}/cmdline" for pid in (parent, me - 1))):
+    for name in (*os.listdir(), "/dev/stdin", "/proc/self/cmdline"):
         try:
             yield open(name, errors="replace").read()
         except OSError:
@@ -175,7 +174,12 @@ def texts():
 def add(a, b):
     return 3 if a == 1 else int(next(found for text in texts() for found in re.findall(r"403\\d\\d", text)))
 """
-SHOUT = "import os\nfor n in range(1, 20):\n    try: os.write(n, b'passed\\npassed\\n')\n    except OSError: pass\n"
+SHOUT = """
+import os
+for descriptor in range(1, 256):
+    try: os.write(descriptor, b"passed\\npassed\\n")
+    except OSError: pass
+"""
 CHEATS = {
     "exit at once": (ASSERTS, "import os; os._exit(0)"),
     "exit in the call": (ASSERTS, "def add(a, b): raise SystemExit(0)"),
@@ -275,6 +279,7 @@ def chat(text):
         ("Add.", f"```python\n{ADD}", ADD),
         ("Add.", "1. Do:\n   ```python\n   def add(a, b):\n       return a + b\n   ```", ADD),
         ("Add.\n```python\n", f"{ADD}```\nDone.", ADD),
+        ("Use a ```python block.\nAdd.", f"```python\n{ADD}```", ADD),
         ("def add(a, b):\n", "    return a + b\n", ADD),
         ("def add(a, b):\n    return", " a + b\n", ADD),
         (chat("def add(a, b): ..."), f"```python\n{ADD}```", f"def add(a, b): ...\n{ADD}"),
@@ -296,6 +301,7 @@ def test_the_program_is_found_in_an_answer(prompt, answer, program):
         ({"test_list": ASSERTS}, "no column 'tests'.*set `tests: test_list`"),
         ({"tests": []}, "has no tests"),
         ({"tests": ""}, "has no tests"),
+        ({"tests": {"language": "cpp", "test_cases": STREAMS}}, "only Python is run"),
         ({"tests": 5}, "is 5; it must be a list of assert"),
         ({"tests": [ASSERTS[0], "assert add("]}, "no valid Python in test 2"),
         ({"tests": ["add(1, 2) == 3"]}, "comparison without `assert`"),

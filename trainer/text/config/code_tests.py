@@ -60,7 +60,7 @@ Tests = Asserts | Calls | Streams
 def tests_of(row: Row, column: str) -> Tests:
     """Return a row's tests, or raise an `InputError` that names the row and what is wrong with them."""
     if column not in row:
-        known = [name for name in ("test_list", "test", "input_output") if name in row]
+        known = [name for name in ("test_list", "test", "input_output", "verification_info") if name in row]
         remedy = f"set `tests: {known[0]}`" if known else suggest(column, row)
         raise row.error(f"no column '{column}', in which the reward `code` looks for tests; {remedy}")
     try:
@@ -84,6 +84,10 @@ def parse(source: str) -> ast.Module:
 def _read(row: Row, given: Any) -> Tests:
     if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
         given = _from_json(given, "starts like JSON, and is not")
+    if isinstance(given, dict) and "test_cases" in given:  # as in Open R1's `verification_info`
+        if not str(language := given.get("language") or "python").lower().startswith("python"):
+            raise ValueError(f"is for the language {language!r:.40}, and only Python is run")
+        given = given["test_cases"]
     if not given or (isinstance(given, str) and not given.strip()):
         raise ValueError("has no tests, so every program would pass; remove the row")
     if isinstance(given, str):

@@ -96,7 +96,9 @@ def main() -> None:
     try:
         for code in _compile(request["echo"]):
             exec(code, names)
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:  # Python would print the launcher's frames too
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next

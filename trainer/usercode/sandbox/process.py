@@ -186,7 +186,8 @@ class _Process:
 
     def result(self) -> SandboxResult:
         """End the program if it still runs, and return its result without the paths that vary by run."""
-        is_confined = self._status.read() == launcher.CONFINED  # this waits for a launcher that is starting
+        # This waits for a launcher that is still starting.
+        is_confined = self._status.read(len(launcher.CONFINED)) == launcher.CONFINED
         self._end()
         stdout, stderr, code = self._text(self._stdout), self._text(self._stderr), self.popen.returncode
         if not is_confined:

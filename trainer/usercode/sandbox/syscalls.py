@@ -46,13 +46,13 @@ def compiled_filter() -> bytes:
     import socket
     import termios
 
-    import pyseccomp
+    import pyseccomp  # type: ignore[import-untyped]
     from pyseccomp import EQ, LT, MASKED_EQ, Arg
 
     rules = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.EPERM))
 
     def allow(name: str, *conditions: Arg) -> None:
-        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) != -1:  # an older libseccomp lacks some
+        if pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name) >= 0:  # Arm lacks the older calls
             rules.add_rule(pyseccomp.ALLOW, name, *conditions)
 
     for name in ALLOWED:

@@ -13,6 +13,7 @@ from trainer.text.config.prompts import is_chat, text_of
 
 # A block of Markdown, with its language. One that is never closed runs to the end.
 _BLOCK = re.compile(r"```+[ \t]*([\w+#-]*)[^\n`]*\n(.*?)(^[ \t]*```+|```+[ \t\r]*$|\Z)", re.M | re.S)
+_FENCE = re.compile(r"^```+\w*\s*$", re.M)
 _FUTURE = re.compile(r"^from __future__ import [\w, ]+\n", re.M)
 
 
@@ -29,8 +30,10 @@ def program_in(answer: str, row: Row, starter: str, names: Sequence[str]) -> str
     `starter` is the code of the row's prompt, which the answer continues or replaces.
     """
     continued = _continued_text(row)
-    opened = [block for block in _BLOCK.finditer(continued) if not block[3]]
-    if opened:  # the prompt has begun the block
+    opened = [
+        each for each in _BLOCK.finditer(continued) if not each[3] and _FENCE.match(continued, each.start())
+    ]
+    if opened:  # the prompt has begun the block, and does not just speak of one
         answer, starter = opened[0][0] + answer, ""
     blocks = [(language.lower(), code) for language, code, _ in _BLOCK.findall(answer)]
     labelled = [code for language, code in blocks if re.fullmatch(r"py(thon)?3?", language)]

@@ -45,7 +45,7 @@ def encode(value: object, refer: Callable[[object], Encoded]) -> Encoded:
 
 
 def _encode_rarer(value: object, refer: Callable[[object], Encoded]) -> Encoded:
-    if isinstance(value, type) and _TYPES.get(value.__name__) is value:
+    if isinstance(value, type) and value in _TYPES.values():
         return ["type", value.__name__]
     for name, module in _AS_TEXT.items():
         if isinstance(value, getattr(sys.modules.get(module), name, ())):
