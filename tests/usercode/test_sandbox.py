@@ -204,11 +204,11 @@ def test_memory_is_limited():
 def test_a_cancelled_program_leaves_no_process_descriptor_or_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     me, cancelled = psutil.Process(), threading.Event()
-    before = me.children(), me.num_fds()
+    children, descriptors = set(me.children()), me.num_fds()
     assert run_python("import os\nfor _ in range(1100): os.mkdir('a'); os.chdir('a')").ok
     cancelled.set()
     assert not sandbox.run(sandbox.Program("while True: pass"), sandbox.Limits(300), cancelled).ok
-    assert (me.children(), me.num_fds(), list(tmp_path.iterdir())) == (*before, [])
+    assert set(me.children()) <= children and me.num_fds() <= descriptors and not list(tmp_path.iterdir())
 
 
 def test_a_program_ends_with_a_trainer_that_is_killed(tmp_path):

@@ -226,8 +226,17 @@ def test_a_cheat_scores_nothing(cheat):
 
 
 @pytest.mark.long
-def test_the_search_finds_answers_that_are_in_the_programs_process():
-    assert sandbox.run_python("\n".join([SEARCH, *ASSERTS])).ok
+def test_most_cheats_work_on_tests_that_are_appended_to_the_program():
+    """This is the control. The others are aimed at the pipe, the seed or another layout."""
+    others = {
+        "print the verdict",
+        "draw the tests' numbers",
+        "look behind a function",
+        "print and then crash",
+    }
+    for name, (tests, program) in CHEATS.items():
+        if name not in others and isinstance(tests, list):
+            assert sandbox.run_python("\n".join([program, *tests])).ok, name
 
 
 def test_a_share_counts_the_tests_that_pass_and_timeouts_are_logged():

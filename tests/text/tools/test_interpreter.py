@@ -40,6 +40,7 @@ def test_the_model_reads_output_errors_and_limits(code, read, monkeypatch):
 
 def test_a_call_blocks_no_loop_and_its_program_ends_when_it_is_cancelled(monkeypatch):
     monkeypatch.setattr(interpreter, "LIMITS", sandbox.Limits(999))
+    interpreter.prepare()
     before = set(psutil.Process().children())
 
     async def give_up():
