@@ -16,6 +16,7 @@ rewards:
 
 sampling:
   max_new_tokens: 48
+  stop: ["\n```\n"]             # the end of the program's block
 
 algorithm:
   k: 8
@@ -25,5 +26,5 @@ optimizer:
   lr: 1.0e-4
 
 train:
-  steps: 12
+  steps: 8
   batch_size: 4                 # prompts in a step, over all processes
