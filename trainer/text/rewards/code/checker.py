@@ -102,13 +102,14 @@ def main() -> None:
             return False
         return not link.is_broken  # a bare `except` may have hidden that
 
+    def set_up() -> None:
+        if "function" in tests:
+            cases.extend(_calls(link, tests["function"], tests["cases"]))
+        else:
+            cases.extend(_asserts(link, tests["helpers"], tests["setup"], tests["cases"], tests["names"]))
+
     cases: list[Case] = []
-    if "function" in tests:
-        cases += _calls(link, tests["function"], tests["cases"])
-    elif not attempt(
-        lambda: cases.extend(_asserts(link, *map(tests.get, ("helpers", "setup", "cases", "names"))))
-    ):
-        os._exit(0)
+    attempt(set_up)  # if this fails, there are no cases to pass
     for case in cases:
         if attempt(case):
             os.write(report, f"{PASSED}\n".encode())
