@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from tests.support import tiny_images
+from tests.support import agents, tiny_images
 from tests.support.running import curve, load, rlk_here, train
 from trainer.data import public
 from trainer.errors import InputError, RlkError
@@ -51,6 +51,14 @@ def made_tiny(stage, request):
         yield "evaluation.fixed.steps=3"
     elif stage.method.startswith("gec"):
         yield "model.name=models/bert"
+    elif stage.has_agent:
+        yield from ("model.name=models/llama", f"data.chat.template={agents.FILES / 'chat.jinja'}")
+        yield from (
+            "data.max_prompt_tokens=30",
+            "sampling.max_new_tokens=5",
+            "algorithm.k=2",
+            "data.val=0.01",
+        )
     else:
         kind = "t5" if "t5" in stage.model.name else "llama" if stage.data.chat else "gpt2"
         yield f"model.name=models/{kind}"

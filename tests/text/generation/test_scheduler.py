@@ -24,6 +24,26 @@ def cell(pages, position):
     return pages[position // PAGE_SIZE], position % PAGE_SIZE
 
 
+def test_an_agents_prompt_has_the_same_prefills_whatever_the_cache_holds():
+    def prefills(scheduler, *lengths, last=1):
+        prompt = Prompt([*range(lengths[-1] - 2), -last, 0])
+        scheduler.add(Request(prompt, 0, PARAMS, 0, 0, prompt_lengths=lengths, common_length=PAGE_SIZE + 3))
+        found = [
+            (each.cached, len(each.tokens)) for each in scheduler.schedule(1) if isinstance(each, Prefill)
+        ]
+        scheduler.running[0].ids.append(7)
+        scheduler.finish(scheduler.running[0], 1)
+        return found
+
+    warm, cold = (Scheduler(1, BlockManager(99), fixed_rows=True) for _ in range(2))
+    whole = [(0, PAGE_SIZE), (PAGE_SIZE, 39), (39, 59), (59, 79)]
+    assert prefills(cold, 40, 60, 80) == prefills(warm, 40, 60, 80) == whole
+    assert prefills(warm, 40, 60, 80, last=2) == whole[-1:]  # another follow-up of the second turn
+    assert prefills(warm, 40, 70) == [(39, 69)]
+    assert prefills(warm, 30) == [(PAGE_SIZE, 29)]  # a sub-agent with the same system prompt
+    assert prefills(warm, 40, 60, 80) == whole[2:]
+
+
 def execute(operations, cache, one_by_one):
     """Do to a dict what `ModelRunner.execute` does to the cache, and count the tokens that are prefilled."""
     prefilled = 0

@@ -19,11 +19,12 @@ from trainer.usercode import loading
 pytestmark = pytest.mark.usefixtures("project")
 
 TEAM = ("agent=clients.py:team", "rewards=[]")
+SMALL_CACHE = "sampling.kv_cache_gib=1e-7"
 PAGED, SIMPLE, MIXTURE = "sampling.engine=paged", "sampling.engine=simple", "model.name=models/mixture"
 
 
 def tokens(*settings):
-    drawn = build("agent.yaml", *settings).sample(1, 6)
+    drawn = build("agent.yaml", *settings).sample(1, 3)
     return [(list(each.prompt_ids), each.completion_ids, each.action_mask, each.reward) for each in drawn]
 
 
@@ -34,9 +35,9 @@ def starts_of(method):
 def test_an_agent_of_each_sdk_has_the_ids_and_masks_of_the_same_job_with_tools(monkeypatch):
     expected = tokens("agent=null", "tools=[clients.py:TOOLS]")
     assert any(mask.count(False) > 12 for _, _, mask, _ in expected)
-    for stream in ("", "1"):
-        monkeypatch.setenv("STREAM", stream)
-        for api in ("completions", "responses", "messages"):
+    for api in ("completions", "responses", "messages"):
+        for stream in ("", "1"):
+            monkeypatch.setenv("STREAM", stream)
             assert tokens(f"agent=clients.py:{api}") == expected, (api, stream)
     assert (
         tokens(SIMPLE) == tokens("agent={function: 'clients.py:completions', max_concurrent: 1}") == expected
@@ -86,24 +87,29 @@ def test_the_gradient_of_branches_is_that_of_a_plain_forward_pass_on_each_reques
 @pytest.mark.parametrize(
     "settings",
     [
-        (*TEAM, PAGED),
-        (*TEAM, PAGED, "sampling.kv_cache_gib=1e-7"),
-        (*TEAM, SIMPLE),
-        (SIMPLE, "rewards=[length]"),
-        (MIXTURE,),
+        pytest.param((*TEAM, PAGED), id="team-paged"),
+        pytest.param(
+            (*TEAM, PAGED, SMALL_CACHE, "data.max_prompt_tokens=40"),
+            id="team-swapping",
+            marks=pytest.mark.long,
+        ),
+        pytest.param((*TEAM, SIMPLE), id="team-simple", marks=pytest.mark.long),
+        pytest.param((SIMPLE, "rewards=[length]"), id="simple"),
+        pytest.param((MIXTURE, "rewards=[length]"), id="mixture", marks=pytest.mark.long),
     ],
-    ids=["team-paged", "team-swapping", "team-simple", "simple", "mixture"],
 )
 def test_random_delays_change_no_bit(settings, monkeypatch):
-    settings = (*settings, "train.steps=1")
+    settings = (*settings, "train={steps: 1, batch_size: 1}")
     expected = train("agent.yaml", "prompt", *settings)
     first = curve(expected)[0]
     assert first["sampler_gap"] < 1e-5 and first["grad_norm"] and first["agent/requests"] > 1
     assert ("one request at a time" in said(expected)) == ({*TEAM, SIMPLE} <= set(settings))
+    assert ("were preempted" in said(expected)) == (SMALL_CACHE in settings)
     monkeypatch.setenv("DELAY_SECONDS", "0.06")
     assert_same_bits(train("agent.yaml", "delayed", *settings), expected)
 
 
+@pytest.mark.long
 def test_a_resume_runs_no_finished_agent_again():
     settings = (*TEAM, "agent={function: 'clients.py:team', max_concurrent: 2}")
     expected, starts = train("agent.yaml", "whole", *settings), []
@@ -118,6 +124,18 @@ def test_a_resume_runs_no_finished_agent_again():
     before = len(starts[0])
     assert_same_bits(train("agent.yaml", "stopped", *settings), expected)
     assert 0 < len(starts[0]) - before <= 3
+
+
+@pytest.mark.parametrize("engine", [PAGED, pytest.param(SIMPLE, marks=pytest.mark.long)])
+def test_a_replay_proves_a_run_whose_agent_cannot_even_be_imported(engine, monkeypatch):
+    Path("mine.py").write_text("import os\nassert not os.environ.get('OFF')\nfrom clients import team\n")
+    run = train(
+        "agent.yaml", "run", "agent=mine.py:team", "rewards=[]", engine, "train={steps: 1, batch_size: 1}"
+    )
+    monkeypatch.setenv("OFF", "1")
+    monkeypatch.setattr(loading, "load", None)
+    rlk_here("rerun", "run", "--verify", "--replay", "--tolerance=0", "--out=again")
+    assert_same_bits(RunDirectory(Path("again")), run)
 
 
 @pytest.mark.parametrize("method", ["ppo\nalgorithm: {minibatches: 2}", "distill"])

@@ -96,6 +96,20 @@ def test_tools_and_several_turns_work_through_it_with_a_lag(project):
     assert curve(unbroken)[0]["sampler_gap"] < 1e-4
 
 
+@pytest.mark.long
+def test_an_agent_with_sub_agents_works_through_it_with_a_lag(project, monkeypatch):
+    agents.make_an_agent()
+    settings = ["model.name=models/random", f"agent={agents.FILES / 'clients.py'}:team", "rewards=[]", SHORT]
+    with vllm_stand_in.serving("models/random") as server:
+        settings += [f"sampling={{engine: vllm, url: '{server.url}', lag: 1, max_new_tokens: 60}}"]
+        settings += ["data={val: null, chat: {template: chat.jinja}}", "train.batch_size=1"]
+        unbroken = train("rloo.yaml", "unbroken", *settings)
+        monkeypatch.setenv("DELAY_SECONDS", "0.05")
+        train("rloo.yaml", "resumed", *settings, stop_after=2)
+        assert_same_bits(train("rloo.yaml", "resumed", *settings), unbroken)
+    assert curve(unbroken)[0]["agent/branches"] > 3 and curve(unbroken)[0]["sampler_gap"] < 1e-4
+
+
 def test_importance_weights_worked_by_hand():
     log_ratios = torch.tensor([0.25, 0.8, 1.5, 3]).log()
     assert importance_weights(log_ratios, 2, masks=False).tolist() == pytest.approx([0.25, 0.8, 1.5, 2])
