@@ -4,6 +4,7 @@ import array
 import collections
 import datetime
 import json
+import threading
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -23,6 +24,7 @@ from trainer.text.rewards.code import Code, same_output
 from trainer.text.rewards.code.extraction import program_in, starter_of
 from trainer.text.rewards.code.values import decode, encode
 from trainer.usercode import sandbox
+from trainer.usercode.sandbox import process
 
 ADD, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return 3\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(40000, 321) == 40321"]
@@ -246,6 +248,14 @@ def test_a_share_counts_the_tests_that_pass_and_timeouts_are_logged():
     assert code(batch) == [2 / 3, 0]
     assert [each.logged for each in batch.scored] == [[("code/timed_out", 0)], [("code/timed_out", 1)]]
     assert scores(STREAMS[::-1], "print(3)", score="share") == [0.5]
+
+
+def test_a_batch_has_a_program_running_on_each_core(monkeypatch):
+    everyone, wait = threading.Barrier(sandbox.cores()), process._wait
+    sandbox.check()
+    monkeypatch.setattr(process, "_wait", lambda *given: (everyone.wait(60), wait(*given)))
+    programs = [f"{SUM} # {n}" for n in range(sandbox.cores())]
+    assert scores(STREAMS[:1], *programs) == [1] * len(programs)
 
 
 def test_tests_that_fail_by_themselves_abstain_and_a_program_cannot_feign_that():
