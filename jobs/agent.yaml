@@ -20,7 +20,7 @@ model:
 data:                           # paths are relative to this file
   train: products/train.jsonl   # the agent gets each row as it is
   val: products/val.jsonl
-  max_prompt_tokens: 64         # the longest first request, by which memory is planned
+  max_prompt_tokens: 64         # the longest request that starts a chat, by which memory is planned
 
 agent: products/agent.py:run    # it returns the reward
 

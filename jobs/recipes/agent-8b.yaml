@@ -8,8 +8,8 @@ model: {name: Qwen/Qwen3-8B}
 data:
   train: ../products/train.jsonl
   val: ../products/val.jsonl
-  max_prompt_tokens: 4096
+  max_prompt_tokens: 8192
 agent: ../products/agent.py:run
-sampling: {max_new_tokens: 12288, max_turns: 32}
+sampling: {max_new_tokens: 8192, max_turns: 32}
 algorithm: {k: 8, kl_coef: 0}
 train: {steps: 200, batch_size: 32, save_every_minutes: 30}

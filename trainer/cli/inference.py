@@ -343,7 +343,7 @@ def _inputs(
     from trainer.text.config.job import TextJob
 
     if data and isinstance(job, TextJob):
-        return job.data.inputs(data, has_environment=job.has_environment)
+        return job.data.inputs(data, has_environment=job.has_environment or job.has_agent)
     if data and not (keep_blank_lines and data.suffix.lower() in ("", ".txt", ".md", ".src")):
         return list(read_rows(data, {}, "prompt"))
     lines = prompts or (read_text(data) if data else _standard_input()).removesuffix("\n").split("\n")

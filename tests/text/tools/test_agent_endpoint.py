@@ -335,6 +335,38 @@ def test_agents_that_crash_hang_or_stay_silent_are_counted_and_the_others_train(
     assert output.metrics["agent/crash_frequency"] == 2 / 6 and output.metrics["grad_norm"] > 0
 
 
+def test_a_crash_gains_nothing_in_groups_of_one_or_beside_other_rewards():
+    costs = iter(["-5", "crash"])
+
+    def agent(client):
+        client.say(user("Q"))
+        return float(next(costs))
+
+    settings = "agent={function: 'mine.py:run', max_concurrent: 1}", "train.batch_size=2", "rewards=[length]"
+    assert [each.scored.parts["agent"] for each in hosting(agent, [], *settings).sample(1, 1)] == [-5, -5]
+
+
+def test_an_agent_gets_any_row_as_it_is_and_rewards_get_its_request_and_its_answer():
+    rows = [{"prompt": "Q", "system": "ubuntu", "tools": ["search"]}, {"prompt": {"id": 1}}, {"id": 2}]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    method = hosting(None, [], "data={train: rows.jsonl, chat: {}}", "train.batch_size=3", "rewards=[length]")
+    given = []
+
+    def run(row, base_url, api_key, seed):
+        given.append(row)
+        Client(base_url, api_key).say(user("Asked"))
+        return "Mine"
+
+    method.rollout._host._program._run = run
+    drawn = sorted(method.sample(1, 1), key=lambda each: each.row.where)
+    assert sorted(given, key=str) == sorted(rows, key=str)
+    assert len({tuple(each.prompt_ids) for each in drawn}) == 1
+    assert [each.record()["prompt"][0]["content"] for each in drawn] == ["Q", *map(json.dumps, rows[1:])]
+    batch = method.rollout.reward_batch(drawn)
+    assert [each["prompt"] for each in batch.rows] == [[user("Q")], [user("Asked")], [user("Asked")]]
+    assert [each["content"] for each in batch.messages[0]] == ["Done.", "Mine"]
+
+
 def test_a_command_that_hangs_is_killed_with_its_children():
     Path("hang.sh").write_text("sleep 600 &\necho $! > child\nwait\n")
     method = scripted([], *AGENT, "agent={command: [sh, hang.sh], timeout_seconds: 0.5}")

@@ -45,7 +45,11 @@ def test_an_agent_of_each_sdk_has_the_ids_and_masks_of_the_same_job_with_tools(m
 
 
 def test_each_sampled_token_of_a_team_is_trained_once_with_its_rollouts_advantage():
-    method = build("agent.yaml", *TEAM, "algorithm={baseline: others, divide_by_std: false, kl_coef: 0}")
+    method = build(
+        "agent.yaml",
+        *TEAM,
+        "algorithm={baseline: others, divide_by_std: false, average_over: all_tokens, kl_coef: 0}",
+    )
     _, batch = method.roll_out(1)
     method.score(batch)
     method.forward_backward(batch)
@@ -89,7 +93,7 @@ def test_the_gradient_of_branches_is_that_of_a_plain_forward_pass_on_each_reques
     [
         pytest.param((*TEAM, PAGED), id="team-paged"),
         pytest.param(
-            (*TEAM, PAGED, SMALL_CACHE, "data.max_prompt_tokens=40"),
+            (*TEAM, PAGED, SMALL_CACHE, "data.max_prompt_tokens=40", "algorithm.k=12"),
             id="team-swapping",
             marks=pytest.mark.long,
         ),

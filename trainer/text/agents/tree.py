@@ -103,7 +103,10 @@ class Tree:
             lengths.append(len(ids))
             ids += each.drawn
         if (limit := job.data.max_prompt_tokens) and lengths[0] > limit:
-            raise NoRoomError(f"the prompt has {lengths[0]} tokens, and data.max_prompt_tokens is {limit}")
+            raise NoRoomError(
+                f"the request starts a chat or a branch with {lengths[0]} tokens, and the maximum context "
+                f"length for that is {limit} (data.max_prompt_tokens)"
+            )
         if (room := lengths[0] + most - len(ids)) < 1:
             raise NoRoomError(
                 f"the replies and the messages after the first request have {len(ids) - lengths[0]} tokens, "
@@ -213,8 +216,7 @@ class Tree:
         """Return the columns that a chat template reads. The request's variables override the row's."""
         own = Row({"chat_template_kwargs": self._row.get("chat_template_kwargs")}, self._row.where)
         variables = template_variables(own) | chat.template_kwargs
-        columns = {"system": self._row.get("system"), "tools": chat.tools, "chat_template_kwargs": variables}
-        return Row(columns, self._row.where)
+        return Row({"tools": chat.tools, "chat_template_kwargs": variables}, self._row.where)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The settings of a user's own agent, and what its rows need."""
 
 import ast
+import json
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -10,13 +11,14 @@ from trainer.errors import InputError
 from trainer.spec import refs
 from trainer.spec.command import Command
 from trainer.spec.fields import CodeRef, Count, Positive, Section, setting
-from trainer.text.config.data import as_a_users_turn
-from trainer.text.config.tools import with_a_prompt
+from trainer.text.config.prompts import Message
 from trainer.usercode.source import definition
 
 SIGNATURE = "an agent is a function that takes (row, base_url, api_key)"
 # What the planner allows for an agent's own system prompt and schemas, which only the run gets to see.
 UNSEEN_PROMPT_TOKENS = 2048
+ROW_ROLE = "row"
+_SHOWN_CHARACTERS = 1000
 
 
 class AgentSettings(Section):
@@ -68,6 +70,25 @@ def _spelt_out(given: Any) -> Any:
 Agent = Annotated[AgentSettings | None, BeforeValidator(_spelt_out)]
 
 
+def likely_request(row: Row) -> Row:
+    """Return the chat that an agent probably begins with: its row's prompt, or else an empty one."""
+    columns = {"prompt": _chat_in(row) or [{"role": "user", "content": ""}]}
+    return Row(columns | {"chat_template_kwargs": row.get("chat_template_kwargs")}, row.where)
+
+
 def as_a_chat(row: Row) -> Row:
-    """Return an agent's row as rewards and samples have it: its prompt is a chat, if only an empty one."""
-    return as_a_users_turn(with_a_prompt(row))
+    """Return an agent's row as samples have it. Without a prompt, the start of the row itself stands for one."""
+    stand_in = {
+        "role": ROW_ROLE,
+        "content": json.dumps(row, ensure_ascii=False, default=str)[:_SHOWN_CHARACTERS],
+    }
+    return Row(row | {"prompt": _chat_in(row) or [stand_in]}, row.where)
+
+
+def _chat_in(row: Row) -> list[Message] | None:
+    match row.get("prompt"):
+        case str(text) if text:
+            return [{"role": "user", "content": text}]
+        case [{"role": _}, *_] as messages:
+            return list(messages)
+    return None

@@ -116,7 +116,8 @@ class DataSettings(Section):
         None, "The column that says how likely each training row is to be drawn; null takes shuffled epochs."
     )
     max_prompt_tokens: Count | None = setting(
-        None, "Longer prompts are cut to this many tokens. An agent's are refused."
+        None,
+        "Longer prompts are cut to this many tokens. An agent's request that starts a longer branch is refused.",
     )
     truncation_side: Literal["left", "right"] = setting(
         "left", "The side from which text that is too long is cut."
@@ -150,13 +151,19 @@ class DataSettings(Section):
         return {split: file for split, file in named.items() if file is not None}
 
     def read(
-        self, split: str, text_column: str, *, has_environment: bool = False, numeric: Sequence[str] = ()
+        self,
+        split: str,
+        text_column: str,
+        *,
+        has_environment: bool = False,
+        has_agent: bool = False,
+        numeric: Sequence[str] = (),
     ) -> Sequence[Row]:
         """Read a split's rows, with the `numeric` columns as numbers. Held-out rows are not in `train`."""
         numeric = ["reward", *numeric, *filter(None, [self.weighted_by])]
         rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
-        rows = mapped(rows, partial(in_our_layout, has_environment=has_environment))
-        rows = mapped(rows, as_a_users_turn) if self.chat else rows
+        rows = mapped(rows, partial(in_our_layout, has_environment=has_environment or has_agent))
+        rows = mapped(rows, as_a_users_turn) if self.chat and not has_agent else rows
         if split == "train" or (split == "val" and isinstance(self.val, float)):
             rows = self._without_held_out_files(rows)
         elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):

@@ -18,7 +18,7 @@ from trainer.spec.fields import (
 from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
 from trainer.spec.sources import is_here
-from trainer.text.config.agent import Agent, as_a_chat
+from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.judge import JudgeSettings
@@ -303,9 +303,11 @@ class TextJob(Job):
         if split == "train" and self.data.train is None:
             rows: Sequence[Row] = [Row({}, f"task {n + 1}") for n in range(self.train.batch_size)]
         else:
-            rows = self.data.read(split, "prompt", has_environment=self.has_environment)
+            rows = self.data.read(
+                split, "prompt", has_environment=self.has_environment, has_agent=self.has_agent
+            )
         rows = mapped(rows, self.for_tools) if self.uses_tools else rows
-        check_prompts(map(as_a_chat, rows) if self.has_agent else rows)  # an agent gets its row as it is
+        check_prompts(map(likely_request, rows) if self.has_agent else rows)  # an agent gets its row as it is
         return self.check_scorable(split, rows)
 
     def new_tokens(self, split: str) -> int:

@@ -18,7 +18,7 @@ from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
 from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
-from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS, as_a_chat
+from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS, likely_request
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
@@ -152,7 +152,7 @@ class PromptDataset:
         """
         limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
         if self._job.has_agent:  # a row's prompt is only a guess of what its agent will send
-            ids = self.renderer.tokenize_prompts(list(map(as_a_chat, rows)))
+            ids = self.renderer.tokenize_prompts(list(map(likely_request, rows)))
             return [Example(row, Prompt(each[:limit])) for row, each in zip(rows, ids, strict=True)]
         prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
         examples = [

@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
-from trainer.text.config.agent import as_a_chat
+from trainer.text.config.agent import likely_request
 from trainer.text.config.data import ChatSettings
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out
@@ -90,7 +90,7 @@ class Preview:
 
     def _encode(self, split: str, row: Row) -> list[TokenSequence] | str:
         """Return the sequences of a row's given answers, or else of the prompt that the model completes."""
-        job, prompts, row = self.job, [], as_a_chat(row) if self.job.has_agent else row
+        job, prompts, row = self.job, [], likely_request(row) if self.job.has_agent else row
         if isinstance(job, PromptJob) if split == "train" else job.generates_in_evaluation():
             prompts = self.renderer.encode_prompts([row], job.new_tokens(split), job.data)
         return job.encode_answers(self.renderer, row) or prompts

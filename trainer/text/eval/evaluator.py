@@ -15,7 +15,7 @@ from trainer.engine.method import Context, StepOutput, ToolError
 from trainer.pretrained import PretrainedSource
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
-from trainer.text.config.agent import as_a_chat
+from trainer.text.config.agent import likely_request
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import check_prompt, is_chat
 from trainer.text.data.dataset import PromptDataset
@@ -74,7 +74,7 @@ class Evaluator:
                 part = examples[start : start + size]
                 unscored = self._rollout.generate(generator, params, part, samples, ("evaluate",), start)
             drawn += self._rollout.score(unscored)
-        return drawn
+        return self._rollout.with_agents_rewards(drawn)  # so that they do not depend on the batches
 
     def measure(self, policy: Policy | LogitsHook, split: str, drawn: Sequence[Trajectory]) -> StepOutput:
         """Return the metrics and the records of what `draw` has returned."""
@@ -116,7 +116,7 @@ class Evaluator:
         """
         checked = [row if isinstance(row, Row) else Row(row, f"prompt {n}") for n, row in enumerate(rows, 1)]
         checked = list(map(self._job.for_tools, checked)) if self._job.uses_tools else checked
-        for row in map(as_a_chat, checked) if self._job.has_agent else checked:
+        for row in map(likely_request, checked) if self._job.has_agent else checked:
             if not (self._job.empty_prompts and row.get("prompt") == ""):
                 check_prompt(row)
         if not (self._job.has_agent or all(map(is_chat, checked))) and self.dataset.is_trained_on_chats():

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -64,7 +63,7 @@ class _Session:
         self._latest: dict[tuple[str, ...], Turn] = {}  # of each chat, for a retry to get
         self.refusals: list[RefusalError] = []
         self.has_run_away = asyncio.Future[None]()
-        self.last_active = time.monotonic()
+        self.idle_seconds = 0.0  # since the agent last waited for the model
         self.last_turns: list[Turn] = []  # those that no request has come after
 
     def answer(self, chat: Chat, *, is_retry: bool) -> "asyncio.Future[Reply]":
@@ -90,14 +89,14 @@ class _Session:
     async def sample(self, turn: Turn, request: Request, digest: str = "") -> Reply:
         """Have the generator complete a turn."""
         completion = await self._batch.generate(request)
-        self.last_active = time.monotonic()
+        self.idle_seconds = 0.0
         return self.tree.finish(turn, request, completion, digest)
 
     def history(self, reply_id: str) -> list[Message]:
         """Return the chat that ends with an earlier reply."""
         for turn in self.tree.turns:
             if turn.reply and turn.reply.id == reply_id:
-                return turn.messages()
+                return masked(turn.messages())  # as they would be if the agent had sent them
         raise RefusalError("`previous_response_id` is not the id of a response in this rollout")
 
     def count_tokens(self, chat: Chat) -> int:
@@ -114,10 +113,9 @@ class _Session:
             self.has_run_away.set_result(None)
 
     @property
-    def idle_seconds(self) -> float:
-        """How long the agent has not been waiting for the model."""
-        is_waiting = not all(each.done() for each in self.replies.values())
-        return 0.0 if is_waiting else time.monotonic() - self.last_active
+    def is_waiting(self) -> bool:
+        """Whether the agent waits for the model."""
+        return not all(each.done() for each in self.replies.values())
 
 
 @dataclass(frozen=True)
@@ -194,8 +192,11 @@ class AgentHost:
             agent = asyncio.ensure_future(self._program.run(row, batch.endpoint.base_url, key, seed))
             ends: list[asyncio.Future[Any]] = [agent, session.has_run_away, batch.branched]
             try:
-                while not any(each.done() for each in ends) and (left := seconds - session.idle_seconds) > 0:
-                    await asyncio.wait(ends, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+                # Ticks are counted and not the clock, since no request is read while the engine takes a step.
+                tick = min(1.0, seconds / 10)
+                while not any(each.done() for each in ends) and session.idle_seconds < seconds:
+                    await asyncio.wait(ends, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
+                    session.idle_seconds += tick * (not session.is_waiting)
             finally:
                 agent.cancel()
         # A reply that the agent has not waited for had no part in its reward.
@@ -268,7 +269,7 @@ class AgentHost:
         leaf is the one that quotes most of the others, as it would their summaries or their results.
         """
         leaves = {each: each.messages() for each in set(turns) - {each.parent for each in turns}}
-        if self._job.rewards or self._job.metrics or not self._dataset.examples:
+        if answer is None and (self._job.rewards or self._job.metrics or not self._dataset.examples):
             leaves = {each: leaves[each] for each in session.last_turns if each in leaves} or leaves
         said = [messages[-1]["content"].strip()[:_QUOTED_CHARACTERS] for messages in leaves.values()]
 

@@ -1,31 +1,31 @@
 """What follows from how agents have fared: their rewards, and the end of a run whose agent is broken."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, ToolError
-from trainer.text.data.packing import groups_of
 from trainer.text.types import AgentOutcome, Trajectory
 
 _PATIENCE_STEPS = 3
 
 
-def add_agents_rewards(rollouts: Sequence[Trajectory], *, has_others: bool) -> None:
-    """Add what each agent has returned to its rollout's rewards, with the weight 1.
+def add_agents_rewards(rollouts: Sequence[Trajectory], others: Collection[str]) -> None:
+    """Add what each agent has returned to its rollout's `others` rewards, with the weight 1.
 
     A model can make its agent crash, hang or run out of room, and must not gain by that. Such a rollout gets
-    0, or its group's lowest reward if that is lower. One without a token is no work of the model's, and has
-    no reward at all.
+    0, or the lowest reward of all the `rollouts` if that is lower. One without a token is no work of the
+    model's, and has no reward at all.
     """
-    for group in groups_of(rollouts):
-        outcomes = [each.agent for each in group if each.agent]
-        returned = [each.reward for each in outcomes if each.reward is not None]
-        lowest = min([0.0, *returned]) if returned or not has_others else None
-        for each, outcome in zip(group, outcomes, strict=True):
-            name = "agent_returned" if "agent" in each.scored.parts else "agent"
-            each.scored.add(name, 1.0, outcome.reward if outcome.status == "ok" else lowest)
-            if not each.sequences:
-                each.scored.reward, each.scored.parts = None, dict.fromkeys(each.scored.parts)
+    outcomes, name = (
+        [each.agent for each in rollouts if each.agent],
+        "agent_returned" if "agent" in others else "agent",
+    )
+    returned = [each.reward for each in outcomes if each.reward is not None]
+    lowest = min([0.0, *returned]) if returned or not others else None
+    for each, outcome in zip(rollouts, outcomes, strict=True):
+        each.scored.add(name, 1.0, outcome.reward if outcome.status == "ok" else lowest)
+        if not each.sequences:
+            each.scored.reward, each.scored.parts = None, dict.fromkeys(each.scored.parts)
 
 
 class BrokenAgentCheck:

@@ -15,7 +15,9 @@ from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.runs.records import PREEMPTIONS
 from trainer.text import rewards
+from trainer.text.config.agent import ROW_ROLE
 from trainer.text.config.job import TextJob
+from trainer.text.config.prompts import Message
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.reasoning import CUE_TOKENS
 from trainer.text.generation.generator import Generator, Request, SamplingParams
@@ -138,8 +140,6 @@ class Rollout:
             with self._context.phase("reward"):
                 for each, scored in zip(unscored.rollouts, self._scores(unscored), strict=True):
                     each.scored = scored
-                if self._host:
-                    add_agents_rewards(unscored.rollouts, has_others=bool(self._job.rewards))
         finally:
             unscored.close()
         if self._toolbox:
@@ -150,17 +150,23 @@ class Rollout:
         drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples)
         if self._host:
             self._broken_agent.check(drawn, is_training=unscored.key[0] == "sample")
+        return self.with_agents_rewards(drawn)
+
+    def with_agents_rewards(self, drawn: list[Trajectory]) -> list[Trajectory]:
+        """Set what agents have returned as a reward. What a failed one gets depends on all that were `drawn`."""
+        if self._host:
+            add_agents_rewards(drawn, self._rewards.names)
         return drawn
 
     def reward_batch(self, trajectories: Sequence[Trajectory]) -> RewardBatch:
         """Return the trajectories as rewards and metrics read them."""
-        rows, texts = [each.row for each in trajectories], [each.text for each in trajectories]
+        rows, texts = list(map(_row_for_rewards, trajectories)), [each.text for each in trajectories]
         ids = [each.completion_ids for each in trajectories]
         separator = " " if self._renderer.config.is_encoder_decoder else ""
         batch = RewardBatch(rows, texts, ids, self._context.steps_done, self._context.steps, separator)
         batch.groups = [each.group for each in trajectories]
         if any(each.messages for each in trajectories):  # their texts have been parsed already
-            batch.messages = [each.messages or [] for each in trajectories]
+            batch.messages = list(map(_messages_for_rewards, trajectories))
             batch.lengths = [each.sampled_count for each in trajectories]
         else:
             batch.cues = [self._renderer.decode(each.prompt_ids[-CUE_TOKENS:]) for each in trajectories]
@@ -308,3 +314,18 @@ class Rollout:
                 f"the KV cache ran out, so sequences were preempted ({PREEMPTIONS}: {count}). That slows "
                 "sampling; raise sampling.kv_cache_gib if the memory allows"
             )
+
+
+def _row_for_rewards(rollout: Trajectory) -> Row:
+    """Return a rollout's row. If that has no prompt, the request with which its agent began is one."""
+    if not (rollout.agent and rollout.row["prompt"][0]["role"] == ROW_ROLE):
+        return rollout.row
+    prompt = rollout.prompt_messages or [{"role": "user", "content": ""}]
+    return Row(rollout.row | {"prompt": prompt}, rollout.row.where)
+
+
+def _messages_for_rewards(rollout: Trajectory) -> list[Message]:
+    """Return the messages after a rollout's prompt. An answer that its agent has returned is the last."""
+    messages = rollout.messages or []
+    is_returned = rollout.agent and rollout.text != messages[-1]["content"]
+    return [*messages, {"role": "assistant", "content": rollout.text}] if is_returned else messages
