@@ -77,7 +77,7 @@ def likely_request(row: Row) -> Row:
 
 
 def as_a_chat(row: Row) -> Row:
-    """Return an agent's row as samples have it. Without a prompt, the start of the row itself stands for one."""
+    """Return an agent's row as samples have it. Without a prompt, the row's start stands for one."""
     stand_in = {
         "role": ROW_ROLE,
         "content": json.dumps(row, ensure_ascii=False, default=str)[:_SHOWN_CHARACTERS],

@@ -117,7 +117,7 @@ class DataSettings(Section):
     )
     max_prompt_tokens: Count | None = setting(
         None,
-        "Longer prompts are cut to this many tokens. An agent's request that starts a longer branch is refused.",
+        "Longer prompts are cut to this many tokens. An agent's are refused, if they start a branch.",
     )
     truncation_side: Literal["left", "right"] = setting(
         "left", "The side from which text that is too long is cut."

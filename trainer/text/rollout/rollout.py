@@ -153,7 +153,7 @@ class Rollout:
         return self.with_agents_rewards(drawn)
 
     def with_agents_rewards(self, drawn: list[Trajectory]) -> list[Trajectory]:
-        """Set what agents have returned as a reward. What a failed one gets depends on all that were `drawn`."""
+        """Set what agents have returned as a reward. A failed one's depends on all that were `drawn`."""
         if self._host:
             add_agents_rewards(drawn, self._rewards.names)
         return drawn
