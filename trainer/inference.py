@@ -1,24 +1,29 @@
-"""Use a run's export or checkpoint: what `rlk eval`, `predict` and `export` do with their arguments."""
+"""Use an export, a checkpoint or a job's starting model: what `rlk eval`, `predict` and `export` do."""
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
 
 from trainer import methods
+from trainer.data.rows import Row
 from trainer.engine import hardware, randomness
 from trainer.engine.checkpoint.state import load_state
 from trainer.engine.distributed.ranks import Ranks
-from trainer.engine.method import Context, Exported, Stateful
+from trainer.engine.method import Context, Exported, Method, Stateful, StepOutput
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.session import DTYPES
 from trainer.errors import InputError, RlkError
 from trainer.runs import checkpoints, files
 from trainer.runs.directory import RunDirectory
+from trainer.runs.records import Record
 from trainer.runs.reporting.card import model_card, scores_at
+from trainer.spec.fields import replace
 from trainer.spec.job import Job
+from trainer.text.config.job import TextJob
 
 
 @runtime_checkable
@@ -39,10 +44,7 @@ def open_export(
     if run.packages.is_dir():
         sys.path.insert(0, str(run.packages))
     job = run.resolved_stages(job)[-1]
-    device = torch.device(hardware.choose_device(job.train.device))
-    precision = hardware.choose_precision(device) if job.train.precision == "auto" else job.train.precision
-    hardware.make_repeatable(device, torch.get_num_threads(), deterministic=job.train.deterministic)
-    context = Context(Ranks(device), DTYPES[precision], _say)
+    context = _context_for(job, torch.get_num_threads())
     context.steps = context.steps_done = run.result().get("step", 0)
     if step is not None:
         context.steps, context.steps_done = run.result().get("steps", step), step
@@ -50,6 +52,69 @@ def open_export(
     return methods.method_named(job.method).open_export(
         job, context, (folder or run.export).resolve(), splits
     )
+
+
+def open_start(job: Job, splits: Sequence[str]) -> Exported:
+    """Load the model that a stage starts from, ready to evaluate `splits` as its run would at step 0."""
+    from trainer.text.eval.evaluator import ExportedModel
+    from trainer.text.method import TextMethod
+
+    train, kind = job.train, methods.method_named(job.method)
+    usual_threads = 1 if train.exact else torch.get_num_threads()
+    context = _context_for(job, usual_threads if train.threads == "auto" else train.threads)
+    context.exact = train.exact
+    if isinstance(job, TextJob) and (kind.evaluate is TextMethod.evaluate or not splits):
+        # One frozen model needs a fraction of the memory that the method's training does.
+        rows = len(read_rows(job, "train")) if train.epochs and splits else 0
+        context.steps = train.steps or math.ceil((train.epochs or 0) * rows / train.batch_size)
+        randomness.reseed(job.seed, "build")
+        return ExportedModel(job, context, None, splits)
+    if isinstance(job, TextJob) and job.sampling.engine == "vllm":
+        _say("the starting model generates with rlk's own engine, whose samples differ from vLLM's")
+        job = replace(job, ("sampling",), job.sampling.model_copy(update={"engine": "auto", "lag": 0}))
+    randomness.reseed(job.seed, "build")
+    method = kind(job, context)
+    context.steps = method.total_steps(train)
+    context.fit_micro_batch(train.micro_batch_size, method.auto_micro_batch_size())
+    return _UntrainedMethod(method)
+
+
+class _UntrainedMethod:
+    """A method that has taken no step, for an evaluation that needs more of it than its policy."""
+
+    def __init__(self, method: Method) -> None:
+        self._method, self.dataset = method, getattr(method, "dataset", None)
+
+    def evaluate(self, split: str) -> StepOutput:
+        return self._method.evaluate(split)
+
+    def predict(self, rows: Sequence[Record]) -> Iterable[Record]:
+        raise InputError("this method's model can only be scored before it is trained")
+
+
+def evaluate(exported: Exported, job: Job, split: str, rows: int | None = None) -> StepOutput:
+    """Score a split, or a sample of so many `rows` of it, with the random numbers of a run's evaluation."""
+    if rows:
+        from trainer.text.eval.sample import HasDataset, keep_a_sample
+
+        if not isinstance(exported, HasDataset):
+            raise InputError(f"--rows: the method {job.method} scores whole splits only")
+        keep_a_sample(exported.dataset, split, rows)
+    randomness.reseed(job.seed, "evaluate", split, 0)
+    return exported.evaluate(split)
+
+
+def read_rows(job: TextJob, split: str) -> Sequence[Row]:
+    """Return the rows of a split in the order in which a run reads them, without loading a model."""
+    randomness.reseed(job.seed, "load")  # a user's loader may shuffle
+    return job.read_split(split)
+
+
+def _context_for(job: Job, threads: int) -> Context:
+    device = torch.device(hardware.choose_device(job.train.device))
+    precision = hardware.choose_precision(device) if job.train.precision == "auto" else job.train.precision
+    hardware.make_repeatable(device, threads, deterministic=job.train.deterministic)
+    return Context(Ranks(device), DTYPES[precision], _say)
 
 
 def export_checkpoint(job: Job, run: RunDirectory, step: int, folder: Path, precision: str) -> None:

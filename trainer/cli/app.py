@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from trainer import __version__
-from trainer.cli import inference, jobs, reproduce, runs, setup, submit
+from trainer.cli import chat, inference, jobs, reproduce, runs, setup, submit
 from trainer.errors import Exit, RlkError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (jobs, inference, submit, runs, reproduce, setup):
+for group in (jobs, inference, chat, submit, runs, reproduce, setup):
     app.add_typer(group.commands)
 
 

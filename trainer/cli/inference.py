@@ -5,11 +5,10 @@ For a cluster run, each is sent to a pod, since the checkpoints and the data are
 
 import json
 import mimetypes
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -17,15 +16,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trainer.cli.options import AsJson, KubeContext, Namespace, Overrides, Stage
+from trainer.cli.options import AsJson, KubeContext, Namespace, Overrides, Rows, Stage
 from trainer.errors import InputError, RlkError, first_line
 
 if TYPE_CHECKING:
     from trainer.cluster.run import ClusterRun
-if TYPE_CHECKING:
     from trainer.data.rows import Row
-    from trainer.engine.method import Exported
-    from trainer.launch.trained import Trained
     from trainer.spec.job import Job
 
 commands = typer.Typer()
@@ -34,7 +30,8 @@ RunFolder = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run directory, or the name of a cluster run.")
 ]
 Step = Annotated[
-    str | None, typer.Option(metavar="N", help="Use the checkpoint of this step, or the `last` one.")
+    str | None,
+    typer.Option(metavar="N", help="Use the checkpoint of this step, or the `last` one; 0 is the start."),
 ]
 OnCluster = Annotated[bool, typer.Option("--cluster", help="RUN is a cluster run, even if a copy is here.")]
 Gpus = Annotated[
@@ -118,11 +115,20 @@ class Remote:
 
 @commands.command("eval")
 def evaluate(
-    folder: RunFolder,
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN", help="A run directory, the name of a cluster run, or a job file before any run."
+        ),
+    ],
     data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
     split: Annotated[
-        str, typer.Option(help="The split of the job's data to score; `val` is all validation sets.")
+        str, typer.Option(help="The split to score, which may be `train`; `val` is all validation sets.")
     ] = "val",
+    rows: Rows = None,
+    pass_rates: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each row's pass rate, as JSON lines.")
+    ] = None,
     gif: Annotated[Path | None, typer.Option(help="Also film an episode, for a model that acts.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -133,36 +139,41 @@ def evaluate(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Score a run's model, and save its predictions in the run's samples/eval/."""
-    from trainer.launch import hub
-    from trainer.launch.trained import Trained
+    """Score a run's model and save its predictions in samples/eval/, or score a job's starting model."""
+    from trainer.cli import models, scores
+    from trainer.cli.terminal import say, show
     from trainer.runs.reporting.console import number
 
-    if remote := Remote.find(folder, cluster, namespace, context, gpus):
-        if gif:
-            raise InputError("--gif works on this machine alone; `rlk fetch` brings the run here")
-        return remote.run(
-            "eval", flags(split=split, set=overrides, json=as_json, step=step, stage=stage), data
+    if models.is_a_job_file(folder):
+        if gif or cluster or gpus is not None or namespace or context:
+            raise InputError(
+                "--gif, --cluster, --gpus, --namespace and --context are for a run, not a job file"
+            )
+    elif remote := Remote.find(folder, cluster, namespace, context, gpus):
+        if gif or pass_rates:
+            flag = "--gif" if gif else "--pass-rates"
+            raise InputError(f"{flag} works on this machine alone; `rlk fetch` brings the run here")
+        words = flags(
+            split=split, rows=rows and str(rows), set=overrides, json=as_json, step=step, stage=stage
         )
+        return remote.run("eval", words, data)
     given = [f"data.{split}={json.dumps(str(data))}"] if data else []
-    trained = Trained.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
-    splits = [each for each in trained.job.eval_splits() if split in (each, each.partition(".")[0])]
-    if not splits:
-        raise InputError(f"the job in {folder} has no '{split}' data; name a file with --data")
-    traits = trained.job.export_traits()
-    needs_start = traits.loading_needs_base or traits.scoring_needs_base
-    unused = () if needs_start else ("model.",)
-    hub.fetch(trained.job, quiet=as_json, skip=("first.", "data.", *unused))
+    model = models.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
+    model, splits = models.to_score(model, folder, split, rows)
+    if pass_rates:
+        scores.check_pass_rates_file(model.job, pass_rates)
+    models.fetch_to_score(model, quiet=as_json)
 
-    from trainer.inference import film
+    from trainer import inference
 
-    with redirect_stdout(sys.stderr), _opened(trained, splits) as exported:  # a reward may print
+    with redirect_stdout(sys.stderr), models.opened(model, splits) as exported:  # a reward may print
         if gif:
-            film(exported, gif)
-        reports = {each: exported.evaluate(each) for each in splits}
+            inference.film(exported, gif)
+        reports = {each: inference.evaluate(exported, model.job, each, rows) for each in splits}
     for each, report in reports.items():
-        name = (data.stem if data else each) + ("" if trained.step is None else f"-{trained.step:06d}")
-        _save_predictions(report.samples, trained.run.samples / "eval", name)
+        if isinstance(model, models.Trained):
+            name = (data.stem if data else each) + ("" if model.step is None else f"-{model.step:06d}")
+            _save_predictions(report.samples, model.run.samples / "eval", name)
     # Named validation sets are told apart as in W&B, such as `val.news/reward`.
     metrics = {
         name if each == split else f"{each}/{name}": value
@@ -171,6 +182,7 @@ def evaluate(
     }
     lines = (f"{name:{max(map(len, metrics))}}  {number(value)}" for name, value in metrics.items())
     print(json.dumps(metrics, indent=2) if as_json else "\n".join(lines))
+    scores.show_pass_rates(model, reports, pass_rates, say if as_json else show)
 
 
 @commands.command()
@@ -194,13 +206,13 @@ def predict(
     context: KubeContext = None,
 ) -> None:
     """Give inputs to a run's model."""
-    from trainer.launch import hub
+    from trainer.cli import models
     from trainer.launch.trained import Trained
     from trainer.runs.reporting.console import printable
 
     if remote := Remote.find(folder, cluster, namespace, context, gpus):
         words = flags(edits=edits, set=overrides, json=as_json, step=step, stage=stage)
-        typed = "" if prompts or data else _standard_input()
+        typed = "" if prompts or data else standard_input()
         fresh = next(path for n in count(1) if not (path := out / f"{remote.name}-{n}").exists())
         return remote.run("predict", [*words, "--", *(prompts or ())], data, fresh, typed)
     trained = Trained.find(folder, overrides or [], stage=stage, step=step)
@@ -208,9 +220,8 @@ def predict(
     if edits and view not in traits.views:
         raise InputError("--edits is for a model that corrects text, which this run's does not")
     rows = _inputs(trained.job, prompts, data, keep_blank_lines=traits.line_for_line)
-    if traits.loading_needs_base:
-        hub.fetch(trained.job, quiet=as_json, skip=("first.", "data.", "rewards."))
-    with _opened(trained, []) as exported:
+    models.fetch_to_predict(trained, quiet=as_json)
+    with models.opened(trained, []) as exported:
         for record in exported.predict(rows):
             for suffix in [key for key, value in record.items() if isinstance(value, bytes)]:
                 file = _save_file(record.pop(suffix), suffix, out)
@@ -235,6 +246,7 @@ def export(
     context: KubeContext = None,
 ) -> None:
     """Write a run's model into a folder, or upload it to the hub."""
+    from trainer.cli import models
     from trainer.launch import hub
     from trainer.launch.trained import Trained
     from trainer.runs.files import atomic_directory
@@ -253,10 +265,12 @@ def export(
         if remote
         else Trained.find(folder, overrides or [], stage=stage, step=step, anew=bool(overrides))
     )
+    if trained and trained.step == 0 and not models.has_checkpoint(trained):
+        raise InputError("--step 0: the run has no such checkpoint; that is the model that its job names")
     repository = push and hub.create_repository(push, public=public)  # now, since a refusal should come early
     with ExitStack() as stack:
         if trained and not out:
-            model = stack.enter_context(_export_of(trained))
+            model = stack.enter_context(models.export_of(trained))
         else:
             model = (
                 out.resolve() if out else Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
@@ -267,7 +281,7 @@ def export(
                         "export", flags(set=overrides, step=step, stage=stage), out=partial, quiet=True
                     )
                 elif trained:
-                    _write(trained, partial)
+                    models.write(trained, partial)
         if out:
             print(f"wrote {out}")
         if repository:
@@ -275,44 +289,7 @@ def export(
             print(f"pushed {repository}, at the commit {commit}")
 
 
-def _write(trained: "Trained", folder: Path) -> None:
-    """Write the chosen model's files into an empty folder."""
-    if trained.step is None:
-        shutil.copytree(trained.run.export, folder, dirs_exist_ok=True)
-        return
-    from trainer.inference import export_checkpoint
-    from trainer.launch import hub
-
-    trained.use_packages()
-    hub.fetch(trained.job, quiet=True, skip=("first.", "data.", "model.teacher_revision"))
-    with redirect_stdout(sys.stderr):
-        export_checkpoint(trained.job, trained.run, trained.step, folder, trained.precision)
-
-
-@contextmanager
-def _export_of(trained: "Trained") -> Iterator[Path]:
-    """Yield the folder of the chosen model. A checkpoint is exported into a temporary one in the run."""
-    from trainer.runs.files import PARTIAL
-
-    if trained.step is None:
-        yield trained.run.export
-        return
-    with tempfile.TemporaryDirectory(PARTIAL, ".export-", trained.run.path) as folder:
-        _write(trained, Path(folder))
-        yield Path(folder)
-
-
-@contextmanager
-def _opened(trained: "Trained", splits: list[str]) -> Iterator["Exported"]:
-    from trainer.inference import open_export
-    from trainer.spec.secrets import withhold_tokens
-
-    trained.use_packages()
-    with _export_of(trained) as folder, withhold_tokens(trained.job.shared_tokens()):
-        yield open_export(trained.job, trained.run, splits, folder, trained.step)
-
-
-def _standard_input() -> str:
+def standard_input() -> str:
     if sys.stdin.isatty():
         print("Type one input a line, then Ctrl-D.", file=sys.stderr)
     return sys.stdin.read()
@@ -346,7 +323,7 @@ def _inputs(
         return job.data.inputs(data, has_environment=job.has_environment or job.has_agent)
     if data and not (keep_blank_lines and data.suffix.lower() in ("", ".txt", ".md", ".src")):
         return list(read_rows(data, {}, "prompt"))
-    lines = prompts or (read_text(data) if data else _standard_input()).removesuffix("\n").split("\n")
+    lines = prompts or (read_text(data) if data else standard_input()).removesuffix("\n").split("\n")
     if not any(line.strip() for line in lines):
         raise InputError(
             "nothing to predict from; give inputs as arguments, on standard input, or with --data"

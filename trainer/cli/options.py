@@ -45,6 +45,10 @@ Stage = Annotated[
     str | None,
     typer.Option(metavar="METHOD", help="A stage of the job, by its method or number. [default: the last]"),
 ]
+Rows = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Score a random sample of this many rows of each split."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Procs = Annotated[
     int | None, typer.Option(min=1, help="Processes on this machine. [default: one a GPU, or 1]")

@@ -17,6 +17,7 @@ from trainer.cli.options import (
     Nodes,
     Overrides,
     Procs,
+    Rows,
     Stage,
 )
 from trainer.errors import Exit, InputError, RlkError
@@ -53,6 +54,10 @@ def rerun(
             "--replay", help="Take tools' and rewards' answers from the run's journal, and call none."
         ),
     ] = False,
+    from_step: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Branch: go on from the checkpoint of this step, or the `last` one."),
+    ] = None,
     steps: Steps = None,
     out: Annotated[
         Path | None, typer.Option(help="The new run directory. [default: a new one in runs/]")
@@ -80,7 +85,7 @@ def rerun(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Run a job again from its lock, here or on the cluster."""
+    """Run a job again from its lock, or branch a run from one of its steps, here or on the cluster."""
     import tempfile
     import uuid
 
@@ -101,7 +106,25 @@ def rerun(
         )
     if not verify and (markdown or junit or tolerance is not None):
         raise InputError("--markdown, --junit and --tolerance need --verify")
+    if from_step and (verify or replay):
+        raise InputError("--from-step makes a branch, which has no record to --verify or to --replay")
     lock, path = _read_lock(source, namespace, context)
+    flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
+    if from_step:
+        from trainer.cluster.plan import label
+        from trainer.launch.branch import Branch
+
+        parent = None if path.is_file() else _parent_on_the_cluster(source, gpus, namespace, context)
+        saved = _steps_on_the_volume(parent, from_step) if parent else None
+        branch = Branch.of(lock, path, from_step, overrides or (), steps, out, saved)
+        with tempfile.TemporaryDirectory() as scratch:
+            launch = branch.launch(Path(scratch), say, current_inputs=bool(current_inputs))
+            if gpus is None:
+                _rerun_here(branch.with_own_checkpoint(launch), branch.folder, procs, verify=False)
+            else:
+                _check_shares_the_volume(parent, launch)
+                _rerun_on_cluster(launch, lock, gpus, nodes, name or label(branch.name), False, flags)
+        return
     last = lock.stages[-1]
     if verify and ((steps or 0) > last.step or (steps is None and last.weights_sha256 is None)):
         remedy = f"; verify its opening with --steps {last.step} or fewer" if last.step else ""
@@ -124,7 +147,6 @@ def rerun(
             if gpus is None:
                 found = _rerun_here(launch, folders[1], procs, verify)
             else:
-                flags = {"backend": backend, "image": image, "namespace": namespace, "context": context}
                 found = _rerun_on_cluster(launch, lock, gpus, nodes, name or fresh, verify, flags)
         except RlkError as error:
             if error.exit_code != Exit.DIFFERS:
@@ -133,6 +155,44 @@ def rerun(
             return
     if found:
         _conclude(lock, found, folders, steps, tolerance, markdown, junit, as_json=False)
+
+
+_FETCH_TO_BRANCH = "`rlk fetch {} DIR --checkpoints` brings it here, and that copy can be branched anywhere"
+
+
+def _parent_on_the_cluster(
+    name: str, gpus: int | None, namespace: str | None, context: str | None
+) -> "ClusterRun":
+    from trainer.cli.runs import open_run
+
+    if gpus is None:
+        raise InputError(
+            f"{name} is a cluster run, so give --gpus to branch it there; {_FETCH_TO_BRANCH.format(name)}"
+        )
+    return open_run(name, namespace, context)
+
+
+def _steps_on_the_volume(run: "ClusterRun", asked: str) -> list[int]:
+    """Return those of a cluster run's newest checkpoint and the `asked` one that its volume has."""
+    from trainer.runs.checkpoints import folder_for
+    from trainer.runs.directory import RunDirectory
+
+    root = RunDirectory(run.folder).checkpoints
+    with run.volume() as volume:
+        newest = json.loads(volume.read(run.folder / "result.json") or "{}").get("checkpoint")
+        steps = {int(each) for each in (asked, str(newest)) if each.isdecimal()}
+        return sorted(step for step in steps if volume.exists(folder_for(root, step)))
+
+
+def _check_shares_the_volume(parent: "ClusterRun | None", launch: "Launch") -> None:
+    """Refuse a branch of a cluster run whose pods would not mount the volume that has the checkpoint."""
+    from trainer.cluster import settings
+
+    if parent and settings.load(launch.job).volume.claim != parent.claim:
+        raise InputError(
+            f"the checkpoints of {parent.name} are on the claim {parent.claim}. If that is a shared one, name "
+            f"it as volume.claim; or else {_FETCH_TO_BRANCH.format(parent.name)}"
+        )
 
 
 def _replay_of_a_folder(lock: "Lock", launch: "Launch", folder: Path) -> "Launch":
@@ -209,6 +269,18 @@ def _rerun_on_cluster(
 def compare(
     first: RunSource,
     second: RunSource,
+    scores: Annotated[
+        bool,
+        typer.Option(
+            "--scores", help="Say which model scores better, and exit 0. RUN may be RUN@STEP or a job file."
+        ),
+    ] = False,
+    metric: Annotated[
+        str | None, typer.Option(help="With --scores: reward, rewards/NAME or pass@K. [default: reward]")
+    ] = None,
+    split: Annotated[str | None, typer.Option(help="With --scores: the split. [default: val]")] = None,
+    rows: Rows = None,
+    overrides: Overrides = None,
     steps: Steps = None,
     tolerance: Tolerance = None,
     markdown: Markdown = None,
@@ -217,7 +289,23 @@ def compare(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Show how two runs differ in settings, environment and metrics; exit 3 if their results do."""
+    """Show how two runs differ in settings, environment and metrics; exit 3 if their results do.
+
+    With --scores, score both models on the same rows with the same noise, and say which is better.
+    """
+    if scores:
+        from trainer.cli.scores import compare_scores
+
+        if steps or tolerance is not None or markdown or junit or namespace or context:
+            raise InputError(
+                "--scores takes no --steps, --tolerance, --markdown, --junit, --namespace or --context. "
+                "RUN@STEP names a checkpoint, and `rlk fetch` brings a cluster run here"
+            )
+        return compare_scores(
+            (first, second), metric or "reward", split or "val", rows, overrides or (), as_json=as_json
+        )
+    if metric or split or rows or overrides:
+        raise InputError("--metric, --split, --rows and --set need --scores")
     (expected, ours), (found, theirs) = (_read_lock(source, namespace, context) for source in (first, second))
     for source, lock in ((first, expected), (second, found)):
         if not lock.stages[-1].curve:

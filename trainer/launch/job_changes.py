@@ -151,18 +151,24 @@ def pins_to_keep(old: Lock, job: Job, kept: int, given: Pins) -> Pins:
     return pins
 
 
+def after_finished_stages(run: RunDirectory, job: Job, kept: int) -> dict[str, str]:
+    """Return the settings that put the exports of a run's first `kept` stages in the place of those stages."""
+    resolved, depth = run.resolved_stages(job), len(job.stages()) - 1 - kept
+    settings = {"first." * depth + "first": "null"}
+    settings |= {"first." * n + "model.name": str(resolved[kept].model.name) for n in range(depth + 1)}
+    finished = {str(each.export.absolute()) for each in run.stages(job)[:kept]}
+    for n, (stage, own) in enumerate(reversed(list(zip(job.stages(), resolved, strict=True))[kept:])):
+        found = ((key, value) for key, value in walk(own) if key in stage.stage_refs())
+        settings |= {"first." * n + dotted(key): path for key, path in found if path in finished}
+    return settings
+
+
 def suggest_command(run: RunDirectory, job: Job, kept: int, refused: Sequence[Change], command: str) -> str:
     """Return the command that trains a changed job in a new directory, from any work that fits."""
     stages, depth = run.stages(job), len(job.stages()) - 1 - kept
     prefix, settings, taken = "first." * depth, [], []
     if kept and stages[kept - 1].has_export():
-        settings += [f"{prefix}first=null"]
-        resolved = run.resolved_stages(job)
-        settings += [f"{'first.' * n}model.name={resolved[kept].model.name}" for n in range(depth + 1)]
-        finished = {str(each.export.absolute()) for each in stages[:kept]}
-        for n, (stage, own) in enumerate(reversed(list(zip(job.stages(), resolved, strict=True))[kept:])):
-            found = ((key, value) for key, value in walk(own) if key in stage.stage_refs())
-            settings += [f"{'first.' * n}{dotted(key)}={path}" for key, path in found if path in finished]
+        settings += [f"{name}={value}" for name, value in after_finished_stages(run, job, kept).items()]
         taken += ["the finished stages"]
     steps = checkpoints.steps_in(stages[kept].checkpoints)
     fits = not any(change.is_among(("method", "model", "optimizer.name")) for change in refused)

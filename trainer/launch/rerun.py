@@ -12,6 +12,8 @@ from trainer.spec import inputs, loading, refs, secrets
 from trainer.spec.fields import Ref, map_refs
 from trainer.spec.yaml_io import Key, dotted
 
+CHECKPOINT = "train.from_checkpoint"
+
 
 def launch_from(
     lock: Lock, lock_path: Path, scratch: Path, overrides: Sequence[str] = (), *, current_inputs: bool = False
@@ -34,6 +36,7 @@ def launch_from(
             return source + suffix
         # An absolute source stays as it is when joined to a root.
         places = [root / source for root in (*roots, Path.cwd(), lock_path.absolute().parent)]
+        places += [Path(stored)] * (key == ("train", "from_checkpoint"))  # a branch keeps its own copy
         current = next((str(place) for place in places if refs.exists(place)), None)
         if stored.startswith(f"{inputs.FOLDER}/"):
             return (
@@ -56,4 +59,6 @@ def launch_from(
     for name, source in origin.sources.items():
         if Path(source).resolve().is_relative_to(scratch.resolve()):
             origin.sources[name] = lock.origin.sources.get(name, source)
+    if lock.origin.parent and not any(each.startswith(f"{CHECKPOINT}=") for each in overrides):
+        origin.parent, origin.sources[CHECKPOINT] = lock.origin.parent, lock.origin.sources[CHECKPOINT]
     return Launch(job, origin, lock.pins_for(job))

@@ -17,7 +17,10 @@ from trainer.spec.job import Job
 
 @dataclass(frozen=True)
 class Trained:
-    """One stage of a run. `step` is that of the checkpoint to use, or None for the export."""
+    """One stage of a run. `step` is that of the checkpoint to use, or None for the export.
+
+    Step 0 is the model that the stage started from, which needs no checkpoint.
+    """
 
     job: Job
     run: RunDirectory  # the stage's own directory
@@ -60,7 +63,7 @@ class Trained:
         if prefix:  # its directory has no stages of its own
             job = replace(job, ("first",), None)
         precision = value_at(lock.job, f"{prefix}train.precision").replace("auto", "fp32")
-        checkpoint = _checkpoint_to_use(own, step, anew=anew)
+        checkpoint = checkpoint_to_use(own, step, anew=anew)
         if checkpoint is None:
             own.check_export()
         return cls(job, own, checkpoint, run.packages, precision)
@@ -80,7 +83,7 @@ def stage_number(lock: Lock, name: str | None) -> int:
     return found[-1]
 
 
-def _checkpoint_to_use(run: RunDirectory, asked: str | int | None, *, anew: bool) -> int | None:
+def checkpoint_to_use(run: RunDirectory, asked: str | int | None, *, anew: bool) -> int | None:
     """Return the step of the checkpoint that `--step` asks for, or None if the run's export serves."""
     result, saved = run.result(), checkpoints.steps_in(run.checkpoints)
     choices = f"--step takes a checkpoint of the steps {', '.join(map(str, saved))}" if saved else ""
@@ -100,7 +103,7 @@ def _checkpoint_to_use(run: RunDirectory, asked: str | int | None, *, anew: bool
     step = max(saved, default=result.get("checkpoint")) if asked == "last" else int(asked)
     if step is not None and step == exported and not anew:
         return None
-    if step not in saved:
+    if step not in saved and step != 0:
         if (run.path / ".fetched").exists():
             choices += "; " * bool(choices) + "--cluster uses those that are on the cluster"
         remedy = choices or "it has saved none"

@@ -209,7 +209,7 @@ class Sweep:
     """One guided policy for each of the job's betas. The largest is the one that stands for the model."""
 
     def __init__(self, job: IlqlJob, task: SupportsEvaluate, model: LanguageModel, guide: Guide) -> None:
-        self._evaluator, mask = task, None
+        self._evaluator, self.dataset, mask = task, task.dataset, None
         if rules := job.evaluation.logit_mask:
             mask = LogitMask(rules, task.dataset.renderer, model.vocabulary, model.device)
             least, _ = job.evaluation.lengths(job.sampling)

@@ -15,6 +15,7 @@ from trainer.engine.method import Context, StepOutput, ToolError
 from trainer.pretrained import PretrainedSource
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
+from trainer.runs.scores import pass_at_k
 from trainer.text.config.agent import likely_request
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import check_prompt, is_chat
@@ -53,6 +54,7 @@ class Evaluator:
         self._job, self._context, self.dataset = job, context, dataset
         self._loader, self._rollout, self._params = loader, rollout, loader.evaluation
         self._metrics = Metrics(job.metrics if set(dataset.examples) - {"train"} else [], context)
+        self._predicted = 0  # rows so far, so that each turn of a chat has noise of its own
         if job.metrics and not job.eval_splits():
             context.say("the job has no val or test data, so its metrics are not computed")
 
@@ -126,7 +128,8 @@ class Evaluator:
         for start in range(0, len(checked), size):
             batch = self.dataset.encode(checked[start : start + size], params.max_new_tokens, "the inputs")
             self._rollout.sync_weights(generator)
-            unscored = self._rollout.generate(generator, params, batch, 1, ("predict",), start)
+            unscored = self._rollout.generate(generator, params, batch, 1, ("predict",), self._predicted)
+            self._predicted += len(batch)
             unscored.close()
             for each in unscored.rollouts:
                 if each.agent and not each.sequences:
@@ -157,14 +160,6 @@ def _as_a_users_turn(row: Row) -> Row:
     return Row(row | {"prompt": [{"role": "user", "content": row["prompt"]}]}, row.where)
 
 
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """Return the share of all subsets of k out of a row's `samples` that hold one of those that `passed`.
-
-    This is the estimator of Chen et al. (2021).
-    """
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 def pass_metrics(passed: Sequence[int], samples: int) -> dict[str, float | None]:
     """Return pass@k for the powers of two and for `samples`, from each row's count of samples that passed.
 
@@ -181,15 +176,16 @@ def pass_metrics(passed: Sequence[int], samples: int) -> dict[str, float | None]
 class ExportedModel:
     """An exported `model`, ready to predict and to evaluate some splits. A method may replace `policy`."""
 
-    def __init__(self, job: TextJob, context: Context, folder: Path, splits: Iterable[str]) -> None:
-        source, start = sources_of_export(job, folder)
+    def __init__(self, job: TextJob, context: Context, folder: Path | None, splits: Iterable[str]) -> None:
+        """Without a `folder`, it is the model that the job starts from."""
+        source, start = sources_of_export(job, folder) if folder else (None, None)
         self.dataset = PromptDataset(job, context, splits, source)
         self.loader = ModelLoader(job, context, self.dataset, start=start, trains=False)
         job = self.loader.job
         self.evaluator = Evaluator(
             job, context, self.dataset, self.loader, Rollout(job, context, self.dataset)
         )
-        self.model = self.loader.load_frozen()
+        self.model = self.loader.load_frozen(quantized=folder is None and bool(job.model.quantization))
         self.loader.start_engine(self.model)
         self.policy: Policy | LogitsHook = self.model
 
