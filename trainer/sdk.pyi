@@ -53,7 +53,8 @@ from .text.config.pairs import PairJob as PairJob
 from .text.config.prompts import TokenSequence as TokenSequence
 from .text.config.sampling import SamplingSettings as SamplingSettings
 from .text.config.scores import AnyReward as AnyReward
-from .text.data.dataset import DataOrder as DataOrder, PromptDataset as PromptDataset
+from .text.data.dataset import PromptDataset as PromptDataset
+from .text.data.order import DataOrder as DataOrder
 from .text.data.packing import groups_of as groups_of
 from .text.data.pairs import Pair as Pair, PairDataset as PairDataset, sides_of as sides_of
 from .text.data.rendering import Renderer as Renderer, ids_to_score as ids_to_score, whole_text as whole_text
@@ -89,6 +90,7 @@ from .text.types import (
     LogProbs as LogProbs,
     Prompt as Prompt,
     Trajectory as Trajectory,
+    by_source as by_source,
     sampler_gap as sampler_gap,
     trajectories_of as trajectories_of,
 )

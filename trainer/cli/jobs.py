@@ -1,6 +1,7 @@
 """Commands that take a job from a template to a run here: templates, init, data, check, schema, run."""
 
 import json
+import math
 import os
 import shlex
 import sys
@@ -107,7 +108,7 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *,
 
     from trainer.cluster import settings
     from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
-    from trainer.launch.prepare import checked_data
+    from trainer.launch.prepare import checked_data, training_rows
     from trainer.runs.lock import method_title
     from trainer.runs.reporting.console import printable
     from trainer.spec.cluster import Servers
@@ -122,22 +123,28 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *,
     gib = gpu_memory or cluster.gpu_memory_gib or USUAL_GPU_GIB
     every = [checked_data(stage) for stage in job.stages()]
     machines = Machines(count // per_node, per_node - servers.gpus, gib, servers)
-    sizes, data = JobSizes.of(job, machines, [each.get("train") for each in every]), every[-1]
+    sizes, data = JobSizes.of(job, machines, list(map(training_rows, every))), every[-1]
     if gpus:
         sizes.refuse_if_impossible()
     rows, title = {split: len(rows) for split, rows in data.items()}, method_title(job.to_dict())
     tokens = [_render_rows(stage, own, show) for stage, own in zip(job.stages(), every, strict=True)]
     if show and not any(each["shown"] for each in tokens):
         raise InputError(f"--show: {tokens[-1]['summary'] or f'the method {title} reads no tokens'}")
+    shares = _shares(job, data)
     if as_json:
         digest = hashlib.sha256()
         for split, own in data.items():
             for row in own:
                 digest.update(json.dumps([split, row], sort_keys=True, default=str).encode())
         found = {"method": title, "rows": rows, "sha256": digest.hexdigest(), "tokens": tokens}
-        return found | sizes.record(cluster)
+        return found | ({"sources": shares} if shares else {}) | sizes.record(cluster)
     verdict = ", ".join([f"ok: {title}", *(f"{count} {split} rows" for split, count in rows.items())])
     lines = [verdict]
+    for name, share in shares.items():
+        epochs = "" if share["epochs"] is None else f", {share['epochs']:.3g} epochs"
+        lines.append(
+            f"source {name}: {share['rows_in_a_step']} of a step's {job.train.batch_size} rows{epochs}"
+        )
     for stage in (each for each in tokens if each["summary"]):
         whose = f" of {stage['method']}" if tokens[1:] else ""
         lines.append(f"tokens{whose}: {stage['summary']}")
@@ -148,9 +155,26 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *,
     return [printable(redact(line)) for line in lines]
 
 
+def _shares(job: "Job", data: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
+    """Return for each source of a mixture its rows in a step, and its epochs if its rows could be read."""
+    from trainer.launch.prepare import training_rows
+    from trainer.text.config.job import TextJob
+
+    if not (isinstance(job, TextJob) and job.data.mix):
+        return {}
+    train, found = job.train, {}
+    steps = train.steps or math.ceil((train.epochs or 0) * len(training_rows(data) or ()) / train.batch_size)
+    for name, source in job.sources().items():
+        rows = data.get(f"train.{name}")
+        epochs = steps * source.rows_in_a_step / len(rows) if rows else None
+        found[str(name)] = {"rows_in_a_step": source.rows_in_a_step, "epochs": epochs}
+    return found
+
+
 def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> dict[str, Any]:
     """Render a stage's rows with its tokenizer, and return a record of how many were, or of why none was."""
     from trainer.launch import hub
+    from trainer.launch.prepare import splits_of
     from trainer.runs.lock import method_title
     from trainer.spec import refs
     from trainer.spec.masking import masked
@@ -179,14 +203,20 @@ def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> 
         from trainer.text.data.preview import Preview
 
         try:
-            preview = Preview.of(stage)
+            previews = {name: Preview.of(source) for name, source in stage.sources().items()}
         except Exception as error:  # the job's `requirements`, or its image, may have what is missing here
             return skipped(f"the tokenizer does not load here: {first_line(error)}")
-        rendered = {split: preview.check(split, rows) for split, rows in data.items()}
-        shown = masked(list(preview.show(data, show)))
+        rendered, shown = dict[str, int](), list[Any]()
+        for name, preview in previews.items():
+            own = splits_of(data, name)
+            for split, rows in own.items():
+                rendered[f"{split}.{name}" if name else split] = preview.check(split, rows)
+            shown += masked(list(preview.show(own, show))) if own else []
     counts = ", ".join(f"{rendered[split]} of {len(rows)} {split} rows" for split, rows in data.items())
-    later = "; the tools' schemas are made when the run starts" * stage.uses_tools
-    later += "; the agent writes the real prompts" * stage.has_agent
+    later = "; the tools' schemas are made when the run starts" * any(
+        each.job.uses_tools for each in previews.values()
+    )
+    later += "; the agent writes the real prompts" * any(each.job.has_agent for each in previews.values())
     later += "; the method renders the others itself, when the run starts" * (0 in rendered.values())
     return record | {"summary": f"rendered {counts}{later}", "rendered": rendered, "shown": shown}
 

@@ -22,6 +22,7 @@ from trainer.cluster.run import ClusterRun, Say
 from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Rows
 from trainer.errors import InputError, RlkError
 from trainer.launch import plugins
+from trainer.launch.prepare import training_rows
 from trainer.launch.submission import OTHER_VOLUMES
 from trainer.spec.cluster import ClusterSettings, Manifest
 from trainer.spec.job import Job
@@ -203,7 +204,7 @@ def _check_memory(plan: RunPlan, nodes: list[Manifest], say: Say) -> JobSizes:
 
 def _training_rows(stage: Job) -> Rows | None:
     with suppress(RlkError):  # a run may be resumed from a machine that lacks its libraries
-        return stage.read_data().get("train") if stage.has_planner else None
+        return training_rows(stage.read_data()) if stage.has_planner else None
     return None
 
 

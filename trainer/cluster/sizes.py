@@ -296,7 +296,7 @@ def _longest(job: TextJob, rows: Rows | None) -> int:
         tokens = size // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
     if isinstance(job, PromptJob):
         written = max(job.sampling.max_new_tokens, job.evaluation.lengths(job.sampling)[1])
-        if job.has_agent:
+        if any(each.has_agent for each in job.sources().values()):
             return (job.data.max_prompt_tokens or tokens + UNSEEN_PROMPT_TOKENS) + written
         return min(tokens, job.data.max_prompt_tokens or tokens) + written
     return min(tokens, job.data.max_tokens or tokens) if isinstance(job, PairJob) else tokens

@@ -82,6 +82,6 @@ def minibatches(items: int, epochs: int, parts: int, *key: int | str) -> Iterato
         yield from (piece.tolist() for piece in np.array_split(order, min(parts, items)))
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=32)  # the present epoch of each source of a mixture
 def _shuffled(seed: int, epoch: int, rows: int) -> np.ndarray:
     return generator(seed, "order", epoch).permutation(rows)

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trainer import methods
+from trainer.data.indexed import joined
 from trainer.data.notices import notify
 from trainer.errors import InputError, require
 from trainer.launch import hub, job_changes, upgrade
@@ -25,6 +26,8 @@ from trainer.spec import inputs, refs, yaml_io
 from trainer.spec.fields import ModelRef, Ref, walk
 from trainer.spec.job import Job
 from trainer.usercode.settings import check_functions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,21 @@ def checked_data(stage: Job) -> Mapping[str, Sequence[Mapping[str, Any]]]:
     if (best := stage.train.best) and best.split not in stage.eval_splits():
         title = method_title(stage.to_dict())
         raise InputError(f"train.best: the stage {title} has no data for the split '{best.split}'")
-    check_functions(stage, data := stage.read_data())
+    data = stage.read_data()
+    for name, source in stage.sources().items():
+        check_functions(source, splits_of(data, name))
     return data
+
+
+def splits_of(data: Mapping[str, T], source: str | None) -> dict[str, T]:
+    """Return the splits of one source of a mixture, under the names that they have in it."""
+    named = ((*split.partition("."), rows) for split, rows in data.items())
+    return {own: rows for own, _, name, rows in named if name == source} if source else dict(data)
+
+
+def training_rows(data: Mapping[str, Sequence[T]]) -> Sequence[T] | None:
+    """Return the training rows of all sources, or None if none could be read."""
+    return joined([rows for split, rows in data.items() if split.partition(".")[0] == "train"]) or None
 
 
 def at_its_commits(launch: Launch, run: RunDirectory | None) -> Job:

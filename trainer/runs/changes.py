@@ -10,7 +10,7 @@ from trainer.spec.fields import OnResume
 
 # `Job.changeable` does not look into lists, where these lie.
 _HOW_A_FUNCTION_IS_CALLED = re.compile(
-    r"(first\.)*(rewards|metrics)\.\d+\.(retries|timeout_seconds|max_concurrent|api_key_env)"
+    r"(first\.)*(data\.mix\.\w+\.)?(rewards|metrics)\.\d+\.(retries|timeout_seconds|max_concurrent|api_key_env)"
 )
 
 

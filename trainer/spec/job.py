@@ -156,8 +156,9 @@ class Job(Section):
             if number is None:
                 earlier = ", ".join(OF_STAGE + each.method for each in self.stages()[:-1]) or "none"
                 raise ValueError(f"{dotted(key)}: '{ref}' is no stage before this one; those are {earlier}")
-            if self.stages()[number].passes_its_model_on == (key[0] in ("rewards", "metrics")):
-                wanted = "a reward model" if key[0] in ("rewards", "metrics") else "a language model"
+            is_a_score = "rewards" in key or "metrics" in key
+            if self.stages()[number].passes_its_model_on == is_a_score:
+                wanted = "a reward model" if is_a_score else "a language model"
                 raise ValueError(f"{dotted(key)}: needs {wanted}, which '{ref}' does not export")
         return self
 
@@ -182,6 +183,10 @@ class Job(Section):
     def read_data(self) -> Mapping[str, Sequence[Mapping[str, Any]]]:
         """Read and check each split, without loading a model or importing the user's code."""
         return {}
+
+    def sources(self) -> Mapping[str | None, Self]:
+        """Return each source of a mixture as a job of its own, by name; or else this job, under None."""
+        return {None: self}
 
     def eval_splits(self) -> list[str]:
         """Return the names of the splits that evaluation scores."""

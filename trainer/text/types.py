@@ -1,8 +1,9 @@
 """The records that pass between data, generators, models and the learner."""
 
 import hashlib
+import re
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +42,8 @@ class Example:
     row: Row
     prompt: Prompt
     is_truncated: bool = False
+    source: str | None = None  # its name in a mixture
+    number: int | None = None  # among its source's training rows, once a step has drawn it
 
     @property
     def ids(self) -> Sequence[int]:
@@ -143,6 +146,7 @@ class Trajectory:
 
     # A rollout adds these.
     row: Row = field(default_factory=lambda: Row({}, ""))
+    source: str | None = None  # of its row, in a mixture
     text: str = ""
     sampler_logprobs: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] = "stop"
@@ -213,7 +217,13 @@ class Trajectory:
             own["tool_calls"] = list(map(vars, self.tool_calls))
         rewarded = {"reward": self.reward, "rewards": self.scored.parts} if self.scored.parts else {}
         extra = self.scored.extra.items()
-        return own | rewarded | {name: value for name, value in extra if name not in (*own, "reward", "step")}
+        place = {"row": place_of(self.row), "source": self.source}
+        return (
+            place
+            | own
+            | rewarded
+            | {name: value for name, value in extra if name not in (*own, "reward", "step")}
+        )
 
     def _tokens_and_messages(self) -> Record:
         if self.messages is None:
@@ -224,6 +234,11 @@ class Trajectory:
             "action_mask": list(map(int, self.action_mask or ())),
             "messages": [*before, *self.messages],
         }
+
+
+def place_of(row: Row) -> str:
+    """Return a row's file and line, without the folder, which differs between a run and its rerun."""
+    return re.sub(r"^/.*/", "", row.where)
 
 
 def sequences_of(rollouts: Iterable[Trajectory]) -> list[Trajectory]:
@@ -237,6 +252,20 @@ def sequences_of(rollouts: Iterable[Trajectory]) -> list[Trajectory]:
         return found
     # Neighbours with one prompt share its computation.
     return list(flatten(map_reduce(found, lambda each: (each.group, each.prompt.digest())).values()))
+
+
+def has_equal_rewards(group: Sequence[Trajectory]) -> bool:
+    """Say whether a group's rewards are all equal, so that it teaches nothing."""
+    return len({each.reward for each in group} - {None}) <= 1
+
+
+def by_source(
+    trajectories: Sequence[Trajectory], measure: Callable[[list[Trajectory]], Mapping[str, float | None]]
+) -> dict[str, float | None]:
+    """Return some figures of each source's trajectories, as `sources/NAME/FIGURE`. A plain job has none."""
+    sources = map_reduce((each for each in trajectories if each.source), lambda each: each.source)
+    figures = ((name, *each) for name in sorted(map(str, sources)) for each in measure(sources[name]).items())
+    return {f"sources/{name}/{figure}": value for name, figure, value in figures}
 
 
 def sampler_gap(trajectories: Sequence[Trajectory]) -> float:

@@ -213,4 +213,5 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 def mean_of_each_source(scored: Sequence[Scored]) -> dict[str, float | None]:
     """Return the mean score of each source of reward, under its metric's name."""
-    return {f"rewards/{name}": mean(entry.parts[name] for entry in scored) for name in scored[0].parts}
+    names = dict.fromkeys(name for entry in scored for name in entry.parts)
+    return {f"rewards/{name}": mean(entry.parts.get(name) for entry in scored) for name in names}

@@ -58,7 +58,7 @@ def hosting(agent, turns=(), *settings):
     Path("mine.py").write_text("def run(row, base_url, api_key): ...")
     # A script is used up, so a batch that branches must not start anew.
     method = scripted(turns, *AGENT, "train.deterministic=false", *settings)
-    program: Program = method.rollout._host._program
+    program: Program = method.rollout._players[None]._host._program
     program._run = lambda row, base_url, api_key, seed: agent(Client(base_url, api_key))
     return method
 
@@ -357,7 +357,7 @@ def test_an_agent_gets_any_row_as_it_is_and_rewards_get_its_request_and_its_answ
         Client(base_url, api_key).say(user("Asked"))
         return "Mine"
 
-    method.rollout._host._program._run = run
+    method.rollout._players[None]._host._program._run = run
     drawn = sorted(method.sample(1, 1), key=lambda each: each.row.where)
     assert sorted(given, key=str) == sorted(rows, key=str)
     assert len({tuple(each.prompt_ids) for each in drawn}) == 1

@@ -22,6 +22,8 @@ from trainer.sdk import (
     StepOutput,
     SupportsPredict,
     TextMethod,
+    Trajectory,
+    by_source,
     log_likelihoods,
     sides_of,
 )
@@ -59,7 +61,13 @@ class Dpo(TextMethod):
             return maths.loss(own["sum"].view(-1, 2), theirs.view(-1, 2), lengths, totals, settings), own
 
         own = learner.forward_backward(trajectories, loss, last=True).per_trajectory["sum"]
-        metrics = maths.metrics(_by_pair(own), _by_pair(scores), settings.beta)
+        policy = dict(zip(trajectories, own, strict=True))
+
+        def measure(some: Sequence[Trajectory]) -> dict[str, float | None]:
+            sums = (_by_pair([model[each] for each in some]) for model in (policy, reference))
+            return maths.metrics(next(sums), next(sums), settings.beta)
+
+        metrics = measure(trajectories) | by_source(trajectories, measure)
         tokens = sum(each.action_count for each in trajectories)
         return StepOutput({**learner.optimizer_step(step), **metrics, "tokens": tokens})
 

@@ -14,7 +14,8 @@ from trainer.methods.ilql import maths
 from trainer.methods.ilql.guidance import Guide, Heads, Sweep, scale_of, values_at
 from trainer.methods.ilql.settings import IlqlJob
 from trainer.methods.ilql.trajectories import TrainingSet
-from trainer.text.data.dataset import DataOrder, PromptDataset
+from trainer.text.data.dataset import PromptDataset
+from trainer.text.data.order import DataOrder
 from trainer.text.eval.evaluator import ExportedModel
 from trainer.text.eval.likelihood import RAW
 from trainer.text.learner import Figures, MicroBatch

@@ -29,7 +29,9 @@ from trainer.sdk import (
     Row,
     StepOutput,
     TextMethod,
+    Trajectory,
     as_a_trunk,
+    by_source,
     freeze_language_head,
     save_classifier,
     score_groups,
@@ -68,7 +70,14 @@ class RewardModel(TextMethod):
             return losses.sum() / (len(trajectories) // 2), {"score": scores}
 
         scores = self.learner.forward_backward(trajectories, loss, last=True).per_trajectory["score"]
-        metrics = maths.metrics(torch.tensor(scores, dtype=torch.float64).view(-1, 2))
+        scored = dict(zip(trajectories, scores, strict=True))
+
+        def measure(some: Sequence[Trajectory]) -> dict[str, float | None]:
+            return maths.metrics(
+                torch.tensor([scored[each] for each in some], dtype=torch.float64).view(-1, 2)
+            )
+
+        metrics = measure(trajectories) | by_source(trajectories, measure)
         tokens = sum(each.length - 1 for each in trajectories)
         return StepOutput({**self.learner.optimizer_step(step), **metrics, "tokens": tokens})
 

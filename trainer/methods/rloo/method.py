@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from more_itertools import flatten, partition
+from more_itertools import bucket, flatten, partition, split_when
 from torch import Tensor
 
 from trainer.engine import randomness
@@ -15,7 +15,14 @@ from trainer.text.data.packing import groups_of
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.rollout.metrics import step_metrics, tool_checksums
-from trainer.text.types import LogProbs, Trajectory, sampler_gap, sampler_log_ratios, sequences_of
+from trainer.text.types import (
+    LogProbs,
+    Trajectory,
+    has_equal_rewards,
+    sampler_gap,
+    sampler_log_ratios,
+    sequences_of,
+)
 from trainer.usercode.rewards import mean
 
 Batch = list[Trajectory]
@@ -57,10 +64,13 @@ class Rloo(TextMethod):
         draws = [self.sample(step, settings.k)]
         groups = groups_of(draws[0])
         for refill in range(1, settings.refills + 1):
-            if any(map(_is_equal, groups)):
+            if any(map(has_equal_rewards, groups)):
                 draws.append(self.sample(step, settings.k, refill=refill))
-                spare = (group for group in groups_of(draws[-1]) if not _is_equal(group))
-                groups = [next(spare, group) if _is_equal(group) else group for group in groups]
+                unequal = (group for group in groups_of(draws[-1]) if not has_equal_rewards(group))
+                spare = bucket(unequal, lambda group: group[0].source)  # so that a mixture keeps its shares
+                groups = [
+                    next(spare[each[0].source], each) if has_equal_rewards(each) else each for each in groups
+                ]
         batch = list(flatten(groups))
         for place, each in enumerate([*batch, *_dropped(draws, batch)]):
             each.group = place // settings.k
@@ -169,11 +179,12 @@ class Rloo(TextMethod):
         metrics |= {} if self._is_on_policy else {"clip_fraction": mean(clipped)}
         metrics |= {
             "kl": mean(map(_kl, batch)) if self.reference else None,
-            "equal_groups": mean(map(_is_equal, groups_of(drawn))),
+            "equal_groups": mean(map(has_equal_rewards, groups_of(drawn))),
             "sampler_gap": sampler_gap(sequences),
             "tokens": sum(each.action_count for each in sequences),
         }
         metrics |= self.source.importance_metrics(sampler_log_ratios(sequences))
+        metrics |= self.source.curriculum_metrics(self.context.steps_done + 1)
         metrics |= tool_checksums(list(dict.fromkeys([*drawn, *batch])))  # with those of refills
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]
@@ -204,10 +215,8 @@ class Rloo(TextMethod):
         settings, most = self.job.algorithm, self.job.sampling.max_new_tokens
         rewards = _column(each.reward for each in members)
         if settings.normalize_each_reward:
-            weights = members[0].scored.weights
-            parts = _column(each.scored.parts[name] for name in weights for each in members)
-            by_group = parts.view(len(weights), -1, settings.k)
-            rewards = maths.sum_of_standardised(by_group, _column(weights.values())).flatten()
+            sources = split_when(members, lambda one, other: one.source != other.source)
+            rewards = torch.cat([_sum_of_standardised(each, settings.k) for each in sources])
         lengths = (max(len(own.completion_ids) for own in (*each.branches, each)) for each in members)
         return rewards + _column(maths.overlong_penalty(n, most, settings.overlong_tokens) for n in lengths)
 
@@ -228,6 +237,15 @@ def _column(values: Iterable[float | None]) -> Tensor:
     return torch.tensor([math.nan if each is None else each for each in values], dtype=torch.float64)
 
 
+def _sum_of_standardised(members: Sequence[Trajectory], group_size: int) -> Tensor:
+    """Return the [S] rewards of complete groups of one source, each part standardised within its group."""
+    weights = members[0].scored.weights
+    parts = _column(each.scored.parts[name] for name in weights for each in members)
+    return maths.sum_of_standardised(
+        parts.view(len(weights), -1, group_size), _column(weights.values())
+    ).flatten()
+
+
 def _sums(rollout: Trajectory) -> tuple[float, float]:
     """Return the summed log-probability of a rollout's tokens under the policy and under the reference."""
     pairs = list(_logprobs(rollout))
@@ -242,7 +260,3 @@ def _logprobs(rollout: Trajectory) -> Iterator[tuple[Tensor, Tensor]]:
     for each in rollout.sequences:
         assert each.old_logprobs is not None and each.reference_logprobs is not None
         yield each.old_logprobs.full, each.reference_logprobs
-
-
-def _is_equal(group: Sequence[Trajectory]) -> bool:
-    return len({each.reward for each in group} - {None}) <= 1

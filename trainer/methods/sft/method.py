@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.data.indexed import Indexed, expanded, largest
+from trainer.data.indexed import Indexed, expanded, joined, largest
 from trainer.data.rows import Row
 from trainer.engine.method import Context, Exported, StepOutput
 from trainer.errors import InputError
 from trainer.methods.sft.settings import SftJob
-from trainer.text.data.dataset import DataOrder, PromptDataset, group_of
+from trainer.text.data.dataset import PromptDataset, group_of
+from trainer.text.data.order import DataOrder
 from trainer.text.data.rendering import Renderer
 from trainer.text.eval.evaluator import ExportedModel, SupportsEvaluate
 from trainer.text.eval.likelihood import RAW, log_likelihoods
 from trainer.text.learner import Figures, MicroBatch
 from trainer.text.method import TextMethod
 from trainer.text.models.language_model import Policy
-from trainer.text.types import Example, Group, Prompt, trajectories_of
+from trainer.text.types import Example, Group, Prompt, Trajectory, by_source, trajectories_of
 
 # A token is another's twin if their logits differ by less than this share of what is usual.
 _TWIN_DISTANCE, _FEWEST_TWINS, _PROBE_TOKENS = 0.02, 3, 17
@@ -65,6 +67,29 @@ def count_targets(row: Row) -> int:
 Targets = dict[str, list[Group]]  # by split
 
 
+class _Source:
+    """The training targets of one source, and their order."""
+
+    def __init__(self, context: Context, dataset: PromptDataset) -> None:
+        job: Any = dataset.job
+        self.name, rows = job.source_name, dataset.read_rows("train")
+
+        def targets(some: Sequence[Row], called: str | None) -> list[Target]:
+            return targets_of(dataset.encode(some, 1, called), job, dataset.renderer, context, called)
+
+        is_indexed = isinstance(rows, Indexed)
+        self.measured = targets(largest(rows), "train's largest rows" if is_indexed else "train")
+        self.targets = (
+            expanded(rows, count_targets, lambda row: targets([row], None)) if is_indexed else self.measured
+        )
+        weights = job.data.weights(row for row in rows for _ in range(count_targets(row)))
+        self._order = DataOrder(job, len(self.targets), weights)
+
+    def batch(self, step: int) -> list[Group]:
+        """Return the sequences of a step's targets."""
+        return [group for row in self._order.rows(step) for group in self.targets[row].groups]
+
+
 class Sft(TextMethod):
     """Supervised fine-tuning on the references of each prompt, or on the answers of a dialogue."""
 
@@ -73,20 +98,12 @@ class Sft(TextMethod):
 
     def __init__(self, job: SftJob, context: Context) -> None:
         dataset = PromptDataset(job, context, job.eval_splits())
-        rows = dataset.read_rows("train")
-
-        def targets(some: Sequence[Row], called: str | None) -> list[Target]:
-            return targets_of(dataset.encode(some, 1, called), job, dataset.renderer, context, called)
-
-        is_indexed = isinstance(rows, Indexed)
-        measured = targets(largest(rows), "train's largest rows" if is_indexed else "train")
-        self.targets = (
-            expanded(rows, count_targets, lambda row: targets([row], None)) if is_indexed else measured
+        self._sources = [_Source(context, each) for each in dataset.sources.values()]
+        self.targets, measured = joined([each.targets for each in self._sources]), self._sources[0].measured
+        held_out = _held_out_targets(context, dataset)
+        longest = max(
+            group.size for each in self._sources for target in each.measured for group in target.groups
         )
-        held_out = _held_out_targets(job, context, dataset)
-        weights = job.data.weights(row for row in rows for _ in range(count_targets(row)))
-        self._order = DataOrder(job, len(self.targets), weights)
-        longest = max(group.size for target in measured for group in target.groups)
         super().__init__(
             job, context, dataset, max([longest, *(g.size for each in held_out.values() for g in each)])
         )
@@ -118,14 +135,25 @@ class Sft(TextMethod):
             )
 
     def step(self, step: int) -> StepOutput:
-        groups = [group for row in self._order.rows(step) for group in self.targets[row].groups]
-        tokens = sum(group.predicted for group in groups)
+        drawn = [(each.name, group) for each in self._sources for group in each.batch(step)]
+        trajectories = trajectories_of([group for _, group in drawn])
+        for each in trajectories:
+            each.source = drawn[each.group][0]
+        tokens = sum(each.action_count for each in trajectories)
 
         def loss(batch: MicroBatch) -> tuple[Tensor, Figures]:
-            return -batch.logprobs(self.policy, RAW).full.sum() / tokens, {}
+            logprobs = batch.logprobs(self.policy, RAW).full
+            return -logprobs.sum() / tokens, {"sum": logprobs.sum(1)} if self.job.data.mix else {}
 
-        self.learner.forward_backward(trajectories_of(groups), loss, last=True)
-        return StepOutput({**self.learner.optimizer_step(step), "tokens": tokens})
+        found = self.learner.forward_backward(trajectories, loss, last=True).per_trajectory
+        sums = dict(zip(trajectories, found.get("sum", ()), strict=False))
+
+        def of_a_source(own: list[Trajectory]) -> dict[str, float]:
+            count = sum(each.action_count for each in own)
+            return {"loss": -sum(sums[each] for each in own) / count, "tokens": count}
+
+        metrics = {**self.learner.optimizer_step(step), "tokens": tokens}
+        return StepOutput({**metrics, **by_source(trajectories, of_a_source)})
 
     def evaluate(self, split: str) -> StepOutput:
         return self.held_out.evaluate(self.policy, split)
@@ -142,7 +170,7 @@ class HeldOut:
         self, job: SftJob, context: Context, task: SupportsEvaluate, targets: Targets | None = None
     ) -> None:
         self._context, self._evaluator = context, task
-        self._targets = _held_out_targets(job, context, task.dataset) if targets is None else targets
+        self._targets = _held_out_targets(context, task.dataset) if targets is None else targets
 
     def evaluate(self, policy: Policy, split: str) -> StepOutput:
         """Return the evaluator's report on a split, with the mean loss of its target tokens added."""
@@ -153,15 +181,13 @@ class HeldOut:
         return report
 
 
-def _held_out_targets(job: SftJob, context: Context, dataset: PromptDataset) -> Targets:
-    return {
-        split: [
-            group
-            for each in targets_of(examples, job, dataset.renderer, context, split)
-            for group in each.groups
-        ]
-        for split, examples in dataset.examples.items()
-    }
+def _held_out_targets(context: Context, dataset: PromptDataset) -> Targets:
+    found = {}
+    for split, examples in dataset.examples.items():
+        source: Any = dataset.of_split(split)
+        targets = targets_of(examples, source.job, source.renderer, context, split)
+        found[split] = [group for each in targets for group in each.groups]
+    return found
 
 
 class _Exported(ExportedModel):

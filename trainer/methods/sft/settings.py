@@ -35,6 +35,7 @@ class SftSettings(Section):
 
 class SftJob(TextJob):
     may_be_exact: ClassVar[bool] = True
+    may_mix: ClassVar[bool] = True
     empty_prompts: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
 

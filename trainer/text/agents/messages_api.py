@@ -62,12 +62,11 @@ def stream(reply: Reply, body: Json) -> Iterator[str]:
     yield _event({"type": "message_start", "message": whole | {"content": []} | dict.fromkeys(ending)})
     for index, block in enumerate(whole["content"]):
         kind = block["type"]
-        empty: Json
-        empty, delta = (
-            ({"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])})
-            if kind == "tool_use"
-            else ({kind: ""}, {"type": f"{kind}_delta", kind: block[kind]})
-        )
+        empty: Json = {"input": {}} if kind == "tool_use" else {kind: ""}
+        if kind == "tool_use":
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        else:
+            delta = {"type": f"{kind}_delta", kind: block[kind]}
         yield _event({"type": "content_block_start", "index": index, "content_block": block | empty})
         yield _event({"type": "content_block_delta", "index": index, "delta": delta})
         yield _event({"type": "content_block_stop", "index": index})

@@ -21,6 +21,7 @@ from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, FileRef, Section, setting
 from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
 from trainer.text.config.layouts import in_our_layout
+from trainer.text.config.mix import SourceSettings
 from trainer.text.config.prompts import template_variables
 from trainer.usercode.settings import file_of
 
@@ -93,7 +94,10 @@ class DataSettings(Section):
     train: OneSource | None = setting(
         ...,
         "The training rows: files, a folder, a pattern or a hub data set. With an `environment` that makes "
-        "its own tasks, leave it out.",
+        "its own tasks, or with `mix`, leave it out.",
+    )
+    mix: dict[str, SourceSettings] = setting(
+        {}, "In place of `train`, several sources by name, each with its own rows, share and rewards."
     )
     val: ValSources | None = setting(
         None, "The validation rows: a source, a share of the training rows, or several sources by name."
@@ -115,6 +119,10 @@ class DataSettings(Section):
     weighted_by: str | None = setting(
         None, "The column that says how likely each training row is to be drawn; null takes shuffled epochs."
     )
+    curriculum: Literal["pass_rate"] | None = setting(
+        None, "With `pass_rate`, rows whose groups had unequal rewards are drawn more often than the others."
+    )
+    shuffle: bool = setting(True, "Whether each epoch has an order of its own, and not that of the files.")
     max_prompt_tokens: Count | None = setting(
         None,
         "Longer prompts are cut to this many tokens. An agent's are refused, if they start a branch.",
@@ -123,13 +131,35 @@ class DataSettings(Section):
         "left", "The side from which text that is too long is cut."
     )
 
-    @field_validator("val")
+    @field_validator("val", "mix")
     @classmethod
     def _names_fit_in_file_names(cls, val: object) -> object:
         for name in val if isinstance(val, dict) else ():
             if not name.isidentifier():
                 raise ValueError(f"'{name}' cannot name a set; use letters, digits and _, a letter first")
         return val
+
+    @model_validator(mode="after")
+    def _has_one_order_and_one_kind_of_source(self) -> Self:
+        orders = {"weighted_by": self.weighted_by, "curriculum": self.curriculum, "shuffle": not self.shuffle}
+        if len(given := [name for name, value in orders.items() if value]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} each decide which rows a step takes; give one")
+        for name in ("train", "val", "test") if self.mix else ():
+            if getattr(self, name) is not None:
+                raise ValueError(f"with `mix`, each source has its own `{name}`; set data.{name} to null")
+        return self
+
+    def of_source(self, name: str) -> Self:
+        """Return the settings by which one source of the mixture is read."""
+        own = self.mix[name]
+        changes = {
+            key: getattr(own, key) for key in ("train", "val", "test", "columns", "encoding", "loader")
+        }
+        if own.system is not None:
+            changes["chat"] = (self.chat or ChatSettings()).model_copy(update={"system": own.system})
+        return self.model_copy(
+            update={key: each for key, each in changes.items() if each is not None} | {"mix": {}}
+        )
 
     @model_validator(mode="after")
     def _has_a_limit_to_truncate_to(self) -> Self:
@@ -139,12 +169,19 @@ class DataSettings(Section):
 
     @model_validator(mode="after")
     def _the_loader_has_files(self) -> Self:
-        if self.loader and any(isinstance(source, HubData) for source in self.splits().values()):
+        if (
+            self.loader
+            and not self.mix
+            and any(isinstance(source, HubData) for source in self.splits().values())
+        ):
             raise ValueError("a loader reads files, and not a hub data set")
         return self
 
     def splits(self) -> dict[str, Source]:
         """Return the source of each split that the job has, by the split's name."""
+        if self.mix:
+            own = ((name, *each) for name in self.mix for each in self.of_source(name).splits().items())
+            return {f"{split}.{name}": source for name, split, source in own if split != "train"}
         val = self.train if isinstance(self.val, float) else self.val
         vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
         named = {"train": self.train, **vals, "test": self.test}

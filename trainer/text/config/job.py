@@ -1,10 +1,11 @@
 """The job classes that the language-model methods build on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import PrivateAttr, ValidationError, ValidationInfo, field_validator, model_validator
 
 from trainer.data.indexed import mapped
 from trainer.data.notices import notify
@@ -13,6 +14,7 @@ from trainer.errors import InputError, require
 from trainer.spec import refs
 from trainer.spec.cluster import Servers
 from trainer.spec.fields import (
+    Section,
     setting,
 )
 from trainer.spec.job import ExportTraits, Job
@@ -22,6 +24,7 @@ from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
 from trainer.text.config.judge import JudgeSettings
+from trainer.text.config.mix import WAYS_TO_PLAY, apportion
 from trainer.text.config.model import ExportSettings, TextModelSettings
 from trainer.text.config.prompts import TokenSequence, check_prompts
 from trainer.text.config.sampling import SamplingSettings
@@ -80,6 +83,8 @@ class TextJob(Job):
     may_use_tools: ClassVar[bool] = False
     # Whether it trains on `sequences_of` its rollouts, of which an agent may give several or none.
     may_use_agents: ClassVar[bool] = False
+    # Whether it takes its training rows from `PromptDataset.batch` or `PairDataset`, or from each source.
+    may_mix: ClassVar[bool] = False
     # Whether its step calls `sample_ahead`, and updates the weights through the learner every time.
     may_lag: ClassVar[bool] = False
     has_planner: ClassVar[bool] = True
@@ -116,9 +121,14 @@ class TextJob(Job):
     evaluation: EvaluationSettings = setting(EvaluationSettings(), "How evaluation and prediction decode.")
     export: ExportSettings = setting(ExportSettings(), "How the trained model is stored.")
 
+    # If this is one of a mixture's `sources`: its name, its rows in a step, and where its tools are set.
+    _source: tuple[str, int, str] | None = PrivateAttr(None)
+
     @model_validator(mode="before")
     @classmethod
-    def _an_environment_may_bring_tasks_and_rewards(cls, given: Any) -> Any:
+    def _others_may_bring_tasks_and_rewards(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(data := given.get("data"), dict) and data.get("mix"):
+            return {"rewards": []} | given | {"data": {"train": None} | data}
         if isinstance(given, dict) and given.get("agent") and cls._declares("agent"):  # it may bring rewards
             return {"rewards": []} | given
         if not (isinstance(given, dict) and given.get("environment") and cls._declares("environment")):
@@ -206,8 +216,73 @@ class TextJob(Job):
         return self
 
     @model_validator(mode="after")
+    def _each_source_is_a_job(self) -> Self:
+        if self.data.curriculum and not (self.load().siblings > 1 and getattr(self, "needs_rewards", False)):
+            raise ValueError(
+                f"data.curriculum: compares the rewards within a group, which the method {self.method} lacks"
+            )
+        if not (mix := self.data.mix):
+            return self
+        if not self.may_mix:
+            raise ValueError(
+                f"data.mix: the method {self.method} trains on one source; list its files in train"
+            )
+        for name, job in self.sources().items():
+            if not job.rows_in_a_step:
+                least = math.ceil(sum(each.share for each in mix.values()) / mix[str(name)].share)
+                raise ValueError(
+                    f"data.mix.{name}.share: is too small for one of a step's {self.train.batch_size} rows; "
+                    f"raise it, or raise train.batch_size to {least}"
+                )
+            try:
+                type(self).model_validate(_given(job) | {"data": _given(job.data)})
+            except ValidationError as error:
+                fault = error.errors()[0]
+                cause = ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])
+                raise ValueError(f"data.mix.{name}: {cause}") from None
+        unused = ["rewards"] * all(each.rewards is not None for each in mix.values())
+        unused += WAYS_TO_PLAY * all(each.plays_its_own_way for each in mix.values())
+        if name := next((each for each in unused if getattr(self, each)), None):
+            raise ValueError(f"{name}: has no effect, since each source of data.mix has its own")
+        return self
+
+    def sources(self) -> dict[str | None, Self]:
+        """Return each source of a mixture as a job of its own, by name; or else this job, under None."""
+        shares = {name: each.share for name, each in self.data.mix.items()}
+        found: dict[str | None, Self] = {}
+        for name, count in apportion(self.train.batch_size, shares).items():
+            own, changes = self.data.mix[name], dict[str, Any](data=self.data.of_source(name))
+            if own.rewards is not None:
+                changes["rewards"] = own.rewards
+            if own.plays_its_own_way:
+                changes |= {"tools": own.tools or [], "environment": own.environment, "agent": own.agent}
+            found[name] = job = self.model_copy(update=changes)
+            job._source = name, count, f"data.mix.{name}." * own.plays_its_own_way
+        return found or {None: self}
+
+    def source_of(self, split: str) -> tuple[Self, str]:
+        """Return the source that a split such as `val.maths` belongs to, and the split's name in that."""
+        own, _, name = split.partition(".")
+        return (self.sources()[name], own) if name in self.data.mix else (self, split)
+
+    @property
+    def source_name(self) -> str | None:
+        """Its name, if it is a source of a mixture."""
+        return self._source[0] if self._source else None
+
+    @property
+    def rows_in_a_step(self) -> int:
+        """How many rows it gives to each step: its share, if it is a source of a mixture."""
+        return self._source[1] if self._source else self.train.batch_size
+
+    @property
+    def prefix_of_tools(self) -> str:
+        """What precedes `tools` and `environment` in the dotted names that the user gave them."""
+        return self._source[2] if self._source else ""
+
+    @model_validator(mode="after")
     def _a_sample_can_pass(self) -> Self:
-        if self.evaluation.samples == 1 or self.has_environment or self.has_agent:
+        if self.data.mix or self.evaluation.samples == 1 or self.has_environment or self.has_agent:
             return self
         if not self.rewards:
             raise ValueError("evaluation.samples: pass@k needs `rewards`, which say whether a sample passes")
@@ -239,13 +314,18 @@ class TextJob(Job):
             raise ValueError(
                 f"metrics: {found[0]} scores one sequence for a row, and an agent may write several"
             )
-        if self.data.train is None:
+        if self.data.train is None and not self.data.mix:
             if not (self.uses_tools and is_single(self.environment) and self.load().samples):
                 raise ValueError("data.train: is required, unless a single `environment` makes the tasks")
-            if self.train.epochs or isinstance(self.data.val, float) or self.data.weighted_by:
+            if (
+                self.train.epochs
+                or isinstance(self.data.val, float)
+                or self.data.weighted_by
+                or self.data.curriculum
+            ):
                 raise ValueError(
-                    "data.train: without it, train.epochs, data.weighted_by and a share as data.val have no "
-                    "rows to count"
+                    "data.train: without it, train.epochs, data.weighted_by, data.curriculum and a share as "
+                    "data.val have no rows to count"
                 )
         if self.environment == {} and self._declares("environment"):
             raise ValueError("environment: names no environment")
@@ -260,17 +340,17 @@ class TextJob(Job):
     @property
     def uses_tools(self) -> bool:
         """Whether rlk's own loop of tools plays the rollouts."""
-        return self.may_use_tools and bool(self.tools or self.environment)
+        return self.may_use_tools and bool(self.tools or self.environment) and not self.data.mix
 
     @property
     def has_agent(self) -> bool:
         """Whether a user's agent plays the rollouts."""
-        return self.may_use_agents and bool(self.agent)
+        return self.may_use_agents and bool(self.agent) and not self.data.mix
 
     @property
     def has_turns(self) -> bool:
         """Whether a rollout may have several turns."""
-        return self.uses_tools or self.has_agent
+        return any(each.uses_tools or each.has_agent for each in self.sources().values())
 
     def splits(self) -> list[str]:
         """Return the names of the job's splits. `train` is one even where an environment makes its tasks."""
@@ -287,9 +367,12 @@ class TextJob(Job):
         return Servers.within(gpus, None if settings.servers == "auto" else settings.servers, settings.gpus)
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
-        from_train = split == "val" and isinstance(self.data.val, float)
-        own = ("data.loader", "data.chat", "metrics", "tools", "environment", "agent")
-        return (*super().inputs_to_evaluate("train" if from_train else split), *own)
+        job, read = self.source_of(split)
+        read = "train" if read == "val" and isinstance(job.data.val, float) else read
+        own = ["data.loader", "data.chat", "metrics", *WAYS_TO_PLAY]
+        own += [f"data.mix.{name}.{key}" for name in self.data.mix for key in WAYS_TO_PLAY]
+        own += [f"data.mix.{job.source_name}.{key}" for key in (read, "rewards", "loader") if self.data.mix]
+        return (*super().inputs_to_evaluate(read), *own)
 
     def eval_splits(self) -> list[str]:
         return [split for split in self.data.splits() if split != "train"]
@@ -301,7 +384,7 @@ class TextJob(Job):
     def read_split(self, split: str) -> Sequence[Row]:
         """Read a split's rows, and check their prompts and what the scores need of them."""
         if split == "train" and self.data.train is None:
-            rows: Sequence[Row] = [Row({}, f"task {n + 1}") for n in range(self.train.batch_size)]
+            rows: Sequence[Row] = [Row({}, f"task {n + 1}") for n in range(self.rows_in_a_step)]
         else:
             rows = self.data.read(
                 split, "prompt", has_environment=self.has_environment, has_agent=self.has_agent
@@ -345,6 +428,9 @@ class TextJob(Job):
         return rows
 
     def read_data(self) -> dict[str, Sequence[Row]]:
+        if self.data.mix:
+            read = ((name, *each) for name, job in self.sources().items() for each in job.read_data().items())
+            return {f"{split}.{name}": rows for name, split, rows in read}
         if not self.requirements:  # those are installed later, and may bring the libraries
             self.require_libraries()
         if self.data.chat and self.data.chat.template and (file := refs.local_path(self.data.chat.template)):
@@ -355,7 +441,9 @@ class TextJob(Job):
             self.agent.check_source()
             if self.tool_use != ToolUseSettings():
                 notify("tool_use has no effect on an agent, which runs its own tools")
-        elif self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns:
+        elif not self._source and (
+            self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns
+        ):
             notify("tool_use and sampling.max_turns have no effect without `tools` or an `environment`")
         if self.data.loader:
             return {}  # it is the user's code, which only training runs
@@ -374,6 +462,8 @@ class TextJob(Job):
 
     def libraries(self) -> tuple[str, ...]:
         """Return the optional distributions that the job's results depend on, for `Method.libraries`."""
+        if self.data.mix:
+            return tuple(sorted({each for job in self.sources().values() for each in job.libraries()}))
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
         used |= {"peft"} if self.model.lora or self.model.base else set()
         used |= {"bitsandbytes"} if self.model.quantization else set()
@@ -389,11 +479,16 @@ class TextJob(Job):
                 require(score.library[0], score.library_extra, f"the score '{score.type}'")
 
 
+def _given(section: Section) -> dict[str, Any]:
+    return {name: getattr(section, name) for name in section.model_fields_set}
+
+
 class PromptJob(TextJob):
     """A job that is rewarded for its completions."""
 
     # Whether there is nothing to learn from without a reward.
     needs_rewards: ClassVar[bool] = True
+    may_mix: ClassVar[bool] = True
 
     rewards: list[AnyReward]
 
@@ -401,6 +496,7 @@ class PromptJob(TextJob):
     @classmethod
     def _something_scores(cls, rewards: list[AnyReward], known: ValidationInfo) -> list[AnyReward]:
         has_others = known.data.get("environment", True) or known.data.get("agent", True)
+        has_others = has_others or getattr(known.data.get("data"), "mix", True)
         if cls.needs_rewards and not rewards and not has_others:
             raise ValueError("needs at least 1 entry, unless an `environment` has a `get_reward`")
         return rewards

@@ -39,6 +39,7 @@ class PairJob(TextJob):
 
     empty_prompts: ClassVar[bool] = True
     numeric_columns: ClassVar[tuple[str, ...]] = ()  # those that the method reads as numbers
+    may_mix: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = PairDataSettings.trl_names
     earlier_defaults: ClassVar[dict[str, Any]] = {}
@@ -60,7 +61,8 @@ class PairJob(TextJob):
         return self.check_scorable(split, rows)
 
     def generates_in_evaluation(self) -> bool:
-        return bool(self.eval_splits() and (self.rewards or self.metrics))  # only these read a completion
+        has_scores = self.metrics or any(each.rewards for each in self.sources().values())
+        return bool(self.eval_splits() and has_scores)  # only those read a completion
 
     def token_limit(self, renderer: "Renderer") -> int:
         """Return the most tokens of a prompt with one answer. Raise if the model is not a causal one."""

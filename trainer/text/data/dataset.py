@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
+from more_itertools import interleave_evenly
 
-from trainer.data.indexed import Indexed, largest, mapped
+from trainer.data.indexed import Indexed, joined, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context
@@ -16,13 +17,13 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.spec import inputs, refs
 from trainer.spec.fields import Ref, map_refs
-from trainer.spec.job import Job
 from trainer.spec.yaml_io import Key, dotted
 from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS, likely_request
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import TokenSequence
 from trainer.text.config.references import references_of
 from trainer.text.config.scores import PERPLEXITY_WINDOW, PerplexitySettings
+from trainer.text.data.order import Curriculum, DataOrder
 from trainer.text.data.rendering import Renderer
 from trainer.text.data.tool_template import ToolTemplate
 from trainer.text.tools.toolbox import Toolbox
@@ -32,28 +33,14 @@ from trainer.text.types import Example, Group, Prompt
 _TRAINED_ON_CHATS = "rlk_trained_on_chats"
 
 
-class DataOrder:
-    """The training rows of each step: shuffled epochs, or independent draws in proportion to weights."""
-
-    def __init__(self, job: Job, rows: int, weights: Sequence[float] | None) -> None:
-        self._seed, self._size, self._rows = job.seed, job.train.batch_size, rows
-        self._cumulative = None if weights is None else np.cumsum(np.divide(weights, max(weights)))
-
-    def rows(self, step: int, refill: int = 0) -> list[int]:
-        """Return a step's row numbers. A refill is a further batch, which does not move the epoch on."""
-        if self._cumulative is None and not refill:
-            return randomness.batch_rows(self._seed, step, self._size, self._rows)
-        points = randomness.generator(self._seed, "order", step).random((refill + 1, self._size))[refill]
-        if self._cumulative is None:
-            return (points * self._rows).astype(int).tolist()
-        return np.searchsorted(self._cumulative, points * self._cumulative[-1], side="right").tolist()
-
-
 class PromptDataset:
     """The prompts of some of a job's splits, as tokens. Building it loads the tokenizer, and no model.
 
     `examples` holds each split's prompts. `longest_prompt` is exact unless `has_unmeasured_rows`: of a file
     too large to hold, only the largest rows are tokenised now, and each of the others when it is drawn.
+
+    A mixture has such a data set for each of its `sources`, and joins their examples. Any other job is its
+    own only source.
     """
 
     def __init__(
@@ -64,7 +51,7 @@ class PromptDataset:
         source: PretrainedSource | None = None,
     ) -> None:
         """By default it reads all the splits, with the tokenizer of the job's model."""
-        self._job, self._say = job, context.say
+        self.job, self._say = job, context.say
         self.source = source or PretrainedSource.of(job.model)
         located = map_refs(job, partial(self._located, ("tools", "environment", "agent", "data.chat")))
         self.toolbox = Toolbox(located, context) if job.uses_tools else None
@@ -78,13 +65,23 @@ class PromptDataset:
         )
         self.renderer.fix_date(job.data.date, partial(_settled_date, context))
         self.tool_template = None
-        if job.has_turns:
+        if job.uses_tools or job.has_agent:
             self.tool_template = ToolTemplate(self.renderer, context.say, for_an_agent=job.has_agent)
+        self.sources: dict[str | None, PromptDataset] = {job.source_name: self}
+        self.curriculum: Curriculum | None = None
         # An environment's `reset` adds to a prompt.
-        self.longest_prompt, self.has_unmeasured_rows = 0, job.uses_tools and bool(job.environment)
-        self.examples = {split: self._read(split) for split in (job.splits() if splits is None else splits)}
+        self.longest_prompt, self._has_unmeasured_rows = 0, job.uses_tools and bool(job.environment)
+        wanted = list(job.splits() if splits is None else splits)
+        if job.data.mix:
+            self._join_sources(context, wanted)
+        else:
+            self._read_splits(wanted)
+
+    def _read_splits(self, splits: Sequence[str]) -> None:
+        job = self.job
+        self.examples = {split: self._read(split) for split in splits}
         if job.has_agent:  # it writes its own prompts
-            self.has_unmeasured_rows = not job.data.max_prompt_tokens
+            self._has_unmeasured_rows = not job.data.max_prompt_tokens
             positions = (self.renderer.positions or math.inf) - job.sampling.max_new_tokens
             guess = max(self.longest_prompt, 1, min(self.longest_prompt + UNSEEN_PROMPT_TOKENS, positions))
             self.longest_prompt = job.data.max_prompt_tokens or int(guess)
@@ -98,29 +95,55 @@ class PromptDataset:
             for split in self.examples
         }
 
+    def _join_sources(self, context: Context, splits: Sequence[str]) -> None:
+        self.sources, self.examples, self.references, self.windows = {}, {}, {}, {}
+        for name, job in self.job.sources().items():
+            own = {each: each.partition(".")[0] for each in splits if each.partition(".")[2] in ("", name)}
+            self.sources[name] = part = PromptDataset(job, context, dict.fromkeys(own.values()), self.source)
+            # What a source notes of its rows goes into the export, which has the mixture's tokenizer.
+            self.renderer.tokenizer.init_kwargs |= part.renderer.tokenizer.init_kwargs
+            part.renderer.tokenizer.init_kwargs = self.renderer.tokenizer.init_kwargs
+            self.longest_prompt = max(self.longest_prompt, part.longest_prompt)
+            for split, called in own.items():
+                self.examples[split] = joined([self.examples.get(split, []), part.examples[called]])
+                self.references[split], self.windows[split] = part.references[called], part.windows[called]
+
+    def of_split(self, split: str) -> "PromptDataset":
+        """Return the source that a split belongs to."""
+        return self.sources.get(split.partition(".")[2], self)
+
+    @property
+    def has_unmeasured_rows(self) -> bool:
+        """Whether a prompt may be longer than `longest_prompt`."""
+        return any(each._has_unmeasured_rows for each in self.sources.values())
+
     @property
     def longest(self) -> int:
         """The most tokens that a prompt can have with a completion or a reference; 0 without any prompts."""
         windows = (groups for split in self.windows.values() for groups in split.values())
         groups = chain(*self.references.values(), *windows)
-        written = max(map(self._job.new_tokens, ("train", "val")))
+        written = max(map(self.job.new_tokens, ("train", "val")))
         referenced = (len(group.prompt.ids) + max(map(len, group.completions)) for group in groups)
         return max([self.longest_prompt + written, *referenced]) if self.examples else 0
 
     def batch(self, step: int, refill: int = 0) -> list[Example]:
         """Return the training prompts of a step. Each `refill` is a further batch for the same step."""
-        return [self.examples["train"][row] for row in self._order.rows(step, refill)]
+        drawn: list[Iterable[Example]] = [
+            [replace(each.examples["train"][row], number=row) for row in each._order.rows(step, refill)]
+            for each in self.sources.values()
+        ]
+        return list(interleave_evenly(drawn))  # so that each rank gets its share of each source
 
     def read_rows(self, split: str) -> Sequence[Row]:
         """Return a split's checked rows, for a method that turns them into tokens by itself."""
-        if self._job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
-            randomness.reseed(self._job.seed, "load")
-        rows = self._job.read_split(split)
-        self.has_unmeasured_rows |= isinstance(rows, Indexed)
+        if self.job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
+            randomness.reseed(self.job.seed, "load")
+        rows = self.job.read_split(split)
+        self._has_unmeasured_rows |= isinstance(rows, Indexed)
         if self.toolbox and rows[0].get("tools"):
             self._say(f"{rows[0].where}: the job's own tools take the place of the column `tools`")
         if split == "train" and self.renderer.tokenizer.chat_template:
-            self.renderer.tokenizer.init_kwargs[_TRAINED_ON_CHATS] = self._job.has_agent or _holds_a_chat(
+            self.renderer.tokenizer.init_kwargs[_TRAINED_ON_CHATS] = self.job.has_agent or _holds_a_chat(
                 rows[0]
             )
         return rows
@@ -128,11 +151,11 @@ class PromptDataset:
     def is_trained_on_chats(self) -> bool:
         """Say whether the training rows are chats. They are read only if the tokenizer has no note of it."""
         tokenizer = self.renderer.tokenizer
-        if self._job.data.chat or self._job.has_turns:
+        if self.job.data.chat or self.job.has_turns:
             return True
         if tokenizer.chat_template and _TRAINED_ON_CHATS not in tokenizer.init_kwargs:
             try:
-                job = map_refs(self._job, partial(self._located, ("data.train", "data.loader")))
+                job = map_refs(self.job, partial(self._located, ("data.train", "data.loader")))
                 return _holds_a_chat(job.read_split("train")[0])
             except InputError:
                 self._say("the training data is not here, so text is not taken for a user's turn in a chat")
@@ -150,31 +173,36 @@ class PromptDataset:
 
         If any is cut, the user is told, with the name that the rows are `called`.
         """
-        limit, side = self._job.data.max_prompt_tokens, self._job.data.truncation_side
-        if self._job.has_agent:  # a row's prompt is only a guess of what its agent will send
+        limit, side = self.job.data.max_prompt_tokens, self.job.data.truncation_side
+        name = self.job.source_name
+        if self.job.has_agent:  # a row's prompt is only a guess of what its agent will send
             ids = self.renderer.tokenize_prompts(list(map(likely_request, rows)))
-            return [Example(row, Prompt(each[:limit])) for row, each in zip(rows, ids, strict=True)]
-        prompts = self.renderer.encode_prompts(rows, new_tokens, self._job.data)
+            return [
+                Example(row, Prompt(each[:limit]), source=name) for row, each in zip(rows, ids, strict=True)
+            ]
+        prompts = self.renderer.encode_prompts(rows, new_tokens, self.job.data)
         examples = [
-            Example(row, Prompt(each.prompt), each.is_cut) for row, each in zip(rows, prompts, strict=True)
+            Example(row, Prompt(each.prompt), each.is_cut, name)
+            for row, each in zip(rows, prompts, strict=True)
         ]
         if called and (cut := sum(example.is_truncated for example in examples)):
             self._say(f"{called}: cut {cut} of {len(rows)} prompts to {limit} tokens, on the {side}")
         return examples
 
     def _read(self, split: str) -> Sequence[Example]:
-        job, rows, new_tokens = self._job, self.read_rows(split), self._job.new_tokens(split)
+        job, rows, new_tokens = self.job, self.read_rows(split), self.job.new_tokens(split)
         is_indexed = isinstance(rows, Indexed)
         measured = self.encode(largest(rows), new_tokens, f"{split}'s largest rows" if is_indexed else split)
         self.longest_prompt = max(self.longest_prompt, *(len(example.ids) for example in measured))
         if split == "train":
-            self._order = DataOrder(job, len(rows), job.data.weights(rows))
+            self.curriculum = Curriculum(job, len(rows)) if job.data.curriculum else None
+            self._order = self.curriculum or DataOrder(job, len(rows), job.data.weights(rows))
         return mapped(rows, lambda row: self.encode([row], new_tokens, None)[0]) if is_indexed else measured
 
     def _encode_references(self, split: str) -> list[Group]:
         wanted = (
             isinstance(each, PerplexitySettings) and each.of == "references" and not each.stride
-            for each in self._job.metrics
+            for each in self.job.metrics
         )
         groups = []
         for example in self.examples[split] if split != "train" and any(wanted) else ():

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from trainer.data.indexed import Indexed, largest
@@ -10,8 +11,9 @@ from trainer.data.rows import Row
 from trainer.engine.method import Context
 from trainer.runs.records import Record
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out, name_rows
-from trainer.text.data.dataset import DataOrder, PromptDataset, group_of
-from trainer.text.types import Group, Trajectory, trajectories_of
+from trainer.text.data.dataset import PromptDataset, group_of
+from trainer.text.data.order import DataOrder
+from trainer.text.types import Group, Trajectory, place_of, trajectories_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,11 @@ class Pair:
     def record(self, chosen_reward: float, rejected_reward: float) -> Record:
         """Return the pair's line of an evaluation's samples, with the rewards of its two answers."""
         texts = {name: self.row[name] for name in ("prompt", *SIDES)}
-        return texts | {"chosen_reward": chosen_reward, "rejected_reward": rejected_reward}
+        return (
+            {"row": place_of(self.row)}
+            | texts
+            | {"chosen_reward": chosen_reward, "rejected_reward": rejected_reward}
+        )
 
 
 # This turns a row into a pair of at most so many tokens a side, or else says why the row is left out.
@@ -49,6 +55,10 @@ class PairDataset:
         encode: PairEncoder | None = None,
     ) -> None:
         """`prompts` supplies the tokenizer and reads the rows. `encode` replaces `job.encode_answers`."""
+        self._name, self._sources, self.held_out = job.source_name, [self], dict[str, list[Pair]]()
+        if job.data.mix:
+            self._join_sources(context, prompts, list(splits), encode)
+            return
 
         def as_the_job_does(row: Row, limit: int) -> Pair | str:
             sides = job.encode_answers(prompts.renderer, row)
@@ -56,11 +66,7 @@ class PairDataset:
                 return sides
             return Pair(row, group_of(sides[0]), group_of(sides[1]), any(each.is_cut for each in sides))
 
-        self._say, self._encode, self.held_out = (
-            context.say,
-            encode or as_the_job_does,
-            dict[str, list[Pair]](),
-        )
+        self._say, self._encode = context.say, encode or as_the_job_does
         self._limit = job.token_limit(prompts.renderer)
         self._train: Sequence[Any] = ()  # pairs, or the rows of a large file
         measured: list[Pair | str] = []
@@ -82,18 +88,36 @@ class PairDataset:
         )
         self.longest = max(sizes, default=0)  # the most tokens of a prompt with one answer
 
+    def _join_sources(
+        self, context: Context, prompts: PromptDataset, splits: Sequence[str], encode: PairEncoder | None
+    ) -> None:
+        self._sources = []
+        for name, part in prompts.sources.items():
+            own = {each: each.partition(".")[0] for each in splits if each.partition(".")[2] in ("", name)}
+            job: Any = part.job
+            pairs = PairDataset(job, context, part, own.values(), encode and partial(_filled, job, encode))
+            self._sources.append(pairs)
+            self.held_out |= {
+                split: pairs.held_out[called] for split, called in own.items() if called != "train"
+            }
+        self.longest = max(each.longest for each in self._sources)
+
     def __len__(self) -> int:
-        return len(self._train)
+        return sum(len(each._train) for each in self._sources)
 
     def batch(self, step: int) -> list[Trajectory]:
         """Return a step's pairs. Each is a group: the chosen trajectory, and then the rejected one."""
-        drawn = [self._train[number] for number in self._order.rows(step)]
-        if isinstance(self._train, Indexed):
-            drawn = self._usable(drawn, f"step {step}", may_be_empty=True)
-        trajectories = trajectories_of(sides_of(drawn))
+        drawn = [(source._name, pair) for source in self._sources for pair in source._pairs(step)]
+        trajectories = trajectories_of(sides_of(pair for _, pair in drawn))
         for number, each in enumerate(trajectories):
-            each.group, each.row = number // 2, drawn[number // 2].row
+            each.source, pair = drawn[number // 2]
+            each.group, each.row = number // 2, pair.row
         return trajectories
+
+    def _pairs(self, step: int) -> list[Pair]:
+        drawn = [self._train[number] for number in self._order.rows(step)]
+        is_indexed = isinstance(self._train, Indexed)
+        return self._usable(drawn, f"step {step}", may_be_empty=True) if is_indexed else drawn
 
     def _usable(self, rows: Sequence[Row], called: str, *, may_be_empty: bool = False) -> list[Pair]:
         pairs, left_out = [], defaultdict(list)
@@ -111,6 +135,11 @@ class PairDataset:
         if cut := [pair.row.where for pair in pairs if pair.is_cut]:
             self._say(f"{called}: cut {len(cut)} of {len(rows)} pairs that are too long: {name_rows(cut)}")
         return pairs
+
+
+def _filled(source: PairJob, encode: PairEncoder, row: Row, limit: int) -> Pair | str:
+    """Encode a row with its source's system prompt, which a method's own `encode` does not know."""
+    return encode(source.data.chat.filled(row) if source.data.chat else row, limit)
 
 
 def sides_of(pairs: Iterable[Pair]) -> list[Group]:

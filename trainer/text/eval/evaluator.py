@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from more_itertools import chunked
 
 from trainer.data.rows import Row
 from trainer.engine.method import Context, StepOutput, ToolError
+from trainer.errors import suggest
 from trainer.pretrained import PretrainedSource
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
@@ -65,7 +67,9 @@ class Evaluator:
         examples, params, samples = self.dataset.examples[split], self._params, self._job.evaluation.samples
         generator = self._loader.generator(policy, params)
         size = max(1, self._job.sampling.max_sequences // samples) * self._context.ranks.dp_size
-        if generator.batches_continuously and not self._job.has_environment:  # environments cost memory
+        if (
+            generator.batches_continuously and not self.dataset.of_split(split).job.has_environment
+        ):  # environments cost memory
             size = len(examples)
         drawn: list[Trajectory] = []
         for start in range(0, len(examples), size):
@@ -78,7 +82,7 @@ class Evaluator:
 
     def measure(self, policy: Policy | LogitsHook, split: str, drawn: Sequence[Trajectory]) -> StepOutput:
         """Return the metrics and the records of what `draw` has returned."""
-        examples, params = self.dataset.examples[split], self._params
+        examples, params, source = self.dataset.examples[split], self._params, self.dataset.of_split(split)
         batch = self._rollout.reward_batch(drawn)
         batch.scored = [each.scored for each in drawn]
         if self._context.exact:  # what the rewards have drawn so far depends on this rank's share
@@ -96,10 +100,10 @@ class Evaluator:
                 windows=self.dataset.windows[split],
             )
         )
-        metrics = rollout_metrics(drawn) | self._pass_metrics(drawn) | figures.overall
-        if self._job.data.max_prompt_tokens and not self._job.has_agent:
-            if self._job.environment:  # whose `reset` has added to the prompts
-                examples = self.dataset.encode([each.row for each in drawn], 0, None)
+        metrics = rollout_metrics(drawn) | self._pass_metrics(drawn, source.job) | figures.overall
+        if self._job.data.max_prompt_tokens and not source.job.has_agent:
+            if source.job.environment:  # whose `reset` has added to the prompts
+                examples = source.encode([each.row for each in drawn], 0, None)
             metrics["prompts_truncated"] = mean(example.is_truncated for example in examples)
         records = [
             each.record()
@@ -112,19 +116,35 @@ class Evaluator:
     def predict(self, policy: Policy | LogitsHook, rows: Sequence[Record]) -> Iterable[Record]:
         """Yield each row's prompt, a completion of it, and the `text` that `rlk predict` prints.
 
-        For a model that was trained on chats, a prompt of plain text is a user's turn.
+        For a model that was trained on chats, a prompt of plain text is a user's turn. In a mixture, a
+        row's column `source` says whose tools and system prompt it gets; by default the first source's.
         """
         checked = [row if isinstance(row, Row) else Row(row, f"prompt {n}") for n, row in enumerate(rows, 1)]
-        checked = list(map(self._job.for_tools, checked)) if self._job.uses_tools else checked
-        for row in map(likely_request, checked) if self._job.has_agent else checked:
-            if not (self._job.empty_prompts and row.get("prompt") == ""):
+        for source, own in groupby(checked, self._source_of):
+            yield from self._predict(policy, source, list(own))
+
+    def _source_of(self, row: Row) -> PromptDataset:
+        sources, name = self.dataset.sources, row.get("source") if self._job.data.mix else None
+        if name is not None and not (isinstance(name, str) and name in sources):
+            raise row.error(
+                f"the source {name!r:.40} is not one of the job's; {suggest(str(name), self._job.data.mix)}"
+            )
+        return sources[name] if name else next(iter(sources.values()))
+
+    def _predict(
+        self, policy: Policy | LogitsHook, source: PromptDataset, checked: list[Row]
+    ) -> Iterable[Record]:
+        job = source.job
+        checked = list(map(job.for_tools, checked)) if job.uses_tools else checked
+        for row in map(likely_request, checked) if job.has_agent else checked:
+            if not (job.empty_prompts and row.get("prompt") == ""):
                 check_prompt(row)
-        if not (self._job.has_agent or all(map(is_chat, checked))) and self.dataset.is_trained_on_chats():
+        if not (job.has_agent or all(map(is_chat, checked))) and source.is_trained_on_chats():
             checked = [row if is_chat(row) else _as_a_users_turn(row) for row in checked]
-        size, params = self._job.sampling.max_sequences, self._params
+        size, params = job.sampling.max_sequences, self._params
         generator = self._loader.generator(policy, params)
         for start in range(0, len(checked), size):
-            batch = self.dataset.encode(checked[start : start + size], params.max_new_tokens, "the inputs")
+            batch = source.encode(checked[start : start + size], params.max_new_tokens, "the inputs")
             self._rollout.sync_weights(generator)
             unscored = self._rollout.generate(generator, params, batch, 1, ("predict",), start)
             unscored.close()
@@ -132,16 +152,16 @@ class Evaluator:
                 if each.agent and not each.sequences:
                     raise ToolError(f"{each.row.where}: the agent has failed: {each.agent.error}")
                 prompt, text = each.row["prompt"], each.text
-                is_reply = is_chat(each.row) or self.dataset.renderer.config.is_encoder_decoder
+                is_reply = is_chat(each.row) or source.renderer.config.is_encoder_decoder
                 record = {"prompt": prompt, "completion": text, "text": text if is_reply else prompt + text}
                 own = each.record()
                 yield record | ({key: own[key] for key in ("messages", "status", "error") if key in own})
 
-    def _pass_metrics(self, drawn: Sequence[Trajectory]) -> dict[str, float | None]:
+    def _pass_metrics(self, drawn: Sequence[Trajectory], source: TextJob) -> dict[str, float | None]:
         settings = self._job.evaluation
         if settings.samples == 1:
             return {}
-        name, first, own = settings.named_pass_reward, drawn[0].scored, by_unique_names(self._job.rewards)
+        name, first, own = settings.named_pass_reward, drawn[0].scored, by_unique_names(source.rewards)
         # An environment's reward is not known until its class is imported, and only one scores each row.
         weights = {
             key: weight * (key in own or first.parts[key] is not None)

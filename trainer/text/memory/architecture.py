@@ -189,7 +189,7 @@ class ModelFiles:
     def of(cls, job: TextJob, read_config: ConfigReader | None = None) -> "ModelFiles":
         """Read them from folders and the hub's cache. `read_config` may reach further for a config.json."""
         read, found, unknown = read_config or _read_at_hand, [], []
-        for entry in (*job.rewards, *job.metrics):
+        for entry in (*(each for own in job.sources().values() for each in own.rewards), *job.metrics):
             if not isinstance(entry, ClassifierSettings | BertScoreSettings):
                 continue
             named = ModelSettings.model_construct(name=entry.model, revision=entry.revision)

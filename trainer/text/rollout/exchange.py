@@ -62,6 +62,7 @@ def gather_trajectories(
                 ids.tolist(),
                 action_mask=actions.bool().tolist() or None,
                 row=example.row,
+                source=example.source,
                 text=text.numpy().tobytes().decode(errors="surrogatepass"),
                 sampler_logprobs=logprobs.tolist(),
                 **fields,

@@ -9,11 +9,12 @@ import torch
 
 from trainer.engine.method import Context
 from trainer.errors import RlkError
-from trainer.runs.reporting.tool_calls import checksums
+from trainer.runs.reporting.tool_calls import checksums, without_checksums
 from trainer.text import rewards
 from trainer.text.config.job import TextJob
+from trainer.text.data.packing import groups_of
 from trainer.text.generation.generator import MAX_GAP
-from trainer.text.types import Trajectory
+from trainer.text.types import Trajectory, by_source, has_equal_rewards
 from trainer.usercode.rewards import mean
 
 _STEPS = 5
@@ -34,7 +35,8 @@ def rollout_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | Non
             "completion_length": mean(each.sampled_count for each in trajectories),
             "truncated": mean(each.finish_reason == "length" for each in trajectories),
         }
-        | (agent_metrics(trajectories) or tool_metrics(trajectories))
+        | agent_metrics(trajectories)
+        | tool_metrics([each for each in trajectories if each.messages and not each.agent])
     )
 
 
@@ -43,13 +45,19 @@ def step_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
 
     The entropy is the mean of -log p over the tokens that were drawn, which costs no pass over the logits.
     """
-    metrics = rollout_metrics(trajectories)
-    for name in trajectories[0].scored.parts:
-        scores = [score for each in trajectories if (score := each.scored.parts[name]) is not None]
+    metrics = rollout_metrics(trajectories) | by_source(trajectories, _of_a_source)
+    for name in dict.fromkeys(name for each in trajectories for name in each.scored.parts):
+        scores = [score for each in trajectories if (score := each.scored.parts.get(name)) is not None]
         metrics[f"rewards/{name}/std"] = statistics.pstdev(scores) if scores else None
     sequences = [own for each in trajectories for own in each.sequences]
     drawn = (sum(compress(each.sampler_logprobs, each.action_mask or repeat(True))) for each in sequences)
     return metrics | {"entropy": -sum(drawn) / sum(each.action_count for each in sequences)}
+
+
+def _of_a_source(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    groups = groups_of(trajectories)
+    equal = {"equal_groups": mean(map(has_equal_rewards, groups))} if len(groups[0]) > 1 else {}
+    return {**without_checksums(rollout_metrics(trajectories)), **equal, "rows": len(groups)}
 
 
 def agent_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
@@ -63,7 +71,7 @@ def agent_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]
     return shares | {
         "agent/requests": mean(each.requests for each in outcomes),
         "agent/refusals": mean(each.refusals for each in outcomes),
-        "agent/branches": mean(len(each.sequences) for each in trajectories),
+        "agent/branches": mean(len(each.sequences) for each in trajectories if each.agent),
     }
 
 

@@ -18,13 +18,14 @@ from torch import Tensor
 from trainer.engine.distributed.sharding import local, local_shard
 from trainer.engine.method import Context, Stateful
 from trainer.rl.maths import bounded_exp, importance_weights
+from trainer.text.data.packing import groups_of
 from trainer.text.generation.generator import Generator
 from trainer.text.generation.simple import LogitsHook
 from trainer.text.loader import ModelLoader
 from trainer.text.models.mixed_precision import has_a_centred_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.rollout import Rollout, UnscoredRollouts
-from trainer.text.types import Trajectory
+from trainer.text.types import Trajectory, has_equal_rewards
 
 
 class RolloutSource:
@@ -41,6 +42,9 @@ class RolloutSource:
         )
         self._lag = _Lag(engine, policy, context) if engine and self._job.sampling.lag else None
         self.parts: dict[str, Stateful] = {"lagged": self._lag} if self._lag else {}
+        sources = loader.dataset.sources.items()
+        self._curricula = {name: each.curriculum for name, each in sources if each.curriculum}
+        self.parts |= {f"curriculum_{name or 'train'}": each for name, each in self._curricula.items()}
         if self._lag:  # an evaluation must not change the weights under the rollouts that are ahead
             rollout.before_sync = self._lag.wait
 
@@ -63,6 +67,14 @@ class RolloutSource:
                 generator.sync_weights()
                 unscored = generate()
         drawn = self._rollout.score(unscored)
+        for name, curriculum in self._curricula.items() if group_size > 1 and not greedy else ():
+            groups = zip(unscored.examples, groups_of(drawn), strict=True)
+            own = [
+                (each.number or 0, not has_equal_rewards(group))
+                for each, group in groups
+                if each.source == name
+            ]
+            curriculum.observe(step, refill, own)
         context.note("data", [each.ids for each in unscored.examples])
         context.note("samples", [own.completion_ids for each in drawn for own in each.sequences])
         context.note("rewards", [each.reward for each in drawn])
@@ -95,6 +107,14 @@ class RolloutSource:
             return {}
         capped = (weights != bounded_exp(log_ratios)).double().mean().item()
         return {"importance_weight": weights.mean().item(), "importance_capped": capped}
+
+    def curriculum_metrics(self, step: int) -> dict[str, float]:
+        """Return the shares of each source's rows that were new, and that taught, as a step began."""
+        return {
+            f"{f'sources/{name}/' if name else ''}curriculum/{figure}": share
+            for name, each in self._curricula.items()
+            for figure, share in each.shares(step).items()
+        }
 
     def close(self) -> None:
         """Drop the rollouts that are ahead, and close the environments and the engine."""

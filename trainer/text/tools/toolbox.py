@@ -68,7 +68,7 @@ class Toolbox:
 
     def _set_up(self, job: TextJob, context: Context) -> None:
         isolation.key_random_functions()
-        self._settings, self._choices = job.tool_use, job.environment
+        self._settings, self._choices, self._prefix = job.tool_use, job.environment, job.prefix_of_tools
         self._tools = [tool for n, entry in enumerate(job.tools) for tool in self._load(n, entry, context)]
         self.has_environments = job.environment is not None
         refs = by_name(self._choices)
@@ -163,7 +163,9 @@ class Toolbox:
         if isinstance(entry, CodeRef):
             return [] if context.replays else _load_tools(entry)
         if isinstance(entry, McpSettings):
-            server = McpServer(entry, f"tools.{number}", self._settings.timeout_seconds, context)
+            server = McpServer(
+                entry, f"{self._prefix}tools.{number}", self._settings.timeout_seconds, context
+            )
             self._servers.append(server)
             return list(server.tools())
         if not context.replays:
@@ -174,7 +176,7 @@ class Toolbox:
         self, name: str | None, entry: Environment | None, context: Context
     ) -> Callable[[], Any] | None:
         if isinstance(entry, OpenEnvSettings):
-            key = "environment" if name is None else f"environment.{name}"
+            key = self._prefix + ("environment" if name is None else f"environment.{name}")
             return OpenEnvServer(entry, key, self._settings.timeout_seconds, context).new_environment
         return _load_callable(entry) if entry and not context.replays else None
 
