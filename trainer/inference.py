@@ -65,7 +65,8 @@ def open_start(job: Job, splits: Sequence[str]) -> Exported:
     context.exact = train.exact
     if isinstance(job, TextJob) and (kind.evaluate is TextMethod.evaluate or not splits):
         # One frozen model needs a fraction of the memory that the method's training does.
-        rows = len(read_rows(job, "train")) if train.epochs and splits else 0
+        sources = job.sources().values() if train.epochs and splits else ()
+        rows = sum(len(read_rows(each, "train")) for each in sources)
         context.steps = train.steps or math.ceil((train.epochs or 0) * rows / train.batch_size)
         randomness.reseed(job.seed, "build")
         return ExportedModel(job, context, None, splits)
@@ -107,7 +108,8 @@ def evaluate(exported: Exported, job: Job, split: str, rows: int | None = None) 
 def read_rows(job: TextJob, split: str) -> Sequence[Row]:
     """Return the rows of a split in the order in which a run reads them, without loading a model."""
     randomness.reseed(job.seed, "load")  # a user's loader may shuffle
-    return job.read_split(split)
+    source, own = job.source_of(split)
+    return source.read_split(own)
 
 
 def _context_for(job: Job, threads: int) -> Context:

@@ -10,7 +10,7 @@ import typer
 
 from trainer.cli.inference import Gpus, OnCluster, Remote, RunFolder, Step, flags
 from trainer.cli.options import KubeContext, Namespace, Overrides, Stage
-from trainer.errors import Exit, InputError
+from trainer.errors import Exit, InputError, suggest
 
 if TYPE_CHECKING:
     from trainer.text.config.job import TextJob
@@ -27,6 +27,12 @@ def chat(
     folder: RunFolder,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The system prompt. [default: the run's]")
+    ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The source of `data.mix` whose tools it gets. [default: the first]"
+        ),
     ] = None,
     column: Annotated[
         list[str] | None,
@@ -56,15 +62,18 @@ def chat(
             raise InputError(
                 "a cluster run takes its messages from a pipe; `rlk fetch` brings it here to talk to"
             )
-        words = flags(system=system, column=column, set=overrides, json=as_json, step=step, stage=stage)
+        words = flags(system=system, source=source, column=column, set=overrides)
+        words += flags(json=as_json, step=step, stage=stage)
         return remote.run("chat", words, typed=sys.stdin.read())
     columns = _columns(column or ())
     trained = Trained.find(folder, overrides or [], stage=stage, step=step)
     if not (isinstance(job := trained.job, TextJob) and job.passes_its_model_on):
         raise InputError(f"the model of {job.method} writes no replies; `rlk predict` gives it inputs")
-    if not job.has_agent:  # a chat forgets whole messages, where this would cut off its system prompt
-        job = replace(job, ("data", "max_prompt_tokens"), None)
-        trained = dataclasses.replace(trained, job=job)
+    if not (own := _source(job, source, columns)).has_agent:
+        # A chat forgets whole messages, where this would cut off its system prompt.
+        trained = dataclasses.replace(trained, job=replace(job, ("data", "max_prompt_tokens"), None))
+    elif system:
+        raise InputError("--system has no effect on an agent, which writes its own prompts")
     models.fetch_to_predict(trained, quiet=as_json)
 
     from trainer.text.eval.chat import Chat
@@ -72,10 +81,26 @@ def chat(
     with ExitStack() as stack:
         with redirect_stdout(sys.stderr):  # the user's code may print
             exported = stack.enter_context(models.opened(trained, []))
-            system = _system_prompt(job, columns.get("source")) if system is None else system
-        is_whole = _converse(Chat(job, exported, system, columns, _note), as_json=as_json)
+            system = _system_prompt(own) if system is None else system
+        is_whole = _converse(Chat(own, exported, system, columns, _note), as_json=as_json)
     if not (is_whole or sys.stdin.isatty()):
         raise typer.Exit(Exit.BAD_INPUT)
+
+
+def _source(job: "TextJob", name: str | None, columns: Mapping[str, Any]) -> "TextJob":
+    """Return the source of a mixture that `--source` names, by default the first, or else the job itself."""
+    if not (mix := job.data.mix):
+        if name is not None:
+            raise InputError("--source is for a run with `data.mix`, which this one lacks")
+        return job
+    if "source" in columns:
+        raise InputError("--column source: choose the source of a mixture with --source")
+    if name is None:
+        name = next(iter(mix))
+        _note(f"this has the tools and system prompt of the source {name}; --source takes {', '.join(mix)}")
+    if name not in mix:
+        raise InputError(f"--source: the run has no source '{name}'; {suggest(name, mix)}")
+    return job.sources()[name]
 
 
 def _converse(conversation: "Chat", *, as_json: bool) -> bool:
@@ -142,7 +167,7 @@ def _columns(given: Sequence[str]) -> Mapping[str, Any]:
     return columns
 
 
-def _system_prompt(job: "TextJob", source: object) -> str:
+def _system_prompt(job: "TextJob") -> str:
     """Return the system prompt that a run's rows share, or else its job's, and say which it is."""
     from trainer.inference import read_rows
     from trainer.text.config.prompts import is_chat
@@ -151,7 +176,7 @@ def _system_prompt(job: "TextJob", source: object) -> str:
     if job.has_agent:
         return ""
     # Held-out rows come first, since they are few and quick to read.
-    split = f"val.{source}" if f"val.{source}" in job.eval_splits() else [*job.eval_splits(), "train"][0]
+    split = [*job.eval_splits(), "train"][0]
     found: str | None = ""
     try:
         found = shared_system_prompt(filter(is_chat, read_rows(job, split)[:_ROWS_READ]))

@@ -123,8 +123,11 @@ def evaluate(
     ],
     data: Annotated[Path | None, typer.Option(help="A data file to score, in place of a split.")] = None,
     split: Annotated[
-        str, typer.Option(help="The split to score, which may be `train`; `val` is all validation sets.")
-    ] = "val",
+        str | None,
+        typer.Option(
+            help="The split to score, which may be `train`; `val` is all validation sets. [default: val]"
+        ),
+    ] = None,
     rows: Rows = None,
     pass_rates: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each row's pass rate, as JSON lines.")
@@ -157,22 +160,32 @@ def evaluate(
             split=split, rows=rows and str(rows), set=overrides, json=as_json, step=step, stage=stage
         )
         return remote.run("eval", words, data)
-    given = [f"data.{split}={json.dumps(str(data))}"] if data else []
-    model = models.find(folder, [*(overrides or ()), *given], stage=stage, step=step, split=split)
-    model, splits = models.to_score(model, folder, split, rows)
+    is_the_default, split, overrides = not (split or data), split or "val", overrides or []
+    if data:
+        setting = models.data_setting(folder, overrides, stage, step, split)
+        overrides = [*overrides, f"{setting}={json.dumps(str(data))}"]
+    model = models.find(folder, overrides, stage=stage, step=step, split=split)
+    if is_the_default and isinstance(model, models.Untrained):
+        model, counts = models.to_score_at_the_start(model, folder, rows)
+    else:
+        model, splits = models.to_score(model, folder, split, rows)
+        counts = dict.fromkeys(splits, rows)
     if pass_rates:
         scores.check_pass_rates_file(model.job, pass_rates)
     models.fetch_to_score(model, quiet=as_json)
 
     from trainer import inference
 
-    with redirect_stdout(sys.stderr), models.opened(model, splits) as exported:  # a reward may print
+    with redirect_stdout(sys.stderr), models.opened(model, list(counts)) as exported:  # a reward may print
         if gif:
             inference.film(exported, gif)
-        reports = {each: inference.evaluate(exported, model.job, each, rows) for each in splits}
+        reports = {
+            each: inference.evaluate(exported, model.job, each, count) for each, count in counts.items()
+        }
     for each, report in reports.items():
         if isinstance(model, models.Trained):
             name = (data.stem if data else each) + ("" if model.step is None else f"-{model.step:06d}")
+            name += f"-{rows}-rows" if rows else ""
             _save_predictions(report.samples, model.run.samples / "eval", name)
     # Named validation sets are told apart as in W&B, such as `val.news/reward`.
     metrics = {

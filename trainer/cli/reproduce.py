@@ -190,8 +190,8 @@ def _check_shares_the_volume(parent: "ClusterRun | None", launch: "Launch") -> N
 
     if parent and settings.load(launch.job).volume.claim != parent.claim:
         raise InputError(
-            f"the checkpoints of {parent.name} are on the claim {parent.claim}. If that is a shared one, name "
-            f"it as volume.claim; or else {_FETCH_TO_BRANCH.format(parent.name)}"
+            f"the checkpoints of {parent.name} are on the claim {parent.claim}. If that is a shared one, "
+            f"name it as volume.claim; or else {_FETCH_TO_BRANCH.format(parent.name)}"
         )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import json
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.cli import models
 from trainer.cli.terminal import say, show
+from trainer.data.rows import Row
 from trainer.errors import InputError, suggest
 from trainer.launch import comparable
 from trainer.runs import files, records
@@ -98,11 +98,9 @@ def compare_scores(
     second = dataclasses.replace(second, job=(theirs := replace(theirs, ("seed",), ours.seed)))
     comparable.refuse_other_rewards(ours, theirs)
     scorers = [comparable.row_scorer(job, metric) for job in (ours, theirs)]
-
-    from trainer import inference
-
-    for name in splits:
-        comparable.refuse_other_rows(*(inference.read_rows(job, name) for job in (ours, theirs)))
+    read = [_read(model, job, splits) for model, job in ((first, ours), (second, theirs))]
+    for pair in zip(*read, strict=True):
+        comparable.refuse_other_rows(*pair)
     notes = comparable.other_conditions(ours, theirs)
     scored = [_score(model, job, splits, rows) for model, job in ((first, ours), (second, theirs))]
     paired = {
@@ -145,6 +143,13 @@ def _find(
     return models.to_score(model, path, split, rows)
 
 
+def _read(model: models.Model, job: TextJob, splits: list[str]) -> list[Sequence[Row]]:
+    from trainer import inference
+
+    with redirect_stdout(sys.stderr), _own_modules(job), models.users_code(model):
+        return [inference.read_rows(job, split) for split in splits]
+
+
 def _score(
     model: models.Model, job: TextJob, splits: list[str], rows: int | None
 ) -> dict[str, list[ScoredRow]]:
@@ -177,7 +182,7 @@ def _rows_of(job: TextJob, report: "StepOutput") -> list[ScoredRow]:
 
 
 def _place(split: str, row: ScoredRow) -> Record:
-    return {"split": split} | {key: row.samples[0][key] for key in ("row", "source") if key in row.samples[0]}
+    return {"split": split} | {key: row.samples[0][key] for key in ("row", "source")}
 
 
 def _side(name: str, row: ScoredRow, score: Callable[[ScoredRow], float | None]) -> Record:
@@ -199,7 +204,8 @@ def _summary(rows: Sequence[Record]) -> dict[str, Any] | None:
         "rows": found.rows,
         "scores": [found.first, found.second],
         "difference": difference(found.first, found.second),
-        "interval": [found.low, found.high] if math.isfinite(found.low) else None,
+        "interval": found.interval,
+        "p_value": found.p_value,
     }
 
 
@@ -209,9 +215,10 @@ def _as_lines(record: Record) -> Iterator[str]:
             return "no row has a score from both"
         outcome = f"{record[own['better']]} is better" if own["better"] else "no clear difference"
         ends = " to ".join(f"{end:+.4g}" for end in own["interval"] or ())
-        interval = f"{CONFIDENCE:.0%} interval {ends}" if ends else "too few for an interval"
+        sureness = f" ({CONFIDENCE:.0%} interval {ends}, p = {own['p_value']:.2g})" if ends else ""
         means = " -> ".join(map(number, own["scores"]))
-        return f"{outcome}: {record['metric']} {means}, {own['difference']:+.4g} over {own['rows']} rows ({interval})"
+        change = f"{own['difference']:+.4g} over {_rows(own['rows'])}"
+        return f"{outcome}: {record['metric']} {means}, {change}{sureness}"
 
     changed = record["changed"]
     yield f"{record['first']} -> {record['second']}"
@@ -224,8 +231,13 @@ def _as_lines(record: Record) -> Iterator[str]:
         ("fell", [row for row in changed if _change(row) < 0]),
     ):
         more = "; these changed most, and --json has all" if len(rows) > _ROWS_SHOWN else ""
-        yield f"{len(rows)} {'row' if len(rows) == 1 else 'rows'} {title}{more}"
+        yield f"{_rows(len(rows))} {title}{more}"
         for row in rows[:_ROWS_SHOWN]:
             prompt = row["prompt"] if isinstance(row["prompt"], str) else text_of(row["prompt"][-1])
+            place = f"{row['source']}: {row['row']}" if row["source"] else row["row"]
             scores = f"{number(row['first'])} -> {number(row['second'])}"
-            yield f"  {row['row']}  {scores}  {' '.join(prompt.split()):.60}"
+            yield f"  {place}  {scores}  {' '.join(prompt.split()):.60}"
+
+
+def _rows(count: int) -> str:
+    return f"{count} {'row' if count == 1 else 'rows'}"

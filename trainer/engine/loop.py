@@ -13,7 +13,13 @@ import torch
 from trainer.engine import hardware
 from trainer.engine.checkpoint.folders import damage, latest_valid_checkpoint
 from trainer.engine.checkpoint.reward_state import RewardStates
-from trainer.engine.checkpoint.state import copy_to_host, load_state, own_share, size_of
+from trainer.engine.checkpoint.state import (
+    copy_to_host,
+    load_state,
+    own_share,
+    parts_that_start_anew,
+    size_of,
+)
 from trainer.engine.distributed.ranks import PeerFailedError
 from trainer.engine.logging.run_writer import RunWriter, best_step, best_steps
 from trainer.engine.method import Context, Method, RewardError, StepOutput, StopRequestedError
@@ -74,7 +80,11 @@ class Loop:
             raise InputError(f"train.from_checkpoint: {start} is not a whole checkpoint: {cause}")
         self._first_step = checkpoints.step_of(start) if start else 0
         if folder := own or start:
-            load_state(self._method.parts, folder)
+            parts = dict(self._method.parts)
+            for name in [] if own else parts_that_start_anew(parts, folder):
+                self._context.say(f"the checkpoint has no {name} that fits this job, so that starts empty")
+                del parts[name]
+            load_state(parts, folder)
             self._rewards.load(folder)
             self._resumed_at = self.step = checkpoints.step_of(folder)
             self._saved_step = self.step if own else None

@@ -100,6 +100,7 @@ class Branch:
         launch.origin.parent = self.parent
         self._refuse_without_steps(launch.job)
         changed = [each for each in self._changes(launch.job) if not each.is_among(tuple(own))]
+        _refuse_undone(launch.job, changed)
         what = "; ".join(str(each) for each in changed if not each.name.startswith("first.")) or "no change"
         say(f"branching from {self.parent.name} at step {self.parent.step}, with {what}")
         if any(each.is_among(("seed", "train.batch_size")) for each in changed):
@@ -168,6 +169,18 @@ def _refuse_settled(overrides: Sequence[str]) -> None:
                     f"--set {name}: the checkpoint has settled that, so a branch cannot change it; "
                     "without --from-step the job is run anew"
                 )
+
+
+def _refuse_undone(job: Job, changed: Sequence[changes.Change]) -> None:
+    """Refuse a change that the checkpoint's state would undo, or that needs state which it lacks."""
+    for change in changed:
+        if change.name == "algorithm.kl_coef" and job.to_dict()["algorithm"].get("kl_target"):
+            raise InputError(
+                "algorithm.kl_coef: with a kl_target the checkpoint holds the coefficient, so this would "
+                "have no effect; change algorithm.kl_target, or set it to null"
+            )
+        if change.name == "sampling.lag" and not change.before and change.after:
+            raise InputError("sampling.lag: the checkpoint lacks the older weights that a lag samples from")
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainer.data.rows import Row
-from trainer.errors import InputError
+from trainer.errors import InputError, suggest
 from trainer.runs import changes
 from trainer.runs.scores import ScoredRow, pass_at_k
 from trainer.spec import refs
@@ -15,11 +15,12 @@ from trainer.spec.job import Job
 from trainer.spec.yaml_io import dotted
 from trainer.text.config.data import as_a_users_turn
 from trainer.text.config.job import TextJob
+from trainer.usercode.settings import by_unique_names
 
 _REWARDS = re.compile(r"(^|\.)rewards\.")
-# Besides the weights, these decide what a model reads and writes, and an environment or an agent may reward it.
+# Besides the weights, these decide what a model reads and writes, or how an environment rewards it.
 _CONDITIONS = re.compile(
-    r"(^|\.)(tools|environment|agent|tool_use|chat|evaluation)(\.|$)|^data\.max_prompt_tokens$"
+    r"(^|\.)(tools|environment|agent|tool_use|chat|system|evaluation)(\.|$)|^data\.max_prompt_tokens$"
     r"|^sampling\.(temperature|top_k|top_p|min_p|stop|max_turns|(min|max)_new_tokens|ignore_eos)\b"
 )
 
@@ -28,7 +29,7 @@ def rewarded(job: Job, name: str) -> TextJob:
     """Return a job whose evaluation gives each row a reward, and refuse any other."""
     if not (isinstance(job, TextJob) and job.passes_its_model_on):
         raise InputError(f"{name}: --scores compares completions of prompts, and {job.method} makes none")
-    if not (job.load().samples or job.rewards):
+    if not (job.load().samples or any(each.rewards for each in job.sources().values())):
         raise InputError(f"{name}: --scores needs `rewards` to score each row by; give some with --set")
     return job
 
@@ -65,6 +66,11 @@ def row_scorer(job: TextJob, metric: str) -> Callable[[ScoredRow], float | None]
     """Return the function that gives a row's `reward`, `rewards/NAME` or `pass@K` in a job's evaluation."""
     settings = job.evaluation
     if metric == "reward" or metric.startswith("rewards/"):
+        sources = job.sources().values()
+        known = ["reward", *(f"rewards/{name}" for each in sources for name in by_unique_names(each.rewards))]
+        # The name of an environment's or an agent's reward is known only once it has run.
+        if metric not in known and not any(each.has_environment or each.has_agent for each in sources):
+            raise InputError(f"--metric: the job has no '{metric}'; {suggest(metric, known)}")
         return lambda row: row.mean(metric.partition("/")[2] or None)
     if not (match := re.fullmatch(r"pass@([1-9]\d*)", metric)):
         raise InputError(f"--metric: expected reward, rewards/NAME or pass@K, got '{metric}'")

@@ -152,7 +152,7 @@ def pins_to_keep(old: Lock, job: Job, kept: int, given: Pins) -> Pins:
 
 
 def after_finished_stages(run: RunDirectory, job: Job, kept: int) -> dict[str, str]:
-    """Return the settings that put the exports of a run's first `kept` stages in the place of those stages."""
+    """Return the settings that put the exports of a run's first `kept` stages in those stages' place."""
     resolved, depth = run.resolved_stages(job), len(job.stages()) - 1 - kept
     settings = {"first." * depth + "first": "null"}
     settings |= {"first." * n + "model.name": str(resolved[kept].model.name) for n in range(depth + 1)}

@@ -2,17 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from more_itertools import chunked, powerset
+from more_itertools import chunked
 
 from trainer.runs.records import Record
 
 CONFIDENCE = 0.95
-_SUBSETS = 10_000
 _DIGITS = 12  # beyond these, a difference of two means is rounding
 
 
@@ -45,25 +43,35 @@ class ScoredRow:
 
 @dataclass(frozen=True)
 class PairedScores:
-    """Two models' mean scores on the same rows, with a confidence interval for the second less the first."""
+    """Two models' mean scores on the same rows, and how sure the difference of the second to the first is."""
 
     rows: int
     first: float
     second: float
-    low: float  # infinite if there are too few rows
-    high: float
+    interval: tuple[float, float] | None  # the paired t interval; a single row has none
+    p_value: float  # of the paired permutation test
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[float, float]]) -> "PairedScores":
         """Compare the two scores of each row."""
-        first, second = zip(*pairs, strict=True)
-        low, high = paired_interval([difference(*pair) for pair in pairs])
-        return cls(len(pairs), statistics.fmean(first), statistics.fmean(second), low, high)
+        first, second = map(statistics.fmean, zip(*pairs, strict=True))
+        differences = [difference(*pair) for pair in pairs]
+        return cls(len(pairs), first, second, _t_interval(differences), _p_value(differences))
+
+    @property
+    def excludes_zero(self) -> bool:
+        """Whether the whole interval lies on one side of 0."""
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
 
     @property
     def better(self) -> Literal["first", "second"] | None:
-        """Which of the two scores better, or None if the interval holds 0."""
-        return "second" if self.low > 0 else "first" if self.high < 0 else None
+        """Which of the two scores better, or None if chance explains the difference.
+
+        The permutation test must agree, since a t interval is too narrow when only a few rows have changed.
+        """
+        if not (self.excludes_zero and self.p_value < 1 - CONFIDENCE):
+            return None
+        return "second" if self.second > self.first else "first"
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -79,19 +87,24 @@ def difference(first: float, second: float) -> float:
     return round(second - first, _DIGITS)
 
 
-def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
-    """Return the confidence interval for the mean of paired differences that a permutation test gives.
+def _t_interval(differences: Sequence[float]) -> tuple[float, float] | None:
+    from scipy import stats  # slow to import, and training does not need it
 
-    It holds each value that a test with random signs does not reject, and its ends are quantiles of the
-    means of random subsets. Unlike a t interval or a bootstrap, it finds nothing in a few changed rows.
-    """
-    values, generator = np.array(differences, dtype=float), np.random.default_rng(0)
-    subsets: Iterable[np.ndarray]
-    if len(values) <= math.log2(_SUBSETS):
-        subsets = map(np.array, powerset(differences))
-    else:
-        subsets = (values[generator.random(len(values)) < 0.5] for _ in range(_SUBSETS - 1))
-    means = sorted(round(float(each.mean()), _DIGITS) for each in subsets if len(each))
-    # The empty subset stands for the signs as they are, and lies beyond both ends.
-    outside = math.floor((len(means) + 1) * (1 - CONFIDENCE) / 2)
-    return (means[outside - 1], means[-outside]) if outside else (-math.inf, math.inf)
+    if len(differences) < 2:
+        return None
+    if len(set(differences)) == 1:  # scipy has no interval for a variance of 0
+        return differences[0], differences[0]
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval(CONFIDENCE)
+    return float(low), float(high)
+
+
+def _p_value(differences: Sequence[float]) -> float:
+    """Return how often random signs give a sum as far from 0. It is exact for up to 13 rows that changed."""
+    import numpy as np
+    from scipy import stats
+
+    if len(changed := list(filter(None, differences))) < 2:
+        return 1.0
+    return float(
+        stats.permutation_test([changed], np.sum, permutation_type="samples", batch=256, rng=0).pvalue
+    )

@@ -209,8 +209,7 @@ class Trajectory:
 
     def record(self) -> Record:
         """Return its line of the run's samples."""
-        own = {"row": self.row.where, "prompt": self.row["prompt"], "completion": self.text}
-        own |= self._tokens_and_messages()
+        own = {"prompt": self.row["prompt"], "completion": self.text} | self._tokens_and_messages()
         if self.agent:
             own["branches"] = [each._tokens_and_messages() for each in self.branches]
             own |= {"status": self.agent.status} | ({"error": self.agent.error} if self.agent.error else {})

@@ -176,6 +176,19 @@ def load_state(parts: Mapping[str, Stateful], folder: Path) -> None:
             raise InputError(f"{folder} does not fit this job's {name}: {error}") from error
 
 
+def parts_that_start_anew(parts: Mapping[str, Stateful], folder: Path) -> list[str]:
+    """Name the parts that another run's checkpoint has no state for, and that can do without one.
+
+    Such a part has a method `can_go_on_from`, which is given the shapes of the stored tensors, if any.
+    """
+    return [
+        name
+        for name, part in parts.items()
+        if (accepts := getattr(part, "can_go_on_from", None))
+        and not accepts(Reader(_files(folder, name)).shapes)
+    ]
+
+
 def _load_part(part: Stateful, stored: Reader) -> None:
     """Read into the tensors that the part holds already, where it can take that, so that none is held twice.
 
@@ -198,9 +211,13 @@ def _load_part(part: Stateful, stored: Reader) -> None:
     part.load_state_dict(tied | state)
 
 
-def _reader(folder: Path, name: str) -> Reader:
+def _files(folder: Path, name: str) -> list[Path]:
     pattern = re.compile(re.escape(name) + r"(-\d+-of-\d+)?\.safetensors")
-    if not (paths := sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))):
+    return sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))
+
+
+def _reader(folder: Path, name: str) -> Reader:
+    if not (paths := _files(folder, name)):
         raise FileNotFoundError(f"it has no file {name}.safetensors")
     return Reader(paths)
 

@@ -300,7 +300,7 @@ class DiffusionJob(Job):
         return as_prompts(rows)
 
     def read_data(self) -> dict[str, list[Row]]:
-        _require("diffusion", "PIL", "matplotlib", "scipy")
+        _require("diffusion", "PIL", "matplotlib")
         here = (split for split in ("train", *self.eval_splits()) if is_here(getattr(self.data, split)))
         data = {split: self.read_split(split) for split in here}
         classes = self._classes()

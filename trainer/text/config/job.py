@@ -367,6 +367,8 @@ class TextJob(Job):
         return Servers.within(gpus, None if settings.servers == "auto" else settings.servers, settings.gpus)
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
+        if self.data.mix and "." not in split:
+            return tuple(key for name in self.data.mix for key in self.inputs_to_evaluate(f"{split}.{name}"))
         job, read = self.source_of(split)
         read = "train" if read == "val" and isinstance(job.data.val, float) else read
         own = ["data.loader", "data.chat", "metrics", *WAYS_TO_PLAY]

@@ -79,6 +79,10 @@ class Curriculum(DataOrder):
     def state_dict(self) -> Mapping[str, Tensor]:
         return {"levels": torch.from_numpy(self._levels), "recent": torch.from_numpy(self._recent)}
 
+    def can_go_on_from(self, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+        """Say whether another run's checkpoint has a table of as many rows. If not, every row is new."""
+        return shapes.get("levels") == (self._rows,)
+
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if len(state["levels"]) != self._rows:
             raise RuntimeError(f"it is of {len(state['levels'])} rows, and the data has {self._rows}")

@@ -27,14 +27,16 @@ class Chat:
         columns: Mapping[str, Any],
         say: Callable[[str], None],
     ) -> None:
-        """`columns` are those of the row that each message becomes, beside its prompt."""
+        """`job` may be one source of a mixture. Each message becomes a row, which has the `columns` too."""
         if not isinstance(model, HasDataset):
             raise InputError(f"the method {job.method} does not offer a chat; use `rlk predict`")
-        self._job, self._model, self._renderer = job, model, model.dataset.renderer
-        self._columns, self._say, self._count = columns, say, 0
+        source = model.dataset.sources[job.source_name]
+        self._job, self._model, self._renderer = job, model, source.renderer
+        self._columns = {**columns, "source": job.source_name} if job.source_name else columns
+        self._say, self._count = say, 0
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
         self._exchanges: list[list[Message]] = []  # each has a user's message and all that followed it
-        self._is_chat = not job.has_agent and model.dataset.is_trained_on_chats()
+        self._is_chat = not job.has_agent and source.is_trained_on_chats()
         self.notes = list(self._notes())
 
     def reply(self, text: str) -> list[Message]:
@@ -61,16 +63,20 @@ class Chat:
     def _notes(self) -> Iterable[str]:
         job = self._job
         if job.has_agent:
-            yield "the run has an agent, which is started anew for each message, with that as its row's prompt"
+            yield "the run has an agent, which starts anew for each message, with that as its row's prompt"
         elif job.has_environment:
             yield "the run has an environment, so each message starts a new episode, without the earlier ones"
         elif not self._is_chat and self._renderer.tokenizer.chat_template:
-            yield "the model was trained on plain text, so it completes each line alone; --set 'data.chat={}' chats"
+            yield (
+                "the model was trained on plain text, so it completes each line alone; "
+                "--set 'data.chat={}' uses its chat template"
+            )
         elif not self._is_chat:
             yield "the model has no chat template, so it completes each line alone"
         if self._system and not self._is_chat:
             raise InputError("--system is for a model that is given a chat, which this one is not")
-        yield f"a reply ends after {job.new_tokens('val')} tokens; --set evaluation.max_new_tokens=N changes that"
+        most = job.new_tokens("val")
+        yield f"a reply ends after {most} tokens; --set evaluation.max_new_tokens=N changes that"
 
     def _row(self, prompt: str | list[Message]) -> Row:
         return Row({**self._columns, "prompt": prompt}, f"message {self._count}")
