@@ -1,5 +1,6 @@
 """The command that talks to a run's model: chat."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,6 +131,8 @@ def _converse(conversation: "Chat", *, as_json: bool) -> bool:
 
 def _lines() -> Iterator[str]:
     """Yield the lines of standard input that are not blank, with a prompt and line editing on a terminal."""
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a byte that is no text then spoils only its own line
+        sys.stdin.reconfigure(errors="surrogateescape")
     if is_typed := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  # `input` uses it once it is imported

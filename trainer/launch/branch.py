@@ -111,6 +111,9 @@ class Branch:
         """Link the checkpoint into the branch's directory, since the parent may prune it before a restart."""
         given, own = Path(str(launch.job.train.from_checkpoint)), self._own_checkpoint
         if not own.is_dir():
+            (run := RunDirectory(self.folder)).check_is_a_run_or_empty()
+            if run.lock.exists():
+                raise InputError(f"{self.folder} holds another run; choose another --out")
             with files.atomic_directory(own) as folder:
                 shutil.copytree(given, folder, copy_function=_link_or_copy, dirs_exist_ok=True)
         if len({hash_json(files.read_json(each / checkpoints.MANIFEST)) for each in (given, own)}) > 1:
@@ -121,7 +124,9 @@ class Branch:
 
     @property
     def _own_checkpoint(self) -> Path:
-        return checkpoints.folder_for(self.folder.absolute() / "parent", self.parent.step)
+        return checkpoints.folder_for(
+            RunDirectory(self.folder.absolute()).parent_checkpoints, self.parent.step
+        )
 
     def _ref(self, path: Path | str) -> str:
         """Return how a job names a path, which may lie on a cluster's volume."""

@@ -48,6 +48,11 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     @property
+    def parent_checkpoints(self) -> Path:
+        """The folder in which a branch keeps the checkpoint that it has started from."""
+        return self.path / "parent"
+
+    @property
     def export(self) -> Path:
         """The folder of the trained model."""
         return self.path / "export"
@@ -98,6 +103,12 @@ class RunDirectory:
     def rank_log(self, rank: int) -> Path:
         """Return the path of the file with all that a rank printed."""
         return self.logs / f"rank-{rank}.log"
+
+    def check_is_a_run_or_empty(self) -> None:
+        """Refuse a path that holds other things than a run, or than what is written before one starts."""
+        others = set(self.path.glob("*")) - {self.logs, self.parent_checkpoints}
+        if self.path.is_file() or (others and not self.control.exists() and not self.lock.exists()):
+            raise InputError(f"{self.path} is neither a run directory nor empty; choose another")
 
     def has_export(self) -> bool:
         """Return whether the trained model's weights are there."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 
 from trainer.data.retries import retried
-from trainer.errors import Exit, InputError, RlkError, first_line
+from trainer.errors import Exit, RlkError, first_line
 from trainer.launch.job_changes import RefusedError
 from trainer.launch.prepare import Launch, prepare
 from trainer.runs.control import volume
@@ -74,9 +74,7 @@ class Leader:
 
     def _acquire_lease(self) -> None:
         run = self._run
-        others = [entry.name for entry in run.path.glob("*") if entry != run.logs]
-        if run.path.is_file() or (others and not run.control.exists() and not run.lock.exists()):
-            raise InputError(f"{run.path} is neither a run directory nor empty; choose another")
+        run.check_is_a_run_or_empty()
         deadline = time.monotonic() + self._signals.grace_seconds + _LEASE_WAIT_SECONDS
         with self._signals.interrupting():
             retried(lambda: volume.check(run.control))

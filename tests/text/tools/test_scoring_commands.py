@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support import agents
 from tests.support.running import curve, rlk_here, train
+from trainer.launch.branch import Branch
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock, Parent
 from trainer.runs.scores import PairedScores
@@ -138,7 +139,7 @@ def test_a_chat_keeps_its_history_runs_tools_and_escapes_what_the_model_writes(p
     tokenizer, reply = AutoTokenizer.from_pretrained(run.export), "\x1b[2J[red]<b>word"
     script = agents.Scripted(tokenizer, [agents.call("roll", '{"sides": 1}'), reply, "word"])
     monkeypatch.setattr(ModelLoader, "generator", lambda *_: script)
-    typed = f"first\n\n{'word ' * 3000}\nsecond\n/clear\nthird"
+    typed = f"first\n\n{'word ' * 3000}\ncaf\udce9\nsecond\n/clear\nthird"
     done = rlk_here("chat", "talker", "--set=evaluation.max_new_tokens=200", input=typed, code=2)
     assert done.stdout.splitlines() == [
         '[call] roll({"sides": 1})',
@@ -148,6 +149,7 @@ def test_a_chat_keeps_its_history_runs_tools_and_escapes_what_the_model_writes(p
         "Done.",
     ]
     assert "error: message 2" in done.stderr  # it is too long, and the conversation goes on without it
+    assert "message 3: has bytes that are not valid text" in done.stderr
     *_, second, third = map(tokenizer.decode, script.contexts)
     assert re.search(f"Be brief.*first.*sides.*<tool_response>.0.*{re.escape(reply)}.*second", second, re.S)
     assert "Be brief." in third and "first" not in third
@@ -211,6 +213,18 @@ def test_a_branch_turns_the_curriculum_on_keeps_its_table_and_turns_it_off(paren
     assert new_rows(off) == [None]
 
 
+def test_a_branch_is_given_its_checkpoint_here_and_on_a_cluster(parent, tmp_path):
+    lock = Lock.read(parent.lock)
+    here = Branch.of(lock, parent.lock, "2", [], None, Path("unstarted"))
+    launch = here.with_own_checkpoint(here.launch(tmp_path / "here", print, current_inputs=False))
+    assert launch.job.train.from_checkpoint == str(Path("unstarted/parent/step-000002").absolute())
+    RunDirectory(Path("unstarted")).check_is_a_run_or_empty()  # as a supervisor does before it starts
+    far = Branch.of(lock, Path("far"), "last", ["train.steps=5"], 1, None, on_the_volume=[3])
+    launch = far.launch(tmp_path / "far", print, current_inputs=False)
+    assert launch.job.train.from_checkpoint == "volume:runs/far/checkpoints/step-000003"
+    assert (launch.job.train.until, launch.origin.parent) == (4, Parent(name="far", step=3))
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -231,6 +245,7 @@ def test_a_branch_turns_the_curriculum_on_keeps_its_table_and_turns_it_off(paren
         ("rerun run --from-step=last", "no step is left after 3"),
         ("rerun run --from-step=1 --set=model.name=models/gpt2", "the checkpoint has settled that"),
         ("rerun run --from-step=1 --out=run", "needs a directory of its own"),
+        ("rerun run --from-step=1 --out=models", "is neither a run directory nor empty"),
     ],
 )
 def test_mistakes_are_named_before_a_model_loads(parent, monkeypatch, command, cause):

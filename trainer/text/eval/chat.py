@@ -42,6 +42,10 @@ class Chat:
     def reply(self, text: str) -> list[Message]:
         """Return what follows a user's message: the model's messages, and the results of its tools."""
         self._count += 1
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self._row(text).error("has bytes that are not valid text; send it as UTF-8") from None
         question: Message = {"role": "user", "content": text}
         row = self._fitting(question) if self._is_chat else self._row(text)
         (record,) = self._model.predict([row])
