@@ -157,7 +157,7 @@ def evaluate(
             flag = "--gif" if gif else "--pass-rates"
             raise InputError(f"{flag} works on this machine alone; `rlk fetch` brings the run here")
         words = flags(
-            split=split, rows=rows and str(rows), set=overrides, json=as_json, step=step, stage=stage
+            split=split, rows=str(rows) if rows else None, set=overrides, json=as_json, step=step, stage=stage
         )
         return remote.run("eval", words, data)
     is_the_default, split, overrides = not (split or data), split or "val", overrides or []

@@ -52,7 +52,7 @@ def show_pass_rates(
         return
     settings, lines = job.evaluation, []
     if settings.samples == 1:
-        if isinstance(model, models.Untrained) and job.load().samples:
+        if isinstance(model, models.Untrained) and comparable.has_rewards(job):
             say(f"with {_MORE_SAMPLES}, this also gives pass@k and the rows that are solved")
         return
     for split, report in reports.items():
@@ -102,7 +102,9 @@ def compare_scores(
     for pair in zip(*read, strict=True):
         comparable.refuse_other_rows(*pair)
     notes = comparable.other_conditions(ours, theirs)
-    scored = [_score(model, job, splits, rows) for model, job in ((first, ours), (second, theirs))]
+    scored = [_score(first, ours, splits, rows)]
+    gc.collect()  # reference cycles would keep the first model in memory beside the second
+    scored.append(_score(second, theirs, splits, rows))
     paired = {
         name: [
             _place(name, a)
@@ -155,7 +157,6 @@ def _score(
 ) -> dict[str, list[ScoredRow]]:
     from trainer import inference
 
-    gc.collect()  # cycles hold the model before
     models.fetch_to_score(model, quiet=True)
     with redirect_stdout(sys.stderr), _own_modules(job), models.opened(model, splits) as exported:
         return {split: _rows_of(job, inference.evaluate(exported, job, split, rows)) for split in splits}

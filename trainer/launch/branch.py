@@ -25,8 +25,8 @@ from trainer.spec.layers import parse_override
 from trainer.spec.yaml_io import dotted
 
 # The checkpoint has settled these: it holds the weights, and the state of one optimiser for them.
-_OF_THE_CHECKPOINT = ("method", "first", "optimizer.name", CHECKPOINT)
-_OF_THE_CHECKPOINT += tuple(f"model.{name}" for name in ("name", "weights", "lora", "trainable_layers"))
+_OF_THE_MODEL = ("model.name", "model.weights", "model.lora", "model.trainable_layers")
+_OF_THE_CHECKPOINT = ("method", "first", "optimizer.name", CHECKPOINT, *_OF_THE_MODEL)
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,13 @@ class Branch:
             launch.origin.sources[CHECKPOINT] = self._ref(start)
         launch.origin.parent = self.parent
         self._refuse_without_steps(launch.job)
-        changed = [each for each in self._changes(launch.job) if not each.is_among(tuple(own))]
+        changed = [
+            each
+            for each in self._changes(launch.job)
+            if not (each.name.startswith("first.") or each.is_among(tuple(own)))
+        ]
         _refuse_undone(launch.job, changed)
-        what = "; ".join(str(each) for each in changed if not each.name.startswith("first.")) or "no change"
+        what = "; ".join(map(str, changed)) or "no change"
         say(f"branching from {self.parent.name} at step {self.parent.step}, with {what}")
         if any(each.is_among(("seed", "train.batch_size")) for each in changed):
             say("warning: the seed and the batch size decide the rows and the noise, so those differ too")

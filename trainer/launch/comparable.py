@@ -25,11 +25,16 @@ _CONDITIONS = re.compile(
 )
 
 
+def has_rewards(job: TextJob) -> bool:
+    """Say whether a job has rewards, or an environment or an agent that may give one."""
+    return any(each.rewards or each.has_environment or each.has_agent for each in job.sources().values())
+
+
 def rewarded(job: Job, name: str) -> TextJob:
     """Return a job whose evaluation gives each row a reward, and refuse any other."""
     if not (isinstance(job, TextJob) and job.passes_its_model_on):
         raise InputError(f"{name}: --scores compares completions of prompts, and {job.method} makes none")
-    if not (job.load().samples or any(each.rewards for each in job.sources().values())):
+    if not has_rewards(job):
         raise InputError(f"{name}: --scores needs `rewards` to score each row by; give some with --set")
     return job
 

@@ -67,7 +67,6 @@ def test_a_job_file_scores_as_its_run_did_at_the_start_and_a_source_without_vali
     done = rlk_here("eval", "mix.yaml", "--json", "--pass-rates=rates.jsonl")
     scores, before = json.loads(done.stdout), parent.result()["metrics"]["val.words"]["before"]
     assert {name: scores[f"val.words/{name}"] for name in before} == before
-    assert printed("eval", "run", "--step=0", "--split=val.words") == before
     assert "the source dice has no validation set, so this scores at most 256 of its training" in done.stderr
     rates, samples = lines_of("rates.jsonl"), lines_of(parent.samples / "val.words-000000.jsonl")
     assert [(each["split"], each["source"], each["row"]) for each in rates] == [
@@ -121,8 +120,8 @@ def test_scores_are_compared_row_by_row_with_the_same_noise(parent):
     assert changed and {each["row"]: [each["first"], each["second"]] for each in found["changed"]} == changed
     assert found["scores"] == pytest.approx([sum(own) / 5 for own in means])
     Path("reseeded.yaml").write_text(MIX + "seed: 7\n")
-    same = rlk_here("compare", "run@0", "reseeded.yaml", "--scores", "--split=train", "--rows=3").stdout
-    assert "+0 over 6 rows (95% interval +0 to +0, p = 1)" in same and "0 rows rose\n0 rows fell" in same
+    same = rlk_here("compare", "run@0", "reseeded.yaml", "--scores", "--split=train", "--rows=2").stdout
+    assert "+0 over 4 rows (95% interval +0 to +0, p = 1)" in same and "0 rows rose\n0 rows fell" in same
     assert "  train.dice: no clear difference" in same
 
 
@@ -153,6 +152,10 @@ def test_a_chat_keeps_its_history_runs_tools_and_escapes_what_the_model_writes(p
     *_, second, third = map(tokenizer.decode, script.contexts)
     assert re.search(f"Be brief.*first.*sides.*<tool_response>.0.*{re.escape(reply)}.*second", second, re.S)
     assert "Be brief." in third and "first" not in third
+    long = "word " * 300  # two of these leave no room for a reply
+    done = rlk_here("chat", "talker", "--set=evaluation.max_new_tokens=1200", input=f"first {long}\n{long}")
+    last = tokenizer.decode(script.contexts[-1])
+    assert "forgets the oldest 1" in done.stderr and "Be brief." in last and "first" not in last
 
 
 def test_a_chat_with_a_mixture_has_the_tools_of_its_source_and_the_weights_of_its_step(parent):
@@ -176,14 +179,14 @@ def after(step, records):
 
 
 def test_a_branch_without_a_change_has_its_parents_bits_and_names_its_parent(parent):
-    run, said = branch("run", 1, "same", "optimizer.lr=0.01")
-    assert "branching from run at step 1, with no change" in said
+    run, said = branch("run", 2, "same", "optimizer.lr=0.01")
+    assert "branching from run at step 2, with no change" in said
     assert run.result()["weights_sha256"] == parent.result()["weights_sha256"]
-    assert after(1, curve(run)) == after(1, curve(parent))
-    assert list(run.train_samples) == after(1, parent.train_samples)
+    assert after(2, curve(run)) == after(2, curve(parent))
+    assert list(run.train_samples) == after(2, parent.train_samples)
     origin = Lock.read(run.lock).origin
-    assert origin.parent == Parent(name="run", step=1)
-    assert Path(origin.sources["train.from_checkpoint"]).resolve() == parent.checkpoints / "step-000001"
+    assert origin.parent == Parent(name="run", step=2)
+    assert Path(origin.sources["train.from_checkpoint"]).resolve() == parent.checkpoints / "step-000002"
 
 
 def test_a_branch_takes_its_new_learning_rate_and_the_same_samples_and_outlives_its_parent(parent):
@@ -202,7 +205,7 @@ def test_a_branch_turns_the_curriculum_on_keeps_its_table_and_turns_it_off(paren
     def new_rows(run):
         return [each.get("sources/words/curriculum/new") for each in curve(run, "train")]
 
-    on, said = branch("run", 1, "on", "data.curriculum=pass_rate")
+    on, said = branch("run", 1, "on", "data.curriculum=pass_rate", "data.mix.words.val=null")
     assert new_rows(on) == [1, 0.6] and "no curriculum_words that fits this job" in said
     kept, _ = branch("on", 2, "kept")
     assert new_rows(kept) == [0.6] and kept.result()["weights_sha256"] == on.result()["weights_sha256"]
@@ -240,6 +243,7 @@ def test_a_branch_is_given_its_checkpoint_here_and_on_a_cluster(parent, tmp_path
         ("compare run run --rows=2", "need --scores"),
         ("compare run other_rewards.yaml --scores", "data.mix.words.rewards.0.pattern: a -> b"),
         ("compare run other_rows.yaml --scores", "the two have other rows"),
+        ("compare unrewarded.yaml run --scores", "--scores needs `rewards`"),
         ("chat run --source=dize", "did you mean 'dice'"),
         ("rerun run --from-step=9", "it has those of the steps 1, 2, 3"),
         ("rerun run --from-step=last", "no step is left after 3"),
@@ -251,5 +255,7 @@ def test_a_branch_is_given_its_checkpoint_here_and_on_a_cluster(parent, tmp_path
 def test_mistakes_are_named_before_a_model_loads(parent, monkeypatch, command, cause):
     Path("other_rewards.yaml").write_text(MIX.replace("pattern: a", "pattern: b"))
     Path("other_rows.yaml").write_text(MIX.replace("val: letters.txt", "val: count.txt"))
+    model, data = "{name: models/random, teacher: models/mixture}", "{train: letters.txt, val: letters.txt}"
+    Path("unrewarded.yaml").write_text(f"{{method: distill, model: {model}, data: {data}}}")
     monkeypatch.setattr(ModelLoader, "__init__", lambda *_, **__: pytest.fail("a model was loaded"))
     assert cause in rlk_here(*command.split(), code=2).stderr

@@ -48,6 +48,9 @@ class Chat:
             raise self._row(text).error("has bytes that are not valid text; send it as UTF-8") from None
         question: Message = {"role": "user", "content": text}
         row = self._fitting(question) if self._is_chat else self._row(text)
+        if not (self._is_chat or self._job.has_agent):
+            self._renderer.refuse_if_far_too_long(row)
+            self._check_fits(row)
         (record,) = self._model.predict([row])
         if record.get("error"):
             self._say(f"warning: the agent has ended with an error: {record['error']}")
@@ -87,15 +90,11 @@ class Chat:
 
     def _fitting(self, question: Message) -> Row:
         """Return the chat so far as a row, and forget its oldest exchanges if a reply would not fit."""
-        renderer, new_tokens = self._renderer, self._job.new_tokens("val")
-        renderer.refuse_if_far_too_long(self._row([question]))
+        self._renderer.refuse_if_far_too_long(self._row([question]))
         for dropped in range(len(self._exchanges) + 1):
             row = self._row([*self._system, *flatten(self._exchanges[dropped:]), question])
-            (ids,) = renderer.tokenize_prompts([row])
             try:
-                renderer.check_fits(
-                    row, len(ids), new_tokens, "shorten it, or lower evaluation.max_new_tokens"
-                )
+                self._check_fits(row)
             except InputError:
                 if dropped < len(self._exchanges):
                     continue
@@ -105,6 +104,11 @@ class Chat:
             del self._exchanges[:dropped]
             break
         return row
+
+    def _check_fits(self, row: Row) -> None:
+        (ids,) = self._renderer.tokenize_prompts([row])
+        remedy = "shorten it, or lower evaluation.max_new_tokens"
+        self._renderer.check_fits(row, len(ids), self._job.new_tokens("val"), remedy)
 
     def _added(self, record: Mapping[str, Any]) -> list[Message]:
         """Return the messages of a prediction that its prompt did not have."""
