@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-KINDS = (("+", 1, 20), ("+", 20, 100), ("*", 12, 100), ("+", 1000, 10000), ("*", 100, 1000))
+KINDS = (("+", 1, 10), ("*", 2, 12), ("+", 10, 30), ("*", 12, 100), ("+", 1000, 10000))
+EXAMPLE = "2 + 3 = 5\n"  # without which the model rarely writes a number
 TRAIN_ROWS, VAL_ROWS = 24, 30  # of each kind
 JOB = """
 method: grpo
@@ -39,7 +40,7 @@ def write_task(folder: Path) -> None:
     for sign, low, high in KINDS:
         pairs = [divmod(n, high - low) for n in draws.sample(range((high - low) ** 2), TRAIN_ROWS + VAL_ROWS)]
         for number, (a, b) in enumerate((low + a, low + b) for a, b in pairs):
-            row = {"prompt": f"{a} {sign} {b} =", "answer": a + b if sign == "+" else a * b}
+            row = {"prompt": f"{EXAMPLE}{a} {sign} {b} =", "answer": a + b if sign == "+" else a * b}
             rows["train" if number < TRAIN_ROWS else "val"].append(json.dumps(row) + "\n")
     folder.mkdir(parents=True, exist_ok=True)
     files = {f"{split}.jsonl": "".join(own) for split, own in rows.items()}
