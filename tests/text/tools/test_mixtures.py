@@ -151,6 +151,17 @@ def test_methods_on_given_answers_train_on_a_mixture(method, figure):
     assert list(run.result()["metrics"]) == ["val.two"]
 
 
+def test_an_actor_critic_method_trains_on_a_mixture_in_which_one_source_abstains():
+    Path("mine.py").write_text("def never(completions): return [None] * len(completions)")
+    Path("ppo.yaml").write_text(MIX.replace("grpo", "ppo").replace("algorithm: {k: 3}", ""))
+    never = "data.mix.sums.rewards=[{type: python, function: 'mine.py:never'}]"
+    (record,) = curve(train("ppo.yaml", "run", never, "train.steps=1"), "train")
+    assert (record["sources/sums/reward"], record["sources/sums/unscored"]) == (None, 1)
+    assert record["reward"] == pytest.approx(
+        (3 * record["sources/words/reward"] + record["sources/dice/reward"]) / 4
+    )
+
+
 def test_without_shuffling_each_source_keeps_the_order_of_its_file():
     dataset = build("mix.yaml", "data.shuffle=false").dataset
     drawn = [each.number for step in (1, 2, 3) for each in dataset.batch(step) if each.source == "sums"]
