@@ -1,7 +1,7 @@
 """Count the sampled tokens that `data.curriculum` needs to reach the held-out score of uniform sampling.
 
-SmolLM2-135M completes sums and products of five sizes, in equal numbers. It soon solves the smallest, and
-never the largest. Both orders train for the same number of steps, with the same seeds.
+SmolLM2-135M completes five kinds of line with a number. It mostly solves the first, sometimes the next two,
+and hardly ever the last two. Both orders train for the same number of steps, with the same seeds.
 """
 
 import argparse
@@ -14,18 +14,23 @@ from pathlib import Path
 
 import numpy as np
 
-KINDS = (("+", 1, 10), ("*", 2, 12), ("+", 10, 30), ("*", 12, 100), ("+", 1000, 10000))
-EXAMPLE = "2 + 3 = 5\n"  # without which the model rarely writes a number
-TRAIN_ROWS, VAL_ROWS = 24, 30  # of each kind
+KINDS = (
+    lambda a, b, c: (f"{a}, {a + 1}, {a + 2}, {a + 3},", a + 4),
+    lambda a, b, c: (f"x = {a}, y = {b}, so x =", a),
+    lambda a, b, c: (f"x = {a}, y = {b}, z = {c}, so y =", b),
+    lambda a, b, c: (f"x = {a}, y = {b}, so x + y =", a + b),
+    lambda a, b, c: (f"{a} * {b} =", a * b),
+)
+TRAIN_ROWS, VAL_ROWS = 12, 20  # of each kind
 JOB = """
 method: grpo
 model: {name: HuggingFaceTB/SmolLM2-135M, trainable_layers: 4}
 data: {train: train.jsonl, val: val.jsonl}
 rewards: [{type: python, function: "reward.py:is_right"}]
-sampling: {max_new_tokens: 7}
+sampling: {max_new_tokens: 5}
 evaluation: {samples: 2}
 algorithm: {k: 8, kl_coef: 0}
-optimizer: {lr: 2.0e-5, schedule: constant}
+optimizer: {lr: 6.0e-5, schedule: constant}
 train: {steps: 60, batch_size: 6, eval_every: 10, threads: 1, precision: fp32}
 """
 REWARD = """
@@ -37,10 +42,9 @@ def is_right(completions, answer):
 
 def write_task(folder: Path) -> None:
     draws, rows = random.Random(0), {"train": [], "val": []}
-    for sign, low, high in KINDS:
-        pairs = [divmod(n, high - low) for n in draws.sample(range((high - low) ** 2), TRAIN_ROWS + VAL_ROWS)]
-        for number, (a, b) in enumerate((low + a, low + b) for a, b in pairs):
-            row = {"prompt": f"{EXAMPLE}{a} {sign} {b} =", "answer": a + b if sign == "+" else a * b}
+    for kind in KINDS:
+        for number, first in enumerate(draws.sample(range(11, 95), TRAIN_ROWS + VAL_ROWS)):
+            row = dict(zip(("prompt", "answer"), kind(first, *draws.sample(range(11, 95), 2)), strict=True))
             rows["train" if number < TRAIN_ROWS else "val"].append(json.dumps(row) + "\n")
     folder.mkdir(parents=True, exist_ok=True)
     files = {f"{split}.jsonl": "".join(own) for split, own in rows.items()}
