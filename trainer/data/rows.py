@@ -1,4 +1,4 @@
-"""Read users' data as rows, from files, folders, patterns or the hub. Each row knows where it is from."""
+"""Read users' data as rows, from files, folders, patterns, the hub or a generator. Each knows its origin."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,13 +9,14 @@ from typing import Any
 
 from trainer.data import hub, indexed, records, tables
 from trainer.data.charsets import COMPRESSIONS, inner_name
+from trainer.data.gym import source as gym
 from trainer.data.notices import notify
 from trainer.data.records import Placed, Store
 from trainer.data.tables import plain
 from trainer.errors import InputError, suggest
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef
-from trainer.spec.sources import HubData, Source
+from trainer.spec.sources import GymData, HubData, Source
 from trainer.usercode import loading
 
 # The columns that some method reads. They mark a table's header, and are found in any case.
@@ -66,19 +67,28 @@ def read_rows(
     loader: CodeRef | None = None,
     numeric: Collection[str] = (),
     encoding: str | None = None,
+    split: str | None = None,
 ) -> Sequence[Row]:
     """Read a source's rows. `columns` maps our names to the file's.
 
     A bare line or string becomes the column `text_column`. What spells a number in one of the `numeric`
     columns becomes a float. Without an `encoding`, a line that is not UTF-8 is read as Windows-1252.
+    A generator needs the `split`, such as `train` or `val.hard`, since each has other questions.
     """
     theirs = {plain(columns.get(name, name)) for name in numeric}
-    if encoding and (loader or isinstance(source, HubData)):
+    if isinstance(source, GymData):
+        if loader or encoding:
+            notify(f"data.{'loader' if loader else 'encoding'} has no effect on {source}, which has no files")
+    elif encoding and (loader or isinstance(source, HubData)):
         notify(
             f"data.encoding has no effect on {source}, which {'the loader' if loader else 'datasets'} reads"
         )
     if isinstance(source, HubData):
         found = _from_the_hub(source)
+    elif isinstance(source, GymData):
+        if split is None:
+            raise InputError(f"{source}: only the language-model methods take a generator as their data")
+        found = gym.records(source, split)
     else:
         paths = [Path(each) for each in (source if isinstance(source, list) else [source])]
         if loader:

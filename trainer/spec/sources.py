@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
 from trainer.spec import refs
 from trainer.spec.fields import DataRef, Ref, Section, setting, walk
@@ -28,22 +28,60 @@ class HubData(Section):
         return re.fullmatch(r"[0-9a-f]{40}", self.revision) is not None
 
 
+class GymData(Section):
+    """The questions of one of reasoning-gym's generators. They do not depend on the job's seed."""
+
+    reasoning_gym: Annotated[str, Field(pattern=r"^[\w-]+$")] = setting(
+        ..., "The generator's name, such as `chain_sum`."
+    )
+    size: Annotated[int, Field(gt=0, le=1_000_000, strict=True)] | None = setting(
+        None, "The number of distinct questions; null is 2,000 for training, and 200 for any other split."
+    )
+    settings: dict[str, JsonValue] = setting({}, "The generator's own settings, such as `max_terms`.")
+    instruction: str = setting(
+        "Give your final answer between <answer> and </answer>.",
+        "The text that follows each question, after a blank line. It may be empty.",
+    )
+
+    @field_validator("settings")
+    @classmethod
+    def _are_the_generators_own(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if "size" in given:
+            raise ValueError("`size` belongs beside `settings`, and not in it")
+        if "seed" in given:
+            raise ValueError("takes no `seed`: rlk keeps the splits apart by their questions")
+        return given
+
+    def __str__(self) -> str:
+        return f"reasoning_gym {self.reasoning_gym}"
+
+    def size_of(self, split: str) -> int:
+        """Return the number of questions that this source is asked for as a split."""
+        return self.size or (2000 if split == "train" else 200)
+
+
 def form_of(given: Any) -> str:
     """Return which kind of source a value is, so that validation reports errors for that kind only."""
-    if isinstance(given, dict | HubData):
+    if isinstance(given, dict | HubData | GymData):
+        # A validation set may itself be named `reasoning_gym`, if its source is a mapping or a list.
+        if not isinstance(dict(given).get("reasoning_gym", {}), dict | list | Section):
+            return "(gym)"
         return "(hub)" if dict(given).keys() & {"dataset", "split"} else "(named)"
     return "(files)" if isinstance(given, list) else "(share)" if isinstance(given, int | float) else "(file)"
 
 
-Source = DataRef | list[DataRef] | HubData
+Source = DataRef | list[DataRef] | HubData | GymData
 _Forms = (
     Annotated[DataRef, Tag("(file)")]
     | Annotated[list[DataRef], Field(min_length=1), Tag("(files)")]
     | Annotated[HubData, Tag("(hub)")]
+    | Annotated[GymData, Tag("(gym)")]
 )
 
 
 def _one_form(given: Any) -> str:
+    if isinstance(given, dict) and any(str(key).startswith("reasoning") for key in given):
+        return "(gym)"  # so that a misspelt key gets the right suggestion
     return {"(named)": "(hub)", "(share)": "(file)"}.get(form := form_of(given), form)
 
 
@@ -55,6 +93,28 @@ ValSources = Annotated[
     | Annotated[dict[str, OneSource], Tag("(named)")],
     Discriminator(form_of),
 ]
+
+
+def share_of(train: Source | None, share: float) -> Source | None:
+    """Return the source of the validation rows, for a `val` that is a share of the training rows.
+
+    A generator makes that many further questions. Holding out its training questions would not do, since
+    another source of a mixture may train on the same ones.
+    """
+    if isinstance(train, GymData):
+        return train.model_copy(update={"size": max(1, round(share * train.size_of("train")))})
+    return train
+
+
+def default_rewards(section: Any) -> dict[str, list[str]]:
+    """Return the `rewards` that a section's `train` brings, as a mapping. The section is not yet validated."""
+    train = dict(section).get("train") if isinstance(section, dict | Section) else None
+    return {"rewards": ["reasoning_gym"]} if _one_form(train) == "(gym)" else {}
+
+
+def source_libraries(setting: Any) -> set[str]:
+    """Return the optional distributions that the rows of a setting's sources depend on."""
+    return {"reasoning-gym" for _, each in walk(setting) if isinstance(each, GymData)}
 
 
 def _check_encoding(name: str) -> str:

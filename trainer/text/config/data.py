@@ -19,7 +19,16 @@ from trainer.data.rows import Row, in_our_terms, read_rows
 from trainer.errors import InputError, suggest
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, FileRef, Section, setting
-from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
+from trainer.spec.sources import (
+    Encoding,
+    GymData,
+    HubData,
+    OneSource,
+    Source,
+    ValSources,
+    encoding_setting,
+    share_of,
+)
 from trainer.text.config.layouts import in_our_layout
 from trainer.text.config.prompts import template_variables
 from trainer.usercode.settings import file_of
@@ -145,7 +154,7 @@ class DataSettings(Section):
 
     def splits(self) -> dict[str, Source]:
         """Return the source of each split that the job has, by the split's name."""
-        val = self.train if isinstance(self.val, float) else self.val
+        val = share_of(self.train, self.val) if isinstance(self.val, float) else self.val
         vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
@@ -161,14 +170,16 @@ class DataSettings(Section):
     ) -> Sequence[Row]:
         """Read a split's rows, with the `numeric` columns as numbers. Held-out rows are not in `train`."""
         numeric = ["reward", *numeric, *filter(None, [self.weighted_by])]
-        rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
+        rows = read_rows(
+            self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding, split
+        )
         rows = mapped(rows, partial(in_our_layout, has_environment=has_environment or has_agent))
         rows = mapped(rows, as_a_users_turn) if self.chat and not has_agent else rows
         if split == "train" or (split == "val" and isinstance(self.val, float)):
             rows = self._without_held_out_files(rows)
         elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):
             notify(f"data.{split} is still the template's own; name your rows for it, or set it to null")
-        if isinstance(self.val, float) and split != "test":
+        if isinstance(self.val, float) and split != "test" and not isinstance(self.train, GymData):
             if len(rows) < 2:
                 raise InputError(f"{self.train}: has one row, so none can be held out for data.val")
             # The same rows for every seed, so that runs can be compared.
@@ -214,7 +225,7 @@ class DataSettings(Section):
 
 
 def _paths(source: Source | None) -> list[Path]:
-    if source is None or isinstance(source, HubData):
+    if source is None or isinstance(source, HubData | GymData):
         return []
     return [Path(each) for each in (source if isinstance(source, list) else [source])]
 

@@ -17,7 +17,7 @@ from trainer.spec.fields import (
 )
 from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
-from trainer.spec.sources import is_here
+from trainer.spec.sources import default_rewards, is_here, source_libraries
 from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
@@ -119,6 +119,7 @@ class TextJob(Job):
     @model_validator(mode="before")
     @classmethod
     def _an_environment_may_bring_tasks_and_rewards(cls, given: Any) -> Any:
+        given = default_rewards(given.get("data")) | given if isinstance(given, dict) else given
         if isinstance(given, dict) and given.get("agent") and cls._declares("agent"):  # it may bring rewards
             return {"rewards": []} | given
         if not (isinstance(given, dict) and given.get("environment") and cls._declares("environment")):
@@ -375,6 +376,7 @@ class TextJob(Job):
     def libraries(self) -> tuple[str, ...]:
         """Return the optional distributions that the job's results depend on, for `Method.libraries`."""
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
+        used |= source_libraries(self.data)
         used |= {"peft"} if self.model.lora or self.model.base else set()
         used |= {"bitsandbytes"} if self.model.quantization else set()
         used |= libraries_of(self.tools, self.environment) if self.uses_tools else set()

@@ -156,6 +156,28 @@ class MathAnswerSettings(_AgainstReferences):
     )
 
 
+class ReasoningGymSettings(RewardSettings):
+    library = ("reasoning_gym", "reasoning-gym")
+    library_extra = "gym"
+
+    type: Literal["reasoning_gym"]
+    partial_credit: bool = setting(
+        False,
+        "Whether to pass on the generator's scores between 0 and 1. A model can earn many of them without "
+        "solving anything, so by default they count as 0.",
+    )
+    timeout_seconds: Annotated[float, Field(gt=0, le=3600)] = setting(
+        5.0, "An answer scores 0 if checking it takes more than this many seconds of CPU time."
+    )
+
+    def check(self, row: Row) -> None:
+        item = row.get("reasoning_gym")
+        if not (isinstance(item, dict) and item.keys() == {"generator", "settings", "entry"}):
+            raise row.error(
+                "the score 'reasoning_gym' needs rows from a source such as `{reasoning_gym: chain_sum}`"
+            )
+
+
 class KlSettings(ScoreSettings):
     type: Literal["kl"]
 
@@ -213,6 +235,7 @@ _OfOneCompletion = (
     | ExactMatchSettings
     | NumericAnswerSettings
     | MathAnswerSettings
+    | ReasoningGymSettings
     | CodeSettings
     | JudgeSettings
 )

@@ -10,6 +10,7 @@ from trainer.text.rewards import overlap, rules
 from trainer.text.rewards.batch import PythonFunction, RewardBatch
 from trainer.text.rewards.classifier import Classifier
 from trainer.text.rewards.code import Code
+from trainer.text.rewards.gym import ReasoningGym
 from trainer.text.rewards.judge import Judge
 from trainer.text.rewards.rules import MathAnswer
 from trainer.usercode import isolation
@@ -37,6 +38,8 @@ def scorer_for(entry: AnyReward, context: Context) -> RewardFunction:
             return rules.NumericAnswer()
         case "math_answer":
             return MathAnswer(entry, context)
+        case "reasoning_gym":
+            return ReasoningGym(entry, context)
         case "code":
             return Code(entry, context)
         case "judge":

@@ -10,6 +10,7 @@ from trainer.usercode.sandbox.process import (
     run,
     run_pair,
     run_python,
+    serving,
 )
 from trainer.usercode.sandbox.self_test import check
 
@@ -24,4 +25,5 @@ __all__ = [
     "run",
     "run_pair",
     "run_python",
+    "serving",
 ]

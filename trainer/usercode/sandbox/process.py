@@ -128,6 +128,25 @@ def run_pair(
         return first.result(), second.result()
 
 
+@contextmanager
+def serving(
+    program: Program, limits: Limits
+) -> Iterator[tuple[IO[bytes], IO[bytes], "subprocess.Popen[bytes]"]]:
+    """Keep a program running, and yield a pipe to it, a pipe from it, and its process.
+
+    Its two arguments are the descriptors of those pipes. This is for rlk's own code with untrusted input:
+    nothing watches its threads or its sleep, and it must limit the time of each request by itself. The
+    kernel ends it when the thread that started it ends.
+    """
+    with ExitStack() as stack:
+        with ExitStack() as ends:
+            down, up = _pipe(ends), _pipe(ends)
+            process = _Process(stack, program, limits, (down[0], up[1]))
+            requests = stack.enter_context(os.fdopen(os.dup(down[1]), "wb", buffering=0))
+            replies = stack.enter_context(os.fdopen(os.dup(up[0]), "rb"))
+        yield requests, replies, process.popen
+
+
 def cores() -> int:
     """Return how many programs this rank runs at once."""
     return share_of_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
