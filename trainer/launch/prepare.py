@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainer import methods
+from trainer.data.gym import source as gym
 from trainer.data.indexed import joined
 from trainer.data.notices import notify
 from trainer.errors import InputError, require
@@ -137,8 +138,10 @@ def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:
                 other.check_export()
     run.update_result(status="running", error=None, exit_code=None)
     lock = _lock_for(launch, job, found, pins, stages)
-    for name, commit in hub.fetch(lock.pins().apply(job), quiet=not console.stream.isatty()).items():
-        lock.settle(name, commit)
+    pinned = lock.pins().apply(job)
+    revisions = hub.fetch(pinned, quiet=not console.stream.isatty()) | gym.revisions(pinned)
+    for name, revision in revisions.items():
+        lock.settle(name, revision)
     if wanted := [requirement for stage in job.stages() for requirement in stage.requirements]:
         lock.requirements = install_requirements(run, wanted, lock.requirements)
     write_inputs(run, lock, job, found)

@@ -33,6 +33,8 @@ RETIRED = ("sampling.noise", "train.packing", "model.keyed_dropout")
 # The facts of an environment, by their dotted names, on which the bits of an exact run do not depend.
 OF_THE_RANKS = re.compile(r"(.*: )?(ranks|nodes|hardware\.nccl\..*|settings\.shard_size)")
 _LAYOUT, _MICRO_BATCH = PLANNED[:2], ("train.micro_batch_size", "train.micro_batch_tokens")
+# The keys beside a `revision` that say what it is a revision of.
+_REVISION_OF = ("name", "model", "dataset", "reasoning_gym", "settings", "size")
 # A choice that was made to fit the memory is made again when one of these settings changes.
 _CHOSEN_FOR = {
     "train.shard_size": ("train.sharding",),
@@ -71,7 +73,7 @@ class Pins(_Part):
     ranks: int | None = None
 
     def revisions(self) -> "Pins":
-        """Return only the pins that fix a hub model or data set to a commit."""
+        """Return only the pins that fix a model or data set to a revision."""
         return Pins(
             settings={name: value for name, value in self.settings.items() if name.endswith("revision")}
         )
@@ -261,7 +263,7 @@ class Lock(_Part):
         def holds(name: str) -> bool:
             section = name.rpartition(".")[0]
             own = name.rpartition(".")[2].removesuffix("_revision")
-            naming = (own,) if own in ("teacher", "tokenizer") else ("name", "model", "dataset")
+            naming = (own,) if own in ("teacher", "tokenizer") else _REVISION_OF
             deciding = [name, *(f"{section}.{key}" for key in naming if name.endswith("revision"))]
             return all(value_at(asked, other) == value_at(now, other) for other in deciding)
 

@@ -42,6 +42,9 @@ class GymData(Section):
         "Give your final answer between <answer> and </answer>.",
         "The text that follows each question, after a blank line. It may be empty.",
     )
+    revision: str | None = setting(
+        None, "A hash of the questions and answers, which the first start pins. Other items are then refused."
+    )
 
     @field_validator("settings")
     @classmethod
@@ -95,19 +98,20 @@ ValSources = Annotated[
 ]
 
 
-def share_of(train: Source | None, share: float) -> Source | None:
+def val_source(train: Source | None, share: float) -> Source | None:
     """Return the source of the validation rows, for a `val` that is a share of the training rows.
 
     A generator makes that many further questions. Holding out its training questions would not do, since
     another source of a mixture may train on the same ones.
     """
     if isinstance(train, GymData):
-        return train.model_copy(update={"size": max(1, round(share * train.size_of("train")))})
+        size = max(1, round(share * train.size_of("train")))
+        return train.model_copy(update={"size": size, "revision": None})
     return train
 
 
 def default_rewards(section: Any) -> dict[str, list[str]]:
-    """Return the `rewards` that a section's `train` brings, as a mapping. The section is not yet validated."""
+    """Return the `rewards` that the `train` of a section brings, which may not be validated yet."""
     train = dict(section).get("train") if isinstance(section, dict | Section) else None
     return {"rewards": ["reasoning_gym"]} if _one_form(train) == "(gym)" else {}
 

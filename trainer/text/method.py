@@ -15,6 +15,7 @@ from trainer.text.generation.simple import LogitsHook
 from trainer.text.learner import Learner
 from trainer.text.loader import ModelLoader
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
+from trainer.text.rewards import gym
 from trainer.text.rollout.metrics import HealthChecks
 from trainer.text.rollout.rollout import Rollout
 from trainer.text.rollout.source import RolloutSource
@@ -38,6 +39,8 @@ class TextMethod(Method):
         length of its `longest` sequence.
         """
         self.context, self.libraries = context, job.libraries()
+        if not context.replays:
+            gym.check_sandbox(job.data)
         self.dataset = dataset or PromptDataset(job, context)
         self.train_rows = len(self.dataset.examples.get("train", ()))
         self.loader = ModelLoader(job, context, self.dataset, longest)

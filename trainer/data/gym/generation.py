@@ -57,7 +57,7 @@ def generate(name: str, settings: Mapping[str, Any], split: str, size: int) -> d
 
 
 def _literal(value: Any) -> Any:
-    """Return a value in the types that `ast.literal_eval` reads. JSON would lose the tuples of some scorers."""
+    """Return a value in the types that `ast.literal_eval` reads. JSON would lose some scorers' tuples."""
     if isinstance(value, dict):
         return {_literal(key): _literal(each) for key, each in value.items()}
     for kind in (list, tuple, set):

@@ -72,6 +72,7 @@ def _import_alone(module: str) -> None:
             spec = importlib.util.find_spec(package)
             assert spec is not None
             sys.modules[package] = importlib.util.module_from_spec(spec)
+    importlib.import_module("reasoning_gym.coaching")  # an import cycle with `factory` works only from here
     importlib.import_module(module)
 
 

@@ -22,11 +22,13 @@ from unittest import mock
 from trainer.data.gym.library import generator
 from trainer.errors import first_line
 
+VERSION = "0.1.25"  # of the library, whose scorers were read for the tables below
 MEMORY_MB = 2048
 # The generators whose scorers pass an answer to `eval`, and those that pass it to sympy's parser.
 USE_EVAL = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
 USE_SYMPY = {"countdown", "puzzle24", "polynomial_multiplication"}
 USE_SYMPY |= {"simple_integration", "intermediate_integration"}
+NEED_THE_SANDBOX = USE_EVAL | USE_SYMPY
 
 # `integrate` and `expand` are not among these, since they would solve the task for the model.
 _FUNCTIONS = {"sqrt", "exp", "log", "ln", "Abs", "abs", "pi", "sin", "cos", "tan", "cot", "sec", "csc"}
@@ -49,9 +51,9 @@ def _makes_24(answer: str, entry: Entry) -> bool:
 _FURTHER_CHECKS: dict[str, Callable[[str, Entry], object]] = {
     "complex_arithmetic": lambda answer, _: "nan" not in answer.lower(),  # `nan` is near every number
     "countdown": lambda answer, _: _ARITHMETIC.fullmatch(answer),  # `E/E` is a 1 that uses no number
-    "game_of_life_halting": lambda answer, entry: (
-        answer.lower() == entry["answer"].lower()
-    ),  # any text passes
+    # Any text that is not empty counts as `True`, and so does the reference `False`.
+    "game_of_life_halting": lambda answer, entry: answer.lower() == entry["answer"].lower(),
+    "gsm_symbolic": lambda answer, _: not answer.startswith("-"),  # the sign is not read
     "puzzle24": _makes_24,  # any four numbers pass, and so does 24.5
 }
 

@@ -27,7 +27,7 @@ from trainer.spec.sources import (
     Source,
     ValSources,
     encoding_setting,
-    share_of,
+    val_source,
 )
 from trainer.text.config.layouts import in_our_layout
 from trainer.text.config.mix import SourceSettings
@@ -102,8 +102,8 @@ class DataSettings(Section):
 
     train: OneSource | None = setting(
         ...,
-        "The training rows: files, a folder, a pattern or a hub data set. With an `environment` that makes "
-        "its own tasks, or with `mix`, leave it out.",
+        "The training rows: files, a folder, a pattern, a hub data set or a generator of reasoning-gym. "
+        "With an `environment` that makes its own tasks, or with `mix`, leave it out.",
     )
     mix: dict[str, SourceSettings] = setting(
         {}, "In place of `train`, several sources by name, each with its own rows, share and rewards."
@@ -191,7 +191,7 @@ class DataSettings(Section):
         if self.mix:
             own = ((name, *each) for name in self.mix for each in self.of_source(name).splits().items())
             return {f"{split}.{name}": source for name, split, source in own if split != "train"}
-        val = share_of(self.train, self.val) if isinstance(self.val, float) else self.val
+        val = val_source(self.train, self.val) if isinstance(self.val, float) else self.val
         vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}

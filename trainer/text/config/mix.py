@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from trainer.spec.fields import CodeRef, Positive, Section, setting
-from trainer.spec.sources import Encoding, OneSource, ValSources
+from trainer.spec.sources import Encoding, OneSource, ValSources, default_rewards
 from trainer.text.config.agent import Agent
 from trainer.text.config.scores import AnyReward
 from trainer.text.config.tools import Environments, ToolEntry
@@ -28,10 +28,17 @@ class SourceSettings(Section):
     encoding: Encoding | None = setting(None, "The encoding of these files.")
     loader: CodeRef | None = setting(None, "Your own function that reads these files.")
     system: str | None = setting(None, "The system prompt of its chats, in place of `data.chat.system`.")
-    rewards: list[AnyReward] | None = setting(None, "Its rewards, in place of the job's.")
+    rewards: list[AnyReward] | None = setting(
+        None, "Its rewards, in place of the job's. A `reasoning_gym` source has its own by default."
+    )
     tools: list[ToolEntry] | None = setting(None, "Its tools; with `[]` it has none.")
     environment: Environments | None = setting(None, "Its environment.")
     agent: Agent = setting(None, "Its agent.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _its_data_may_bring_rewards(cls, given: Any) -> Any:
+        return default_rewards(given) | given if isinstance(given, dict) else given
 
     @field_validator("val")
     @classmethod

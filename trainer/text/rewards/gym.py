@@ -17,6 +17,8 @@ from trainer.data.gym import library, scoring
 from trainer.data.gym.source import worker_environment
 from trainer.data.rows import Row
 from trainer.engine.method import Context, RewardError
+from trainer.spec.fields import Section, walk
+from trainer.spec.sources import GymData
 from trainer.text.config.scores import ReasoningGymSettings
 from trainer.text.rewards.batch import RewardBatch
 from trainer.usercode import sandbox
@@ -44,7 +46,7 @@ class ReasoningGym:
 
     def _score(self, row: Row, answer: str) -> float:
         item, seconds = row["reasoning_gym"], self._settings.timeout_seconds
-        worker = self._confined if item["generator"] in scoring.USE_EVAL | scoring.USE_SYMPY else self._plain
+        worker = self._confined if item["generator"] in scoring.NEED_THE_SANDBOX else self._plain
         try:
             score = worker.score(item, answer, seconds)
         except (sandbox.SandboxError, RewardError) as error:
@@ -58,8 +60,16 @@ class ReasoningGym:
         return score if self._settings.partial_credit else float(score == 1)
 
 
+def check_sandbox(data: Section) -> None:
+    """Raise if the scorer of one of these sources needs the sandbox, and it does not work on this machine."""
+    if any(
+        isinstance(each, GymData) and each.reasoning_gym in scoring.NEED_THE_SANDBOX for _, each in walk(data)
+    ):
+        sandbox.check()
+
+
 def answer_in(reply: str) -> str:
-    r"""Return what is in a reply's last `<answer>` tags, or else in its last `\boxed{}`, or else all of it."""
+    r"""Return what is in a reply's last `<answer>` tags, or else its last `\boxed{}`, or else all of it."""
     _, opening, tagged = reply.rpartition("</answer>")[0].rpartition("<answer>")
     text = tagged if opening else reply
     _, opening, boxed = text.rpartition(r"\boxed{")
@@ -72,7 +82,7 @@ def answer_in(reply: str) -> str:
 
 
 class _Worker:
-    """A process that runs `scoring.serve`. It starts when it is first needed, and again after it has ended."""
+    """A process that runs `scoring.serve`. It starts when first needed, and again after it has ended."""
 
     def __init__(self, *, is_confined: bool) -> None:
         self._start = _in_the_sandbox if is_confined else _unconfined
@@ -98,7 +108,7 @@ class _Worker:
         return None
 
     def _exchange(self, request: bytes) -> tuple[bool, float | str | None]:
-        """Return whether the process has loaded the generator, and then its score or error, if it gave one."""
+        """Return whether the process has loaded the generator, and its score or error, if it gave one."""
         self._connection = self._connection or self._stack.enter_context(self._start())
         requests, replies, _ = self._connection
         with suppress(BrokenPipeError):
