@@ -92,7 +92,7 @@ def test_three_sources_with_three_kinds_of_reward_train_from_one_file_without_py
     assert Lock.read(run.lock).pins().settings["data.mix.puzzles.train.revision"].startswith("sha256-")
 
 
-def test_a_generator_brings_its_reward_unless_the_source_names_others():
+def test_a_generator_brings_its_reward_unless_the_source_names_others(capsys):
     def rewards(*settings):
         return [[each.type for each in job.rewards] for job in load("gym.yaml", *settings).sources().values()]
 
@@ -100,6 +100,9 @@ def test_a_generator_brings_its_reward_unless_the_source_names_others():
     mix = f"{{a: {{train: count.txt}}, b: {{train: {SUMS}}}, c: {{train: {SUMS}, rewards: [exact_match]}}}}"
     found = rewards("data.train=null", "data.val=null", f"data.mix={mix}", "rewards=[length]")
     assert found == [["length"], ["reasoning_gym"], ["exact_match"]]
+    for settings in ([], ["rewards=[length]"]):
+        check(load("gym.yaml", *settings))
+        assert ("its own reward is not used" in capsys.readouterr().err) == bool(settings)
 
 
 def test_a_right_answer_is_rewarded_in_a_step():

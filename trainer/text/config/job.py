@@ -19,7 +19,7 @@ from trainer.spec.fields import (
 )
 from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
-from trainer.spec.sources import default_rewards, is_here, source_libraries
+from trainer.spec.sources import GymData, default_rewards, is_here, source_libraries
 from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
@@ -446,6 +446,12 @@ class TextJob(Job):
             self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns
         ):
             notify("tool_use and sampling.max_turns have no effect without `tools` or an `environment`")
+        if isinstance(self.data.train, GymData) and "reasoning_gym" not in (
+            each.type for each in self.rewards
+        ):
+            notify(
+                f"{self.data.train}: its own reward is not used, since `rewards` does not list reasoning_gym"
+            )
         if self.data.loader:
             return {}  # it is the user's code, which only training runs
         here = (split for split, file in self.data.splits().items() if is_here(file))
