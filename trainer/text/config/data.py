@@ -19,7 +19,16 @@ from trainer.data.rows import Row, in_our_terms, read_rows
 from trainer.errors import InputError, suggest
 from trainer.spec import refs
 from trainer.spec.fields import CodeRef, Count, FileRef, Section, setting
-from trainer.spec.sources import Encoding, HubData, OneSource, Source, ValSources, encoding_setting
+from trainer.spec.sources import (
+    Encoding,
+    GymData,
+    HubData,
+    OneSource,
+    Source,
+    ValSources,
+    encoding_setting,
+    val_source,
+)
 from trainer.text.config.layouts import in_our_layout
 from trainer.text.config.mix import SourceSettings
 from trainer.text.config.prompts import template_variables
@@ -93,8 +102,8 @@ class DataSettings(Section):
 
     train: OneSource | None = setting(
         ...,
-        "The training rows: files, a folder, a pattern or a hub data set. With an `environment` that makes "
-        "its own tasks, or with `mix`, leave it out.",
+        "The training rows: files, a folder, a pattern, a hub data set or a generator of reasoning-gym. "
+        "With an `environment` that makes its own tasks, or with `mix`, leave it out.",
     )
     mix: dict[str, SourceSettings] = setting(
         {}, "In place of `train`, several sources by name, each with its own rows, share and rewards."
@@ -182,7 +191,7 @@ class DataSettings(Section):
         if self.mix:
             own = ((name, *each) for name in self.mix for each in self.of_source(name).splits().items())
             return {f"{split}.{name}": source for name, split, source in own if split != "train"}
-        val = self.train if isinstance(self.val, float) else self.val
+        val = val_source(self.train, self.val) if isinstance(self.val, float) else self.val
         vals = {f"val.{name}": file for name, file in val.items()} if isinstance(val, dict) else {"val": val}
         named = {"train": self.train, **vals, "test": self.test}
         return {split: file for split, file in named.items() if file is not None}
@@ -198,14 +207,16 @@ class DataSettings(Section):
     ) -> Sequence[Row]:
         """Read a split's rows, with the `numeric` columns as numbers. Held-out rows are not in `train`."""
         numeric = ["reward", *numeric, *filter(None, [self.weighted_by])]
-        rows = read_rows(self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding)
+        rows = read_rows(
+            self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding, split
+        )
         rows = mapped(rows, partial(in_our_layout, has_environment=has_environment or has_agent))
         rows = mapped(rows, as_a_users_turn) if self.chat and not has_agent else rows
         if split == "train" or (split == "val" and isinstance(self.val, float)):
             rows = self._without_held_out_files(rows)
         elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):
             notify(f"data.{split} is still the template's own; name your rows for it, or set it to null")
-        if isinstance(self.val, float) and split != "test":
+        if isinstance(self.val, float) and split != "test" and not isinstance(self.train, GymData):
             if len(rows) < 2:
                 raise InputError(f"{self.train}: has one row, so none can be held out for data.val")
             # The same rows for every seed, so that runs can be compared.
@@ -251,7 +262,7 @@ class DataSettings(Section):
 
 
 def _paths(source: Source | None) -> list[Path]:
-    if source is None or isinstance(source, HubData):
+    if source is None or isinstance(source, HubData | GymData):
         return []
     return [Path(each) for each in (source if isinstance(source, list) else [source])]
 
