@@ -19,14 +19,17 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, file):
-    """Yield the page, and then assert that it has had no error, asked for nothing and opened no dialog."""
-    page, trouble = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True), []
+def opened(browser, file, state="", width=1280, **options):
+    """Yield the page, and then assert that it has had no error, asked for nothing and opened no dialog.
+
+    `state` is what follows the # in its address.
+    """
+    page, trouble = browser.new_page(viewport={"width": width, "height": 720}, offline=True, **options), []
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: trouble.append(message.text))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
-    page.goto(file.as_uri())
+    page.goto(file.as_uri() + (state and f"#{state}"))
     yield page
     page.close()
     assert trouble == []

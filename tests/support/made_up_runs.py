@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from functools import cache
 from pathlib import Path
 
 from trainer.runs.directory import RunDirectory
@@ -33,13 +34,23 @@ def healthy(chance, progress):
     return {"text": text, "rewards": {"right": right}, "accuracy": right, "entropy": 2 - progress}
 
 
-def write(folder, behave=healthy, steps=30, groups=4, group_size=4, prompts=12, seed=0):
-    """`behave` is like `healthy`, and may return only what differs from that."""
+@cache
+def _job():
+    return load("grpo", "metrics=[{type: exact_match, name: accuracy}]").to_dict()
+
+
+def write(
+    folder, behave=healthy, steps=30, groups=4, group_size=4, prompts=12, seed=0, splits=("val",), **result
+):
+    """`behave` is like `healthy`, and may return only what differs from that.
+
+    `result` has the fields of result.json in which the run differs from one that has succeeded.
+    """
     run, chance = RunDirectory(Path(folder)), random.Random(seed)
     run.samples.mkdir(parents=True)
-    job = load("grpo", "metrics=[{type: exact_match, name: accuracy}]", f"seed={seed}").to_dict()
-    Lock(job=job, inputs={}, stages=[Results(method="rloo", headline=["reward"])]).write(run.lock)
-    run.update_result(step=steps, steps=steps)
+    stage = Results(method="rloo", headline=["reward"])
+    Lock(job=_job() | {"seed": seed}, inputs={}, stages=[stage]).write(run.lock)
+    run.update_result(**{"status": "succeeded", "step": steps, "steps": steps} | result)
 
     def draw(step, prompt):
         own = healthy(chance, step / steps) | behave(chance, step / steps)
@@ -67,10 +78,10 @@ def write(folder, behave=healthy, steps=30, groups=4, group_size=4, prompts=12, 
                 | own.get("columns", {})
                 for group, (own, each) in zip(places, drawn, strict=True)
             )
-        if step % (steps // 3) == 0:
+        for split in splits if step % max(3, steps // 3) == 0 else ():
             drawn = [draw(step, 1000 + row) for row in range(60)]
-            log(step, "val", drawn, "accuracy")
-            run.predictions("val", step).append(
+            log(step, split, drawn, "accuracy")
+            run.predictions(split, step).append(
                 each | {"metrics": {"accuracy": own["accuracy"]}} for own, each in drawn
             )
     return run

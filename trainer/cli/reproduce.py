@@ -310,7 +310,8 @@ def report(
     from trainer.launch.trained import stage_number
     from trainer.runs.directory import RunDirectory
     from trainer.runs.lock import Lock
-    from trainer.runs.reporting.report import ROLLOUT_BYTES, RunView, page
+    from trainer.runs.reporting.report import page
+    from trainer.runs.reporting.run_view import ROLLOUT_BYTES, RunView
 
     if not (span := re.fullmatch(r"(\d+)(?:-(\d+))?", steps or "0")) or int(span[1]) > int(
         span[2] or span[1]
@@ -323,12 +324,12 @@ def report(
         number = stage_number(lock, stage)
         while not stage and number and not lock.stages[number].environments:  # it has not begun
             number -= 1
-        if number < len(lock.stages) - 1:
-            run = run.earlier_stage(number, lock.stages[number].method)
-        start = min(lock.stages[number].environments, default=0)
-        if cause := run.metrics.damage(range(start + 1, run.result().get("step", 0) + 1)):
+        views.append(view := RunView(run, lock, number, wanted, ROLLOUT_BYTES // len(sources)))
+        if cause := view.run.metrics.damage(range(view.first_step + 1, view.result.get("step", 0) + 1)):
             say(f"warning: {cause}")
-        views.append(RunView(str(source), run, lock, number, wanted, ROLLOUT_BYTES // len(sources)))
+    if wanted and not any(each.first_step < wanted.stop and wanted.start <= each.last_step for each in views):
+        spans = (f"{each.root.path} has the steps {each.first_step} to {each.last_step}" for each in views)
+        raise InputError(f"--steps {steps} is out of range: {'; '.join(spans)}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page(views), "utf-8")

@@ -7,13 +7,14 @@ import pytest
 from tests.support import made_up_runs
 from tests.support.running import rlk_here
 from trainer.runs.lock import Lock
-from trainer.runs.reporting.report import RunView
-from trainer.runs.reporting.rollouts import MOST_CHARACTERS, Rollouts, shown
+from trainer.runs.reporting.rollouts import Rollouts
+from trainer.runs.reporting.run_view import RunView
+from trainer.runs.reporting.transcripts import MOST_CHARACTERS, prompt_key, shown
 
 
 def view(folder, behave=made_up_runs.healthy, wanted=None, budget=10**7, **sizes):
     run = made_up_runs.write(folder, behave, **sizes)
-    return RunView("run", run, Lock.read(run.lock), steps=wanted, budget=budget)
+    return RunView(run, Lock.read(run.lock), steps=wanted, budget=budget)
 
 
 def gamed(chance, progress):
@@ -32,6 +33,8 @@ FAILURES = {
     "Rollouts repeat themselves": lambda c, p: {"text": f"{c.random()}" + " so good" * 9} if p > 0.7 else {},
     "The length has collapsed": lambda c, p: {"text": f"no {c.random()}"} if p > 0.7 else {},
     "The entropy has collapsed": lambda c, p: {"entropy": 2 * 0.01**p},
+    "The agent often fails": lambda c, p: {"columns": {"branches": [], "status": c.choice(["ok", "crash"])}},
+    "The task is never solved": lambda c, p: {"rewards": {"right": 0.0}},
     "A reward never varies": lambda c, p: {"rewards": {"right": c.random(), "form": 0.0}},
 }
 
@@ -62,7 +65,7 @@ def test_the_evidence_of_gaming_is_rows_that_score_higher_and_have_got_worse(tmp
 
 @pytest.mark.parametrize(
     ("form", "cause"),
-    [(lambda p: None, "has scored none of the 480"), (lambda p: p, "never between the rollouts of one")],
+    [(lambda p: None, "has returned None for all 480"), (lambda p: p, "never between the rollouts of one")],
 )
 def test_a_reward_that_abstains_or_ignores_the_completion_never_varies(tmp_path, form, cause):
     (finding,) = view(tmp_path, lambda c, p: {"rewards": {"right": c.random(), "form": form(p)}}).findings
@@ -70,17 +73,20 @@ def test_a_reward_that_abstains_or_ignores_the_completion_never_varies(tmp_path,
 
 
 def test_a_small_run_is_held_whole_and_a_large_one_by_a_selection_that_says_so(tmp_path):
-    assert view(tmp_path / "small").browsed()["leftOut"] == "This page has all 480 rollouts."
-    sizes = {"steps": 90, "groups": 16, "prompts": 500}
+    assert view(tmp_path / "small").browsed()["leftOut"] == "This page has all 480 training rollouts."
+    sizes = {"steps": 90, "groups": 16, "prompts": 500, "splits": ()}
     large = view(tmp_path / "large", lambda c, p: {"rewards": {"right": c.random()}}, budget=100_000, **sizes)
-    page, rewards = large.browsed(), sorted(each["reward"] for each in large._run.train_samples)
+    page, rewards = large.browsed(), sorted(each["reward"] for each in large.run.train_samples)
     held = sorted(each["reward"] for group in page["groups"] for each in group["rollouts"])
-    assert f"has {len(held)} of the 5,760 rollouts" in page["leftOut"] and len(json.dumps(page)) < 130_000
+    assert (
+        f"has {len(held)} of the 5,760 training rollouts" in page["leftOut"]
+        and len(json.dumps(page)) < 130_000
+    )
     assert (held[:5], held[-5:]) == (rewards[:5], rewards[-5:])
     assert {len(group["rollouts"]) for group in page["groups"]} == {4} and {1, 33, 65, 90} <= set(
         page["inStep"]
     )
-    followed = [group for group in page["groups"] if group["key"] == 0]
+    followed = [group for group in page["groups"] if group["key"] == prompt_key("question 16")]
     assert len(followed) == followed[0]["times"] == 3
     some = view(tmp_path / "some", wanted=range(40, 43), budget=100_000, **sizes).browsed()
     assert some["inStep"] == {40: 64, 41: 64, 42: 64} and len(some["groups"]) == 48
@@ -104,5 +110,17 @@ def test_dropped_rollouts_count_as_scored_and_are_marked_as_not_trained_on():
     samples += [own | {"prompt": "c", "advantage": 1}] * 2
     rollouts = Rollouts.read(samples, range(1, 2), 10**6)
     assert (rollouts.total, rollouts.dropped, rollouts.spreads["right"].high) == (4, 2, 0)
-    labels = [[each.get("label") for each in group["rollouts"]] for group in rollouts.kept]
-    assert labels == [["dropped: scored, but not trained on"] * 2, [None] * 2]
+    assert [(group["dropped"], len(group["rollouts"])) for group in rollouts.kept] == [(True, 2), (False, 2)]
+
+
+def test_large_evaluations_keep_the_same_first_rows_and_those_of_a_finding(tmp_path):
+    found = view(tmp_path, lambda c, p: gamed(c, p * 0.6), budget=60_000, steps=18)
+    held = {(group["step"], group["key"]) for group in found.evaluations.kept}
+    needed = {group["key"] for group in (*found.samples, *found.findings[0].evidence)}
+    assert len(needed) > 8 and {(step, key) for step in (0, 6, 12, 18) for key in needed} <= held
+    assert len(held) < 4 * 30 and "the first rows at a few steps" in found.browsed()["leftOut"]
+
+
+def test_a_rewards_own_status_is_a_fact_and_no_failure_of_an_agent():
+    (rollout,) = shown([{"prompt": "p", "completion": "c", "status": "timeout"}])["rollouts"]
+    assert "failure" not in rollout and rollout["facts"] == [["status", "timeout"]]

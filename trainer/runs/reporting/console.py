@@ -1,5 +1,6 @@
 """The lines that a person following a run sees. They are also kept in the run directory."""
 
+import math
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -57,6 +58,11 @@ def number(value: Any) -> str:
     if not isinstance(value, float):
         return "-" if value is None else str(value)
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def finite(value: Any) -> float | None:
+    """Return a finite number as it is, and None for anything else, such as NaN."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def numbers(metrics: Mapping[str, Any]) -> str:

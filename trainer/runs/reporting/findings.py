@@ -12,7 +12,8 @@ from more_itertools import flatten, map_reduce
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.runs.reporting.console import number
-from trainer.runs.reporting.rollouts import Group, Rollouts, shown
+from trainer.runs.reporting.rollouts import Group, Rollouts
+from trainer.runs.reporting.transcripts import agents_columns, shown
 
 _SHOWN = 8
 _LEAST_STEPS, _LEAST_ROLLOUTS = 6, 16
@@ -58,8 +59,20 @@ class Inspection:
         """Return the findings, with the gravest first."""
         if not self._rollouts.total:
             return []
-        checks = (self._gaming, self._repetition, self._collapses, self._constant_rewards)
+        checks = (self._gaming, self._agent, self._repetition, self._collapses, self._constant_rewards)
         return [finding for check in checks for finding in check()]
+
+    @property
+    def has_enough_steps(self) -> bool:
+        """Whether the run is long enough for every check, so that having no finding means something."""
+        return len(self._steps) >= _LEAST_STEPS and len(self._latest) >= _LEAST_ROLLOUTS
+
+    @property
+    def has_a_judge(self) -> bool:
+        """Whether two evaluations have measured something that training is not rewarded for."""
+        return any(
+            records[1:] and set(self._judges(split)) - {"reward"} for split, records in self._by_split.items()
+        )
 
     def _gaming(self) -> Iterator[Finding]:
         """Yield the signs that the training reward has risen at the cost of a metric or of another reward."""
@@ -134,6 +147,16 @@ class Inspection:
             title, detail, ("reward", name), [shown(pair, labels) for pair in (paid or pairs)[:_SHOWN]]
         )
 
+    def _agent(self) -> Iterator[Finding]:
+        """Yield a finding if many of the last rollouts ended without their agent having returned."""
+        failed = [each for each in self._latest if agents_columns(each).get("status", "ok") != "ok"]
+        if len(failed) > 0.2 * len(self._latest):
+            counts = Counter(each["status"] for each in failed).most_common()
+            causes = ", ".join(f"`{status}` in {count}" for status, count in counts)
+            detail = f"Of the last {len(self._latest)} rollouts, the status is {causes}."
+            metrics = tuple(f"agent/{status}_frequency" for status, _ in counts)
+            yield Finding("The agent often fails", detail, metrics, _alone(failed))
+
     def _repetition(self) -> Iterator[Finding]:
         """Yield a finding if the last rollouts are mostly one text, or mostly loop."""
         if len(self._latest) < _LEAST_ROLLOUTS:
@@ -180,16 +203,24 @@ class Inspection:
         rollouts = self._rollouts
         if rollouts.total < _LEAST_ROLLOUTS:
             return
+        evidence = [shown(group) for group in rollouts.latest[-_SHOWN:]]
+        if rollouts.spreads and all(each.low == each.high == 0 for each in rollouts.spreads.values()):
+            names = " and ".join(f"`{name}`" for name in rollouts.spreads)
+            detail = (
+                f"None of the {rollouts.total:,} rollouts has got anything but 0 from {names}, so there is "
+                "nothing to learn from. Check the reward, or begin with easier rows."
+            )
+            yield Finding("The task is never solved", detail, ("reward",), evidence)
+            return
         for name in self._latest[0].get("rewards", ()):
             if (spread := rollouts.spreads.get(name)) is None:
-                detail = f"`{name}` has scored none of the {rollouts.total:,} rollouts."
+                detail = f"`{name}` has returned None for all {rollouts.total:,} rollouts."
             elif spread.low == spread.high:
                 detail = f"`{name}` is {number(spread.low)} for every rollout that it has scored."
             elif rollouts.largest_group > 1 and not spread.varies_in_a_group:
                 detail = f"`{name}` differs between prompts, but never between the rollouts of one."
             else:
                 continue
-            evidence = [shown(group) for group in rollouts.latest[-_SHOWN:]]
             yield Finding(
                 "A reward never varies", f"{detail} So it teaches nothing.", (f"rewards/{name}",), evidence
             )

@@ -1,35 +1,20 @@
-"""Choose the rollouts that a report holds, in one pass over a run's samples and within a budget of bytes."""
+"""Choose the training rollouts that a report holds, in one pass and within a budget of bytes."""
 
 import heapq
 import json
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from typing import Any
 
-from trainer.runs.records import Record, readable
-from trainer.runs.reporting.console import number, printable
-from trainer.spec.masking import masked
+from trainer.runs.records import Record
+from trainer.runs.reporting.transcripts import prompt_key, shown
 
-MOST_CHARACTERS = 12_000  # of one text
 _EXTREMES = 10  # the groups with the run's best rewards, and as many with its worst
 _FOLLOWED, _FOLLOWED_TIMES = 8, 8  # prompts whose first few groups are all kept, to be seen over time
 _EDGE_STEPS = 5
-_OWN_PLACE = {
-    "step",
-    "group",
-    "prompt",
-    "completion",
-    "messages",
-    "tool_calls",
-    "branches",
-    "reward",
-    "rewards",
-    "advantage",
-    "dropped",
-}
 
 Group = list[Record]  # the rollouts of one prompt in one step
 
@@ -57,12 +42,18 @@ class Rollouts:
     largest_group: int = 0
 
     @classmethod
-    def read(cls, samples: Iterable[Record], steps: range, budget: int) -> "Rollouts":
-        """Keep about `budget` bytes of the `steps`: all of them, or else a selection that spans them."""
+    def read(
+        cls, samples: Iterable[Record], steps: range, budget: int, metrics: Mapping[int, Record] | None = None
+    ) -> "Rollouts":
+        """Keep about `budget` bytes of the `steps`: all of them, or else a selection that spans them.
+
+        `metrics` has each training step's record, which tells why a group was dropped.
+        """
         found, selection, latest = cls(), _Selection(steps, budget), deque[list[Group]](maxlen=_EDGE_STEPS)
         written = (each for each in samples if "completion" in each and "prompt" in each)
         for step, own in groupby(written, lambda each: each["step"]):
             groups = [list(run) for _, run in groupby(own, _group_of)]
+            _explain_drops(groups, (metrics or {}).get(step, {}).get("equal_groups"))
             if len(found.in_step) < _EDGE_STEPS:
                 found.earliest += groups
             latest.append(groups)
@@ -89,6 +80,23 @@ def _group_of(sample: Record) -> tuple[Any, ...]:
     return sample.get("group"), sample["prompt"], sample.get("dropped", False)
 
 
+def _explain_drops(groups: Sequence[Group], equal_share: float | None) -> None:
+    """Set each dropped sample's `dropped` to "replaced" if a refill took its place, and else to "spare".
+
+    `equal_share` is the share of the first draw's groups whose rewards were all equal. Those of them that
+    were not trained on were replaced, and they come first among the dropped groups.
+    """
+    dropped = [group for group in groups if group[0].get("dropped")]
+    if not dropped or equal_share is None:
+        return
+    trained = [group for group in groups if not group[0].get("dropped")]
+    still_equal = sum(len({each.get("reward") for each in group} - {None}) <= 1 for group in trained)
+    replaced = round(equal_share * len(trained)) - still_equal
+    for place, group in enumerate(dropped):
+        for each in group:
+            each["dropped"] = "replaced" if place < replaced else "spare"
+
+
 class _Selection:
     """The groups that a page holds: each gets a cost, and the cheapest that fit the budget are kept.
 
@@ -101,11 +109,11 @@ class _Selection:
         self._heap: list[tuple[float, int, int, Record]] = []  # the dearest first
         self._ceiling = math.inf  # the least cost that has been dropped
         self._extremes: tuple[list[tuple[float, int, int, Group]], ...] = ([], [])
-        self._times: Counter[int] = Counter()  # how often each prompt was drawn
-        self._followed: set[int] = set()
+        self._times: Counter[str] = Counter()  # how often each prompt was drawn
+        self._followed: set[str] = set()
 
     def offer(self, step: int, groups: Sequence[Group]) -> None:
-        keys = [hash(str(group[0]["prompt"])) for group in groups]
+        keys = [prompt_key(group[0]["prompt"]) for group in groups]
         self._times.update(keys)
         if step not in self._steps:
             return
@@ -129,12 +137,7 @@ class _Selection:
         groups = [entry[-1] for entry in self._heap]
         groups += [_shown_in_step(group, place) for heap in self._extremes for _, _, place, group in heap]
         by_place = {(group["step"], group["number"]): group for group in groups}
-        numbers: dict[int, int] = {}  # a hash differs from one process to the next
-        return [
-            group
-            | {"key": numbers.setdefault(group["key"], len(numbers)), "times": self._times[group["key"]]}
-            for _, group in sorted(by_place.items())
-        ]
+        return [group | {"times": self._times[group["key"]]} for _, group in sorted(by_place.items())]
 
     def _depth(self, step: int) -> int:
         """Return how often the range of steps must be halved to reach this one."""
@@ -156,73 +159,4 @@ class _Selection:
 
 
 def _shown_in_step(group: Group, place: int) -> Record:
-    return shown(group) | {"number": place + 1, "key": hash(str(group[0]["prompt"]))}
-
-
-def shown(group: Sequence[Record], labels: Sequence[str] = ()) -> Record:
-    """Return some rollouts of one prompt as the page's script reads them, each with its label if given."""
-    rollouts = [
-        _rollout(masked(readable(each))) | {"tokens": len(each.get("completion_ids", ()))} for each in group
-    ]
-    for rollout, label in zip(rollouts, labels, strict=False):
-        rollout["label"] = label
-    return {
-        "step": group[0].get("step"),
-        "prompt": _turns(masked(group[0]["prompt"]), "prompt"),
-        "rollouts": rollouts,
-    }
-
-
-def _rollout(sample: Record) -> Record:
-    prompt, messages, branches = sample["prompt"], sample.get("messages"), sample.get("branches") or ()
-    turns = _turns(
-        _after(prompt, messages) if isinstance(messages, list) else sample["completion"], "completion"
-    )
-    for place, branch in enumerate(branches, 1):  # of an agent
-        turns.append(("branch", f"The rollout's other sequence {place} of {len(branches)}:"))
-        turns += _turns(_after(prompt, branch["messages"]), "completion")
-    others = {name: value for name, value in sample.items() if name not in _OWN_PLACE}
-    own_metrics = others.pop("metrics") if isinstance(others.get("metrics"), dict) else {}
-    facts = sample.get("rewards", {}) | own_metrics | others
-    return {
-        "turns": turns,
-        "facts": [[_text(name), _text(number(value))] for name, value in facts.items()],
-        **{name: _finite(sample.get(name)) for name in ("reward", "advantage")},
-        **({"label": "dropped: scored, but not trained on"} if sample.get("dropped") else {}),
-    }
-
-
-def _after(prompt: Any, messages: list[Any]) -> list[Any]:
-    """Return the messages after the prompt. An agent's chat need not begin with that, and is then whole."""
-    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
-
-
-def _turns(content: Any, role: str) -> list[tuple[str, str]]:
-    """Return a text or a chat as pairs of a role and what it says. Reasoning and calls are turns too."""
-    if not (isinstance(content, list) and all(isinstance(each, dict) for each in content)):
-        return [(role, _text(content))]
-    turns = []
-    for message in content:
-        said, calls = message.get("content") or "", message.get("tool_calls") or ()
-        if isinstance(said, list):
-            said = "".join(str(part.get("text", "")) for part in said)
-        if reasoning := message.get("reasoning_content") or message.get("thinking"):
-            turns.append(("reasoning", reasoning))
-        if said or not calls:
-            turns.append((" ".join(filter(None, [message.get("role"), message.get("name")])), said))
-        for function in (call.get("function", call) for call in calls):
-            arguments = function.get("arguments")
-            written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            turns.append(("call", f"{function.get('name')}({written})"))
-    return [(_text(who), _text(what)) for who, what in turns]
-
-
-def _text(value: Any) -> str:
-    text, half = str(value), MOST_CHARACTERS // 2
-    if (cut := len(text) - MOST_CHARACTERS) > 0:
-        text = f"{text[:half]}\n[{cut:,} characters left out]\n{text[-half:]}"
-    return printable(text)
-
-
-def _finite(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
+    return shown(group) | {"split": "train", "number": place + 1, "dropped": group[0].get("dropped", False)}
