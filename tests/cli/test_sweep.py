@@ -58,6 +58,24 @@ def test_a_sweep_outlives_a_failure_ends_at_a_stop_and_resumes(mishaps):
     assert "no folder for a sweep's run directories" in str(refused)
 
 
+def test_the_summary_has_the_mean_and_the_spread_of_the_seeds_that_succeeded(project, monkeypatch):
+    def run_here(launch, folder, procs):
+        seed, size = launch.job.seed, launch.job.train.batch_size
+        if seed == 3 or (size == 4 and seed):
+            raise RlkError("a reward raised")
+        scores = {"before": {"reward": 1.0}, "after": {"reward": size + 2.0 * seed, "kl": None}}
+        RunDirectory(folder).update_result(step=2, exported_step=2, metrics={"val": scores})
+        return Exit.OK
+
+    monkeypatch.setattr(local, "run_here", run_here)
+    done = rlk("run", "rloo.yaml", "--sweep=seed=0,1,2,3", "--sweep=train.batch_size=2,4")
+    assert done.stdout.splitlines()[-2:] == [
+        "mean ± standard deviation over seeds:",
+        "train.batch_size=2  3 seeds  val:  reward 1 ± 0 -> 4 ± 2  kl - -> -",
+    ]
+    assert "±" not in rlk("run", "rloo.yaml", "--sweep=train.batch_size=2,4").stdout
+
+
 @pytest.mark.parametrize(
     ("swept", "error"),
     [

@@ -18,6 +18,7 @@ from trainer.errors import Exit, InputError, RlkError
 from trainer.launch.prepare import Launch, check
 from trainer.runs.directory import RunDirectory
 from trainer.runs.reporting.console import finished_line, number, printable, scores_lines
+from trainer.runs.reporting.seeds import spread_lines
 from trainer.spec.secrets import redact
 from trainer.supervisor import local
 from trainer.text.config.prompts import text_of
@@ -66,6 +67,9 @@ def run_sweep(launches: Mapping[Point, Launch], folder: Path, procs: int | None)
             break
         show_summary(run)
     show_sweep({runs[point]: status for point, status in statuses.items()})
+    results = {point: runs[point].result() for point, status in statuses.items() if status == "succeeded"}
+    for line in spread_lines(results):
+        print(printable(line))
     if code != Exit.OK:
         print(f"the same command resumes the unfinished runs in {folder}", file=sys.stderr)
         raise typer.Exit(code)
