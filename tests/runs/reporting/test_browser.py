@@ -1,6 +1,7 @@
 """The report in Chromium. `make test-browser` runs these.
 
-A chart is drawn once it is in view, which is slow. So a test of the rollouts opens the page on those.
+A chart is drawn once it is in view, which is slow. So the window is narrow, and a test of the rollouts
+opens the page on those.
 """
 
 import json
@@ -56,9 +57,9 @@ def browser():
 def report(browser, tmp_path):
     from tests.support.browser import opened
 
-    def open_report(*arguments, **options):
+    def open_report(*arguments, state="", width=640):
         rlk_here("report", *arguments, "--out", tmp_path / "report.html")
-        return opened(browser, tmp_path / "report.html", **options)
+        return opened(browser, tmp_path / "report.html", state, width)
 
     return open_report
 
