@@ -315,29 +315,33 @@ def test_steps_that_the_run_lacks_are_refused_and_those_that_the_page_lacks_are_
     refused = rlk_here("report", run.path, "--steps=100-120", "--out", tmp_path / "none.html", code=2)
     assert "has the steps 0 to 24" in refused.stderr and not (tmp_path / "none.html").exists()
     with report(run.path, "--steps=20-120", state="step=5") as page:
-        assert page.text_content("#caption") == "run, step 5: 0 rollouts."
+        assert page.text_content("#caption").startswith(
+            "run, step 5: 0 rollouts. This page has none of that step."
+        )
         page.get_by_role("button", name="The nearest on this page: step 20").press("Enter")
         assert page.text_content("#caption") == "run, step 20: 16 rollouts."
         assert has_focus(page.locator("#caption"))
 
 
 def test_a_longer_dpo_run_has_its_last_values_and_a_true_caption(project, report):
-    # At this rate no weight moves, so the accuracy is 0 at every step.
-    Path("ties.jsonl").write_text(json.dumps({"prompt": "a", "chosen": " b c", "rejected": " b d"}) + "\n")
-    settings = ("data={train: ties.jsonl, val: null}", "optimizer.lr=1e-30")
-    run = train("dpo.yaml", "run", *settings, "train={steps: 40, batch_size: 1, eval_every: null}")
-    with report("run") as page:
+    settings = ("data.val=null", "train.eval_every=null")
+    run = train("dpo.yaml", "long", *settings, "train.steps=40")
+    still = train("dpo.yaml", "still", *settings, "train.steps=2", "optimizer.lr=1e-30")
+    with report("long", "still") as page:
         note = " ".join(page.text_content("#curves .note").split())
         assert "Nothing was evaluated." in note and "marks" not in note and "click" not in note
-        table = dict(rows(page, "latest"))
+        table = {name: cell for name, cell, _ in rows(page, "latest")}
         for name in ("loss", "accuracy", "margin"):
-            assert table[name].startswith(f"{curve(run, name)[40]:.4g} at step 40, ")
+            values = list(curve(run, name).values())
+            last, mean = values[-1], statistics.fmean(values[-10:])
+            assert table[name] == f"{last:.4g} at step 40, {mean:.4g} over the last 10"
         box = chart(page, "accuracy")
-        ticks = box.evaluate(DRAWN)["ticks"][1]
-        assert set(curve(run, "accuracy").values()) == {0} and (ticks[0], ticks[-1]) == ("0", "1")
-        assert not glyphs(box, "Scatter")
+        assert len(glyphs(box, "Line")[0]["x"]) == 40 and not glyphs(box, "Scatter")
+        page.locator("#key").get_by_label("long").uncheck()
         box.click()
-        assert texts(box, ".readout b")[1] == "0"
+        assert set(curve(still, "accuracy").values()) == {0} and texts(box, ".readout b")[1:] == ["0"]
+        steps, shares = box.evaluate(DRAWN)["ticks"]
+        assert steps == ["1", "2"] and (shares[0], shares[-1]) == ("0", "1")
 
 
 def test_refills_are_marked_and_a_reward_of_zero_is_never_solved(project, report):

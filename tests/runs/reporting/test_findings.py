@@ -9,7 +9,7 @@ from tests.support.running import rlk_here
 from trainer.runs.lock import Lock
 from trainer.runs.reporting.rollouts import Rollouts
 from trainer.runs.reporting.run_view import RunView
-from trainer.runs.reporting.transcripts import MOST_CHARACTERS, prompt_key, shown
+from trainer.runs.reporting.transcripts import MOST_CHARACTERS, prompt_key, shown, shown_columns
 
 
 def view(folder, behave=made_up_runs.healthy, wanted=None, budget=10**7, **sizes):
@@ -119,6 +119,17 @@ def test_large_evaluations_keep_the_same_first_rows_and_those_of_a_finding(tmp_p
     needed = {group["key"] for group in (*found.samples, *found.findings[0].evidence)}
     assert len(needed) > 8 and {(step, key) for step in (0, 6, 12, 18) for key in needed} <= held
     assert len(held) < 4 * 30 and "the first rows at a few steps" in found.browsed()["leftOut"]
+
+
+def test_a_preference_pair_reads_as_chats():
+    question, answer = ([{"role": role, "content": "hi"}] for role in ("user", "assistant"))
+    found = shown_columns({"prompt": question, "chosen": answer, "rejected": "no", "chosen_reward": 0.25})
+    assert found["prompt"] == [("user", "hi")]
+    assert [(each.get("label"), each["turns"], each["facts"]) for each in found["rollouts"]] == [
+        ("chosen", [("assistant", "hi")], []),
+        ("rejected", [("text", "no")], []),
+        (None, [], [["chosen_reward", "0.25"]]),
+    ]
 
 
 def test_a_rewards_own_status_is_a_fact_and_no_failure_of_an_agent():

@@ -22,7 +22,8 @@ const ownerId = (series) => ("seeds" in series ? `seeds-${series.seeds}` : `run-
 const isDrawn = (series) => visible.has(ownerId(series)) && visible.has(splitId(series.split));
 // A seed's own line is hidden at first, but its value can be read beside the band's.
 const isRead = (series) => isDrawn(series) || isDrawn({ seeds: ownerOf(series).seeds, split: series.split });
-const colourOf = (series) => (hasOneRun || (hasOneJob && series.low) ? colourOfSplit(series.split) : ownerOf(series).colour);
+const colourOf = (series) =>
+  hasOneRun || (hasOneJob && series.low) ? colourOfSplit(series.split) : ownerOf(series).colour;
 
 function colourOfSplit(split) {
   const place = data.splits.indexOf(split);
@@ -53,7 +54,10 @@ function addToKey(id, isOnAtFirst, ...label) {
 function drawKey() {
   data.seeds.forEach(({ name, colour }, place) => addToKey(`seeds-${place}`, true, swatch(colour), name));
   if (hasOneRun) visible.add("run-0");
-  else data.runs.forEach(({ name, colour, seeds }, place) => addToKey(`run-${place}`, seeds === null, swatch(colour), name));
+  else
+    data.runs.forEach(({ name, colour, seeds }, place) =>
+      addToKey(`run-${place}`, seeds === null, swatch(colour), name),
+    );
   for (const split of data.splits) {
     const sign = element("b", "", `${styleOf(split).sign} `);
     if (hasOneJob) sign.style.color = colourOfSplit(split);
@@ -90,7 +94,8 @@ class Chart {
     });
     const plain = { axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null };
     for (const axis of [...plot.xaxes, ...plot.yaxes]) axis.setv({ ...plain, major_label_text_color: GREY });
-    for (const grid of plot.grids) grid.setv({ grid_line_color: GREY, grid_line_alpha: 0.2, visible: grid.dimension === 1 });
+    for (const grid of plot.grids)
+      grid.setv({ grid_line_color: GREY, grid_line_alpha: 0.2, visible: grid.dimension === 1 });
     plot.xaxes[0].ticker.setv({ min_interval: 1, desired_num_ticks: 5 });
     plot.yaxes[0].ticker.desired_num_ticks = 5;
     const glyphs = this.series.map((series) => addSeries(plot, series));
@@ -153,11 +158,18 @@ class Chart {
     if (!reading.chosen) return this.clear();
     const { step, rows, chosen } = (this.reading = reading);
     const { x_scale, bbox } = this.view.frame;
-    Object.assign(this.cursor.style, { left: `${x_scale.compute(step)}px`, top: `${bbox.top}px`, height: `${bbox.height}px` });
+    Object.assign(this.cursor.style, {
+      left: `${x_scale.compute(step)}px`,
+      top: `${bbox.top}px`,
+      height: `${bbox.height}px`,
+    });
     const drawn = rows.map((row) => drawReading(row, row === chosen && rows.length > 1));
     this.readout.replaceChildren(element("b", "", `step ${step}`), ...drawn);
     this.box.append(this.cursor, this.readout);
-    this.readout.classList.toggle("above", this.box.getBoundingClientRect().bottom + this.readout.offsetHeight > innerHeight);
+    this.readout.classList.toggle(
+      "above",
+      this.box.getBoundingClientRect().bottom + this.readout.offsetHeight > innerHeight,
+    );
   }
 
   clear() {
@@ -167,10 +179,11 @@ class Chart {
   }
 
   open() {
-    if (!this.reading || !byId("rollouts")) return;
-    const { step, chosen } = this.reading;
+    if (!this.reading) return;
+    const [{ step }, { run, split }] = [this.reading, this.reading.chosen.series];
+    if (!data.runs[run].groups.some((group) => group.split === split)) return; // such as SFT's training
     this.clear();
-    openRollouts({ run: chosen.series.run, split: chosen.series.split, step });
+    openRollouts({ run, split, step });
   }
 
   // Left and Right move by a step, Up and Down choose a line, and Enter opens its rollouts.
@@ -203,11 +216,17 @@ class Chart {
 function addSeries(plot, series) {
   const { steps, values, low, high, start } = series;
   const [color, { dash, marker }] = [colourOf(series), styleOf(series.split)];
-  const [x, y] = start ? [[start[0], ...steps], [start[1], ...values]] : [steps, values];
+  const [x, y] = start
+    ? [
+        [start[0], ...steps],
+        [start[1], ...values],
+      ]
+    : [steps, values];
   const added = low ? [plot.varea({ x, y1: low, y2: high, fill_color: color, fill_alpha: 0.2 })] : [];
   added.push(plot.line({ x, y, line_color: color, line_dash: { value: dash }, line_width: 1.5 }));
   // A line of one point would not show.
-  if (marker || x.length === 1) added.push(plot.scatter({ x: steps, y: values, color, marker: marker ?? "dash", size: MARK_SIZE }));
+  if (marker || x.length === 1)
+    added.push(plot.scatter({ x: steps, y: values, color, marker: marker ?? "dash", size: MARK_SIZE }));
   return added;
 }
 
@@ -216,7 +235,9 @@ function fit(plot, drawn) {
   if (!drawn.length) return;
   const withStart = (series, place, values) => (series.start ? [series.start[place], ...values] : values);
   plot.x_range.setv(rangeOf(drawn.flatMap((series) => withStart(series, 0, series.steps))));
-  plot.y_range.setv(rangeOf(drawn.flatMap((series) => withStart(series, 1, series.low?.concat(series.high) ?? series.values))));
+  plot.y_range.setv(
+    rangeOf(drawn.flatMap((series) => withStart(series, 1, series.low?.concat(series.high) ?? series.values))),
+  );
 }
 
 function drawReading({ series, at }, isChosen) {
@@ -231,7 +252,9 @@ function drawReading({ series, at }, isChosen) {
 
 // A page may have dozens of charts, so each is drawn only once it comes into view.
 function drawChartsInView() {
-  const charts = new Map([...document.querySelectorAll(".plot")].map((box, place) => [box, new Chart(box, data.charts[place])]));
+  const charts = new Map(
+    [...document.querySelectorAll(".plot")].map((box, place) => [box, new Chart(box, data.charts[place])]),
+  );
   const observer = new IntersectionObserver((entries) => {
     for (const { target } of entries.filter((each) => each.isIntersecting)) {
       observer.unobserve(target);

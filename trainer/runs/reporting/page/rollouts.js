@@ -39,7 +39,8 @@ function currentView() {
 function select({ run, split, source, step, prompt, order, pattern, finding }) {
   if (finding) return finding.evidence;
   const holds = (turns) => turns.some(([, text]) => pattern.test(text));
-  const passes = (group, each) => !pattern || holds(group.prompt) || holds(each.turns) || holds([["", each.failure ?? ""]]);
+  const passes = (group, each) =>
+    !pattern || holds(group.prompt) || holds(each.turns) || holds([["", each.failure ?? ""]]);
   const byReward = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0;
   const groups = run.groups
     .filter((group) => (!split || group.split === split) && (step === "" || group.step === step))
@@ -49,14 +50,23 @@ function select({ run, split, source, step, prompt, order, pattern, finding }) {
     .sort((a, b) => (prompt ? a.step - b.step : b.step - a.step));
   if (!order) return groups;
   return groups
-    .flatMap((group) => group.rollouts.filter((each) => each.reward !== null).map((one) => ({ ...group, rollouts: [one] })))
+    .flatMap((group) =>
+      group.rollouts.filter((each) => each.reward !== null).map((one) => ({ ...group, rollouts: [one] })),
+    )
     .sort((a, b) => (order === "best" ? 1 : -1) * byReward(a.rollouts[0], b.rollouts[0]));
 }
 
 function captionOf(view, groups) {
   const { run, split, source, step, prompt, order, search, finding } = view;
   if (finding) return [`${run.name}: ${finding.title}. `, ...prose(finding.detail)];
-  const scope = [run.name, split, source, step !== "" && `step ${step}`, prompt && "one prompt", search && `with “${search}”`];
+  const scope = [
+    run.name,
+    split,
+    source,
+    step !== "" && `step ${step}`,
+    prompt && "one prompt",
+    search && `with “${search}”`,
+  ];
   const sorting = order ? `${order} reward first` : step === "" && `${prompt ? "earliest" : "latest"} step first`;
   const found = [counted(rolloutsIn(groups).length, "rollout"), groups.length && sorting];
   return [`${scope.filter(Boolean).join(", ")}: ${found.filter(Boolean).join(", ")}.`, ...remarksOn(view)];
@@ -64,19 +74,28 @@ function captionOf(view, groups) {
 
 // Returns what the list alone would not tell: what the page lacks of it, and why a mean is not the curve's.
 function remarksOn({ run, split, step, prompt }) {
+  if (step !== "" && !run.groups.some((group) => group.step === step && (!split || group.split === split))) {
+    return prose(` This page has none of that step. If the run has, \`rlk report --steps ${step}\` gives them.`);
+  }
   if (split && split !== "train") return [];
   const trained = run.groups.filter((group) => group.split === "train");
   if (prompt) {
     const own = trained.filter((group) => group.key === prompt);
-    return own.length ? [` Training drew it ${counted(own[0].times, "time")}, of which the page has ${own.length}.`] : [];
+    return own.length
+      ? [` Training drew it ${counted(own[0].times, "time")}, of which the page has ${own.length}.`]
+      : [];
   }
   const inStep = trained.filter((group) => group.step === step);
   const remarks = [];
   if (rolloutsIn(inStep).length < run.inStep[step]) {
-    remarks.push(` The page has ${count(rolloutsIn(inStep).length)} of the step's ${count(run.inStep[step])} training rollouts.`);
+    remarks.push(
+      ` The page has ${count(rolloutsIn(inStep).length)} of the step's ${count(run.inStep[step])} training rollouts.`,
+    );
   }
   if (inStep.some((group) => group.dropped) && run.rewardInStep[step] !== null) {
-    remarks.push(` The curve's reward, ${figure(run.rewardInStep[step])}, is the mean of the first draw, without the refills.`);
+    remarks.push(
+      ` The curve's reward, ${figure(run.rewardInStep[step])}, is the mean of the first draw, without the refills.`,
+    );
   }
   return remarks;
 }
@@ -90,13 +109,23 @@ function offer(id, options, chosen) {
 
 function drawControls(view) {
   const { run, place, split, source, step, order, search, finding } = view;
-  const withAll = (values) => [["", "all"], ...distinct(values).filter((each) => (each ?? "") !== "").map((each) => [each, each])];
+  const withAll = (values) => [
+    ["", "all"],
+    ...distinct(values)
+      .filter((each) => (each ?? "") !== "")
+      .map((each) => [each, each]),
+  ];
   const inSplit = run.groups.filter((group) => !split || group.split === split);
-  offer("run", data.runs.map(({ name }, each) => [each, name]), place);
+  offer(
+    "run",
+    data.runs.map(({ name }, each) => [each, name]),
+    place,
+  );
   offer("split", withAll([...run.groups.map((group) => group.split), split]), split);
   offer("source", withAll([...run.groups.map((group) => group.source), source]), source);
   offer("step", withAll([...inSplit.map((group) => group.step), step].sort((a, b) => a - b)), step);
-  for (const each of document.querySelectorAll("[data-order]")) each.ariaPressed = !finding && each.dataset.order === order;
+  for (const each of document.querySelectorAll("[data-order]"))
+    each.ariaPressed = !finding && each.dataset.order === order;
   byId("search").value = search;
   byId("clear").hidden = !(finding || split || source || step !== "" || search || view.prompt);
   byId("left-out").replaceChildren(...prose(run.leftOut));
@@ -118,7 +147,8 @@ function drawList(view, groups) {
   }
   if (step !== "" && !groups.length) {
     const nearest = cheapest(select({ ...view, step: "" }), (group) => Math.abs(group.step - step));
-    if (nearest) list.append(button(`The nearest on this page: step ${nearest.step}`, () => refine({ step: nearest.step })));
+    if (nearest)
+      list.append(button(`The nearest on this page: step ${nearest.step}`, () => refine({ step: nearest.step })));
   }
 }
 
@@ -135,7 +165,8 @@ function startBrowser() {
     byId("caption").replaceChildren(...captionOf(view, groups));
     drawList(view, groups);
   });
-  for (const name of ["run", "split", "source", "step"]) byId(name).onchange = () => refine({ [name]: byId(name).value });
+  for (const name of ["run", "split", "source", "step"])
+    byId(name).onchange = () => refine({ [name]: byId(name).value });
   for (const each of document.querySelectorAll("[data-order]")) {
     each.onclick = () => {
       refine({ order: each.dataset.order });
@@ -152,7 +183,8 @@ function startBrowser() {
   addEventListener("popstate", () => (isTyping = false));
   byId("search").form.onsubmit = (event) => event.preventDefault();
   byId("clear").onclick = () => openRollouts({});
-  for (const each of document.querySelectorAll("button[data-finding]")) each.onclick = () => openRollouts({ ...each.dataset });
+  for (const each of document.querySelectorAll("button[data-finding]"))
+    each.onclick = () => openRollouts({ ...each.dataset });
   // A link to some rollouts opens on them. After a reload, the browser returns to where the reader was.
   const isLink = performance.getEntriesByType("navigation")[0]?.type === "navigate";
   if (isLink && ["run", ...Object.keys(NO_FILTERS)].some(address.get)) byId("rollouts").scrollIntoView();

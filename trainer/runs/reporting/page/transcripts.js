@@ -46,6 +46,10 @@ function drawGroup(group, pattern, follow) {
   if (titleOf(group)) head.append(element("span", "title", titleOf(group)));
   if (group.dropped) head.append(element("b", "fate", DROPPED[group.dropped]));
   if (follow) head.append(button("This prompt over time", follow));
-  const parts = [head, ...drawTurns(group.prompt, pattern), ...group.rollouts.map((each) => drawRollout(each, pattern))];
+  const parts = [
+    head,
+    ...drawTurns(group.prompt, pattern),
+    ...group.rollouts.map((each) => drawRollout(each, pattern)),
+  ];
   return Object.assign(element("article", group.dropped ? "group dropped" : "group", ...parts), { tabIndex: -1 });
 }
