@@ -85,3 +85,27 @@ def write(
                 each | {"metrics": {"accuracy": own["accuracy"]}} for own, each in drawn
             )
     return run
+
+
+def write_mixture(folder, sources, **sizes):
+    """Write a run with a source for each behaviour in `sources`, with the rows of a run of its own."""
+    parts = {name: write(Path(folder, name), behave, **sizes) for name, behave in sources.items()}
+    first, run = next(iter(parts.values())), RunDirectory(Path(folder, "mixture"))
+    run.samples.mkdir(parents=True)
+    lock = Lock.read(first.lock)
+    lock.job["data"]["mix"] = {name: {"rewards": None} for name in sources}
+    lock.write(run.lock)
+    run.update_result(**first.result())
+    for records in zip(*(each.metrics for each in parts.values()), strict=True):
+        step, own = records[0]["step"], dict(zip(parts, records, strict=True))
+        if records[0]["split"] == "train":
+            means = {key: statistics.fmean(each[key] for each in records) for key in ("reward", "entropy")}
+            figures = {f"sources/{name}/{key}": each[key] for name, each in own.items() for key in each}
+            run.metrics.append([{"step": step, "split": "train"} | means | figures])
+            continue
+        for name, record in own.items():
+            run.metrics.append([record | {"split": f"val.{name}"}])
+            run.predictions(f"val.{name}", step).append(parts[name].predictions("val", step))
+    samples = (each | {"source": name} for name, part in parts.items() for each in part.train_samples)
+    run.train_samples.append(sorted(samples, key=lambda each: each["step"]))
+    return run

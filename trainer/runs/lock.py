@@ -47,6 +47,13 @@ class _Part(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class Parent(_Part):
+    """The run that a branch goes on from, by its name, and the step of the checkpoint."""
+
+    name: str
+    step: int
+
+
 class Origin(_Part):
     """Where a run came from: the facts that only the machine that started or submitted it knows."""
 
@@ -61,6 +68,7 @@ class Origin(_Part):
     # The settings that the user gave, by their dotted names, and each template under them as `extends:NAME`.
     # All other values came with that release of rlk. None in a rerun, and in a lock from before this field.
     typed: list[str] | None = None
+    parent: Parent | None = None  # None unless `rlk rerun --from-step` has made the run
 
 
 class Pins(_Part):

@@ -28,6 +28,33 @@ def variety(completions, **_):
     return [len(set(text.split())) / 6 for text in completions]
 """
 
+MIXTURE = """
+method: grpo
+model: {name: models/random}
+data:
+  chat: {template: chat.jinja}
+  mix:
+    long: {train: rows.txt, val: rows.txt, rewards: [length]}
+    never: {train: rows.txt, share: 2, rewards: [{type: regex, pattern: z}]}
+    dice: {train: rows.txt, share: 2, environment: dice.py:Dice, rewards: []}
+    pair: {train: rows.txt, share: 2, agent: pair.py:ask_twice, rewards: [length]}
+sampling: {max_new_tokens: 8}
+algorithm: {k: 3}
+train: {steps: 3, batch_size: 7, precision: fp32, threads: 1}
+"""
+AGENT = """\
+import json
+from urllib.request import Request, urlopen
+
+def ask_twice(row, base_url, api_key):
+    headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+    for text in (row["prompt"], "e"):
+        chat = [{"role": "user", "content": text}]
+        asked = json.dumps({"model": "any", "messages": chat, "max_tokens": 3}).encode()
+        urlopen(Request(f"{base_url}/chat/completions", asked, headers)).close()
+    return {"a b": None}[row["prompt"]]
+"""
+
 # What Bokeh has drawn in a chart: its visible glyphs, its axes' labels, and its scales.
 DRAWN = """box => {
     const view = Bokeh.index.roots.find((each) => box.contains(each.el));
@@ -181,7 +208,10 @@ def test_filters_combine_and_back_undoes_each_of_them(tmp_path, report):
         caption = f"run, with \u201cSLOW warm\u201d: {len(hits)} rollouts, best reward first."
         assert page.text_content("#caption") == caption
         page.locator("#groups button").first.press("Enter")
-        assert texts(page, "#groups .group > .turn .text") == [hits[0]["prompt"]] * 10
+        times = {each["step"] for each in samples if all(each[k] == hits[0][k] for k in ("source", "prompt"))}
+        assert (
+            texts(page, "#groups .group > .turn .text") == [hits[0]["prompt"]] * len(times) and len(times) > 3
+        )
         assert page.input_value("#search") == "" and has_focus(page.locator("#caption"))
         page.go_back()
         assert (page.text_content("#caption"), page.input_value("#search")) == (caption, "SLOW warm")
@@ -428,17 +458,51 @@ def test_calls_results_failures_and_calls_that_were_not_run_each_look_different(
         assert "user" in texts(page, ".samples .role") and '"role"' not in page.text_content(".samples")
 
 
-def test_an_agents_rollout_has_its_status_its_error_and_its_branches(tmp_path, report):
-    def chat(question, answer):
-        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        return {"messages": messages, "completion_ids": [0] * 5, "action_mask": [1, 0, 0, 1, 1]}
+def test_a_mixture_is_shown_by_source_and_its_agent_with_its_branches_and_errors(project, report):
+    agents.make_an_agent()
+    Path("mix.yaml").write_text(MIXTURE)
+    Path("pair.py").write_text(AGENT)
+    Path("rows.txt").write_text("a b\nc d\n")
+    run = train("mix.yaml", "run")
+    samples = list(run.train_samples)
+    with report("run", width=380) as page:
+        held_out = curve(run, "reward", "val.long")
+        assert rows(page, "sources") == [
+            ["long", "val reward", f"{held_out[0]:.4g} at step 0 \u2192 {held_out[3]:.4g} at step 3"],
+            *([name, "not evaluated"] for name in ("never", "dice", "pair")),
+        ]
+        assert page.locator("#sources").bounding_box()["width"] < 380
+        assert texts(page, ".finding > b")[:2] == [
+            "The task is never solved in the source never.",
+            "The agent often fails in the source pair.",
+        ]
+        box, trained = chart(page, "sources/long/reward"), curve(run, "sources/long/reward")
+        lines = [dict(zip(each["x"], each["y"], strict=True)) for each in glyphs(box, "Line")]
+        assert lines == [pytest.approx(each, rel=1e-5) for each in (held_out, trained)]
+        box.click(position=box.evaluate(PLACE, [2, trained[2]]))
+        assert page.text_content("#caption") == "run, train, long, step 2: 3 rollouts."
+        rewards = map(float, texts(page, "#groups .reward b"))
+        assert statistics.fmean(rewards) == pytest.approx(trained[2]) and "source=long" in page.url
 
-    ending = {"status": "crash", "error": "KeyError: 'x'", "branches": [chat("sum it up", "in short")]}
-    columns = chat("a task", "an answer") | ending
-    run = made_up_runs.write(tmp_path / "run", lambda *_: {"columns": columns}, steps=1, splits=())
-    with report(run.path, state="search=crashed") as page:
-        rollout = page.locator(".rollout").first
-        assert texts(rollout, ".failure") == ["the agent crashed"] and texts(rollout, ".tokens b") == ["6"]
-        assert texts(rollout, ".role") == ["user", "assistant", "branch", "user", "assistant", "error"]
-        assert texts(rollout, ".text")[3:] == ["sum it up", "in short", "KeyError: 'x'"]
-        assert "The agent often fails" in texts(page, ".finding")[0]
+        # All sources read one file, and the environment adds a new number to its prompt each time.
+        page.select_option("#source", "dice")
+        row = texts(page, "#groups .row")[-1]
+        page.get_by_role("button", name="This prompt over time").last.click()
+        assert (texts(page, "#groups .source b"), texts(page, "#groups .row")) == (["dice"] * 3, [row] * 3)
+        assert len(set(texts(page, "#groups .group > .turn .text"))) > 1
+        page.go_back()
+        assert page.input_value("#source") == "dice"
+        page.go_back()
+        assert (page.input_value("#source"), texts(page, "#groups .source b")) == ("long", ["long"])
+        page.go_forward()
+
+        page.select_option("#source", "pair")
+        own = [each for each in samples if (each["source"], each["step"]) == ("pair", 2)]
+        tokens = statistics.fmean(map(int, texts(page, "#groups .tokens b")))
+        assert tokens == pytest.approx(curve(run, "sources/pair/completion_length")[2])
+        page.fill("#search", "crashed")
+        (error,) = {each["error"] for each in own if each["status"] == "crash"}
+        assert texts(page, "#groups .failure") == ["the agent crashed"] * 3 and "KeyError" in error
+        rollout = page.locator("#groups .rollout").first
+        assert texts(rollout, ".role") == ["user", "assistant", "branch", "assistant", "error"]
+        assert texts(rollout, ".text")[::4] == ["e", error]

@@ -51,6 +51,56 @@ def test_neither_learning_nor_a_noisy_flat_evaluation_is_a_failure(tmp_path, see
     assert view(tmp_path / "b", lambda c, p: {"accuracy": float(c.random() < 0.5)}, seed=seed).findings == []
 
 
+def mixture(folder, sources, budget=10**7, **sizes):
+    run = made_up_runs.write_mixture(folder, sources, **sizes)
+    return RunView(run, Lock.read(run.lock), budget=budget)
+
+
+def test_each_failure_of_a_source_is_found_in_that_source_alone(tmp_path):
+    titles = [title for title in FAILURES if "entropy" not in title]
+    sources = {f"s{n}": FAILURES[title] for n, title in enumerate(titles)}
+    found = mixture(tmp_path, sources | {"fine": made_up_runs.healthy}, steps=24).findings
+    assert [(each.source, each.title) for each in found] == list(zip(sources, titles, strict=True))
+    assert found[0].metrics == ("sources/s0/reward", "sources/s0/accuracy") and "on val.s0" in found[0].detail
+    for finding in found[1:]:
+        assert {group["source"] for group in finding.evidence} == {finding.source}
+
+
+def test_a_source_is_not_called_gamed_for_the_rise_of_another(tmp_path):
+    sources = {
+        "rises": lambda c, p: {"rewards": {"right": 100 * p + c.random()}},
+        "forgotten": lambda c, p: {"rewards": {"right": c.random() - p / 50}, "accuracy": 1 - p},
+    }
+    found = mixture(tmp_path, sources, steps=12, groups=1, group_size=3)  # 15 rollouts in five steps
+    assert (found.findings, found.verdict) == ([], "none of the usual failures.")
+
+
+def test_a_large_mixture_keeps_the_best_the_worst_and_a_followed_prompt_of_each_source(tmp_path):
+    sources = {
+        "large": lambda c, p: {"rewards": {"right": 100 * c.gauss()}},
+        "small": lambda c, p: {"rewards": {"right": c.random()}},
+    }
+    found = mixture(tmp_path, sources, budget=40_000, steps=30, groups=8, prompts=120, splits=())
+    samples = list(found.run.train_samples)
+    for name in sources:
+        groups = [group for group in found.rollouts.kept if group["source"] == name]
+        held = sorted(each["reward"] for group in groups for each in group["rollouts"])
+        rewards = sorted(each["reward"] for each in samples if each["source"] == name)
+        assert (held[:5], held[-5:]) == (rewards[:5], rewards[-5:]) and len(held) < len(rewards) / 4
+        key = prompt_key({"source": name, "prompt": "question 9"})
+        assert [group["step"] for group in groups if group["key"] == key] == [1, 16]
+
+
+def test_a_prompt_is_known_by_its_source_and_row_whatever_an_environment_adds_to_it():
+    plain = {"source": "a", "row": "train.jsonl:1", "prompt": "p"}
+    played = plain | {"tool_calls": [{"turn": 0}]}
+    made = played | {"row": "task 1"}
+    for change in ({"source": "b"}, {"row": "train.jsonl:2"}, {"prompt": "q"}):
+        assert prompt_key(plain | change) != prompt_key(plain)
+        assert prompt_key(made | change) != prompt_key(made)
+        assert (prompt_key(played | change) == prompt_key(played)) == ("prompt" in change)
+
+
 def test_the_evidence_of_gaming_is_rows_that_score_higher_and_have_got_worse(tmp_path):
     (finding,) = view(tmp_path, gamed).findings
     assert "`accuracy` on val got worse: from 1 at step 0 to 0 at step 30" in finding.detail
@@ -86,7 +136,7 @@ def test_a_small_run_is_held_whole_and_a_large_one_by_a_selection_that_says_so(t
     assert {len(group["rollouts"]) for group in page["groups"]} == {4} and {1, 33, 65, 90} <= set(
         page["inStep"]
     )
-    followed = [group for group in page["groups"] if group["key"] == prompt_key("question 16")]
+    followed = [group for group in page["groups"] if group["key"] == prompt_key({"prompt": "question 16"})]
     assert len(followed) == followed[0]["times"] == 3
     some = view(tmp_path / "some", wanted=range(40, 43), budget=100_000, **sizes).browsed()
     assert some["inStep"] == {40: 64, 41: 64, 42: 64} and len(some["groups"]) == 48
@@ -109,7 +159,7 @@ def test_dropped_rollouts_count_as_scored_and_are_marked_as_not_trained_on():
     samples = [own | {"prompt": "a", "advantage": None, "dropped": True}] * 2
     samples += [own | {"prompt": "c", "advantage": 1}] * 2
     rollouts = Rollouts.read(samples, range(1, 2), 10**6)
-    assert (rollouts.total, rollouts.dropped, rollouts.spreads["right"].high) == (4, 2, 0)
+    assert (rollouts.total, rollouts.dropped, rollouts.tallies[None].spreads["right"].high) == (4, 2, 0)
     assert [(group["dropped"], len(group["rollouts"])) for group in rollouts.kept] == [(True, 2), (False, 2)]
 
 
@@ -123,8 +173,9 @@ def test_large_evaluations_keep_the_same_first_rows_and_those_of_a_finding(tmp_p
 
 def test_a_preference_pair_reads_as_chats():
     question, answer = ([{"role": role, "content": "hi"}] for role in ("user", "assistant"))
-    found = shown_columns({"prompt": question, "chosen": answer, "rejected": "no", "chosen_reward": 0.25})
-    assert found["prompt"] == [("user", "hi")]
+    pair = {"prompt": question, "chosen": answer, "rejected": "no"}
+    found = shown_columns({"row": "pairs.csv:2"} | pair | {"chosen_reward": 0.25})
+    assert (found["prompt"], found["row"]) == ([("user", "hi")], "pairs.csv:2")
     assert [(each.get("label"), each["turns"], each["facts"]) for each in found["rollouts"]] == [
         ("chosen", [("assistant", "hi")], []),
         ("rejected", [("text", "no")], []),

@@ -12,9 +12,9 @@ from huggingface_hub import ModelCard
 from tests.support import made_up_runs
 from tests.support.running import rlk, rlk_here, train
 from trainer.runs.directory import RunDirectory
-from trainer.runs.lock import Lock
+from trainer.runs.lock import Lock, Parent
 from trainer.runs.reporting.curves import Curves
-from trainer.runs.reporting.relations import Relations
+from trainer.runs.reporting.relations import Origin, Relations
 from trainer.runs.reporting.run_view import RunView
 
 HOSTILE = "a </td><script>alert(1)</script> \x1b[2J {{ 7 * 7 }} ````"
@@ -91,6 +91,15 @@ def test_runs_are_named_by_the_ends_of_their_paths_and_are_seeds_if_nothing_else
     found = Relations([view("a/x", 0, 0.1), view("b/x", 0, 0.2), view("y", 1, 0.1), view("z", 0, 0.2)])
     assert found.names == ["a/x", "b/x", "y", "z"]
     assert [(each.name, each.places) for each in found.seeds] == [("2 seeds of optimizer.lr=0.1", [0, 2])]
+
+
+def test_a_branch_with_its_own_copy_of_a_checkpoint_finds_its_parent_by_the_name_in_its_lock(tmp_path):
+    runs = [made_up_runs.write(tmp_path / name, steps=2, splits=()) for name in ("other", "trunk", "twig")]
+    other, trunk, twig = (RunView(run, Lock.read(run.lock)) for run in runs)
+    twig.first_step, twig.lock.origin.parent = 2, Parent(name="trunk", step=2)
+    twig.job["train"]["from_checkpoint"] = str(tmp_path / "twig" / "parent" / "step-000002")
+    assert Relations([other, trunk, twig]).origins == [None, None, Origin("trunk", 2, 1)]
+    assert Relations([twig]).origins == [Origin("trunk", 2, None)]
 
 
 @pytest.mark.parametrize("release", ["format-1", "format-2"])

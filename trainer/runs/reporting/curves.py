@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from trainer.runs.records import Record, is_measured
 from trainer.runs.reporting.console import finite
 from trainer.runs.reporting.relations import Relations
 from trainer.runs.reporting.run_view import RunView
+from trainer.runs.reporting.sources import metric_of
 from trainer.runs.reporting.tool_calls import without_checksums
 
 _MOST_POINTS = 500  # of a training curve
@@ -26,21 +27,29 @@ class Curves:
         runs = relations.runs
         # A point of a training curve is the mean of so many steps.
         self.window = math.ceil(max(len(run.training) for run in runs) / _MOST_POINTS) or 1
-        self.charts = {
+        self.charts: dict[str, Record] = {
             name: {"lines": _lines(curves, relations), "bands": _bands(curves, relations)}
             for name, curves in _curves(runs, self.window).items()
         }
-        rewards = [
-            name
-            for name in self.charts
-            if (name.startswith("rewards/") and not name.endswith("/std"))
-            or (name.startswith("sources/") and name.endswith("/reward"))
+        sources = list(dict.fromkeys(source for run in runs for source in run.sources))
+        for source in sources:
+            for name, chart in self.charts.items():
+                chart |= {"source": source} if name.startswith(metric_of(source, "")) else {}
+        headline = [name for run in runs for name in run.stage.headline]
+        # In a mixture, the mean of one reward may be over several sources.
+        parts = [name for name in self.charts if name.startswith("rewards/") and not name.endswith("/std")]
+        scores = [
+            metric_of(run.source_of(split), name)
+            for run in runs
+            for split, name in (
+                flatten(map(run.scores_of, run.sources)) if run.sources else islice(run.scores, 2)
+            )
         ]
         wanted = [
             *(name for run in runs for each in run.findings for name in each.metrics),
-            *(name for run in runs for name in run.stage.headline),
-            *rewards,
-            *(name for run in runs for _, name in islice(run.scores, 2)),
+            *(metric_of(source, name) for name in headline for source in (None, *sources)),
+            *([] if sources else parts),
+            *scores,
             *_ALWAYS_SHOWN,
         ]
         self.leading = [name for name in dict.fromkeys(wanted) if name in self.charts]
@@ -48,13 +57,19 @@ class Curves:
 
 
 def _curves(runs: Sequence[RunView], window: int) -> dict[str, dict[tuple[int, str], Curve]]:
-    """Return each metric's curves, by the place of their run and by their split."""
+    """Return each metric's curves, by the place of their run and by their split.
+
+    A source's evaluations go under that source's metrics, so that they share a chart with its training.
+    """
     found: dict[str, dict[tuple[int, str], Curve]] = {}
     for place, run in enumerate(runs):
         for record in run.records:
+            source = run.source_of(record["split"])
             for name, value in without_checksums(record).items():
                 if name != "step" and finite(value) is not None:
-                    curve = found.setdefault(name, {}).setdefault((place, record["split"]), {})
+                    curve = found.setdefault(metric_of(source, name), {}).setdefault(
+                        (place, record["split"]), {}
+                    )
                     curve[record["step"]] = value
     for curves in found.values():
         curves |= {key: _averaged(curve, window) for key, curve in curves.items() if key[1] == "train"}

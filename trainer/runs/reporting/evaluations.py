@@ -36,7 +36,7 @@ class Evaluations:
         for split, step in chosen:
             room = budget / len(chosen)
             for number, group in enumerate(_rows(iter(files[split, step]), samples_per_row), 1):
-                if found.is_whole or room > 0 or prompt_key(group[0]["prompt"]) in needed:
+                if found.is_whole or room > 0 or prompt_key(group[0]) in needed:
                     found.kept.append(shown(group) | {"split": split, "step": step, "number": number})
                     room -= len(json.dumps(found.kept[-1]))
         return found

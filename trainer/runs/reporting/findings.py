@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from more_itertools import flatten, map_reduce
@@ -12,11 +12,12 @@ from more_itertools import flatten, map_reduce
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import Record
 from trainer.runs.reporting.console import number
-from trainer.runs.reporting.rollouts import Group, Rollouts
+from trainer.runs.reporting.rollouts import LEAST_ROLLOUTS, Group, Tally
+from trainer.runs.reporting.sources import metric_of, records_of, sources_of
 from trainer.runs.reporting.transcripts import agents_columns, shown
 
 _SHOWN = 8
-_LEAST_STEPS, _LEAST_ROLLOUTS = 6, 16
+_LEAST_STEPS = 6
 _COLLAPSE = 0.3  # of the value at the start
 # Of these kinds of metric, a higher value is not a better one.
 _LOWER_IS_BETTER, _NEITHER = {"ter", "perplexity"}, {"kl", "length", "diversity"}
@@ -30,6 +31,12 @@ class Finding:
     detail: str
     metrics: tuple[str, ...]  # whose curves show it
     evidence: list[Record]  # groups, as `shown` gives them
+    source: str | None = None  # of a mixture, if it concerns that one alone
+
+    @property
+    def heading(self) -> str:
+        """Its title, with its source if it has one."""
+        return self.title if self.source is None else f"{self.title} in the source {self.source}"
 
 
 @dataclass(frozen=True)
@@ -40,15 +47,68 @@ class _Trend:
     late: float
     is_clear: bool  # whether they are more than two standard errors apart
 
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether it has fallen far below its start."""
+        return self.late < _COLLAPSE * self.early
+
     def __str__(self) -> str:
         return f"from {number(self.early)} to {number(self.late)}"
 
 
 class Inspection:
-    """A search for what is wrong with one stage of a run, in its records, its job and its rollouts."""
+    """A search for what is wrong with one stage of a run, in its records, its job and its rollouts.
+
+    Each source of a mixture is inspected by itself, since the others' rewards and lengths would hide its own.
+    """
 
     def __init__(
-        self, run: RunDirectory, records: Sequence[Record], job: Mapping[str, Any], rollouts: Rollouts
+        self,
+        run: RunDirectory,
+        records: Sequence[Record],
+        job: Mapping[str, Any],
+        tallies: Mapping[str | None, Tally],
+    ) -> None:
+        self._steps, self._tallies = [each for each in records if each["split"] == "train"], tallies
+        self._sources = {
+            source: _SourceInspection(run, records_of(job, source, records), _job_of(job, source), tally)
+            for source, tally in tallies.items()
+        }
+
+    def findings(self) -> list[Finding]:
+        """Return each source's findings with the gravest first, and then that of the entropy."""
+        found = [
+            replace(each, source=source, metrics=tuple(metric_of(source, name) for name in each.metrics))
+            for source, inspection in self._sources.items()
+            for each in inspection.findings()
+        ]
+        return [*found, *self._entropy_collapse()] if self._tallies else []
+
+    @property
+    def has_enough_steps(self) -> bool:
+        """Whether the run is long enough for every check, so that having no finding means something."""
+        return all(each.has_enough_steps for each in self._sources.values())
+
+    @property
+    def unjudged(self) -> list[str | None]:
+        """The sources of which no two evaluations have measured what training is not rewarded for."""
+        return [source for source, each in self._sources.items() if not each.has_a_judge]
+
+    def _entropy_collapse(self) -> Iterator[Finding]:
+        """Yield a finding if the entropy, which is logged for all sources as one, has fallen far."""
+        if (entropy := _trend(self._steps, "entropy")) and entropy.has_collapsed:
+            evidence = _then_and_now(
+                list(self._tallies.values()), lambda group: len({each["completion"] for each in group})
+            )
+            detail = f"A token's entropy went {entropy} nats, so the model has little left to try."
+            yield Finding("The entropy has collapsed", detail, ("entropy",), evidence)
+
+
+class _SourceInspection:
+    """The checks of one source, or of a job that has no mixture."""
+
+    def __init__(
+        self, run: RunDirectory, records: Sequence[Record], job: Mapping[str, Any], rollouts: Tally
     ) -> None:
         self._run, self._job, self._rollouts = run, job, rollouts
         self._by_split = dict(map_reduce(records, lambda each: each["split"]))
@@ -57,15 +117,13 @@ class Inspection:
 
     def findings(self) -> list[Finding]:
         """Return the findings, with the gravest first."""
-        if not self._rollouts.total:
-            return []
-        checks = (self._gaming, self._agent, self._repetition, self._collapses, self._constant_rewards)
+        checks = (self._gaming, self._agent, self._repetition, self._length_collapse, self._constant_rewards)
         return [finding for check in checks for finding in check()]
 
     @property
     def has_enough_steps(self) -> bool:
-        """Whether the run is long enough for every check, so that having no finding means something."""
-        return len(self._steps) >= _LEAST_STEPS and len(self._latest) >= _LEAST_ROLLOUTS
+        """Whether it has the steps and the rollouts that every check needs."""
+        return len(self._steps) >= _LEAST_STEPS and len(self._latest) >= LEAST_ROLLOUTS
 
     @property
     def has_a_judge(self) -> bool:
@@ -76,7 +134,7 @@ class Inspection:
 
     def _gaming(self) -> Iterator[Finding]:
         """Yield the signs that the training reward has risen at the cost of a metric or of another reward."""
-        reward = self._trend("reward")
+        reward = _trend(self._steps, "reward")
         if not (reward and reward.is_clear and reward.late > reward.early):
             return
         rise = f"The training reward rose {reward}"
@@ -85,7 +143,7 @@ class Inspection:
             yield finding
             return
         for name in self._rollouts.spreads:
-            part = self._trend(f"rewards/{name}")
+            part = _trend(self._steps, f"rewards/{name}")
             if (
                 part
                 and part.is_clear
@@ -100,10 +158,8 @@ class Inspection:
 
     def _judges(self, split: str) -> list[str]:
         """Return the metrics of a split for which higher or lower is better, with the reward last."""
-        last, kinds = self._by_split[split][-1], _kinds(self._job)
-        names = [name for name, kind in kinds.items() if kind not in _NEITHER]
-        names += [name for name in last if name.startswith("pass@") and not name.endswith("/se")]
-        return [name for name in (*names, "reward") if last.get(name) is not None]
+        last = self._by_split[split][-1]
+        return [name for name in (*judges(self._job, last), "reward") if last.get(name) is not None]
 
     def _fall(self, split: str, name: str, rise: str) -> Finding | None:
         """Compare the last evaluation with the best one, row by row where the rows have their own values."""
@@ -159,7 +215,7 @@ class Inspection:
 
     def _repetition(self) -> Iterator[Finding]:
         """Yield a finding if the last rollouts are mostly one text, or mostly loop."""
-        if len(self._latest) < _LEAST_ROLLOUTS:
+        if len(self._latest) < LEAST_ROLLOUTS:
             return
         text, times = Counter(each["completion"] for each in self._latest).most_common(1)[0]
         same = {str(each["prompt"]): each for each in self._latest if each["completion"] == text}
@@ -182,26 +238,19 @@ class Inspection:
             )
             yield Finding("Rollouts repeat themselves", detail, (), _alone(looping))
 
-    def _collapses(self) -> Iterator[Finding]:
-        """Yield a finding for the length and for the entropy, if it has fallen far below its start."""
-
-        def then_and_now(key: Callable[[Group], float]) -> list[Record]:
-            early, late = (sorted(each, key=key) for each in (self._rollouts.earliest, self._rollouts.latest))
-            return [shown(group) for group in (*late[: _SHOWN - 2], *early[len(early) // 2 :][:2])]
-
-        if (length := self._trend("completion_length")) and length.late < _COLLAPSE * length.early:
-            evidence = then_and_now(lambda group: statistics.fmean(len(each["completion"]) for each in group))
+    def _length_collapse(self) -> Iterator[Finding]:
+        """Yield a finding if the length has fallen far below its start."""
+        if (length := _trend(self._steps, "completion_length")) and length.has_collapsed:
+            evidence = _then_and_now(
+                [self._rollouts], lambda group: statistics.fmean(len(each["completion"]) for each in group)
+            )
             detail = f"The mean completion went {length} tokens."
             yield Finding("The length has collapsed", detail, ("completion_length",), evidence)
-        if (entropy := self._trend("entropy")) and entropy.late < _COLLAPSE * entropy.early:
-            evidence = then_and_now(lambda group: len({each["completion"] for each in group}))
-            detail = f"A token's entropy went {entropy} nats, so the model has little left to try."
-            yield Finding("The entropy has collapsed", detail, ("entropy",), evidence)
 
     def _constant_rewards(self) -> Iterator[Finding]:
         """Yield a finding for each reward that never tells the rollouts of one prompt apart."""
         rollouts = self._rollouts
-        if rollouts.total < _LEAST_ROLLOUTS:
+        if rollouts.total < LEAST_ROLLOUTS:
             return
         evidence = [shown(group) for group in rollouts.latest[-_SHOWN:]]
         if rollouts.spreads and all(each.low == each.high == 0 for each in rollouts.spreads.values()):
@@ -225,14 +274,34 @@ class Inspection:
                 "A reward never varies", f"{detail} So it teaches nothing.", (f"rewards/{name}",), evidence
             )
 
-    def _trend(self, name: str) -> _Trend | None:
-        values = [each[name] for each in self._steps if each.get(name) is not None]
-        if len(values) < _LEAST_STEPS:
-            return None
-        size = max(3, len(values) // 5)
-        early, late = statistics.fmean(values[:size]), statistics.fmean(values[-size:])
-        noise = math.hypot(_standard_error(values[:size]), _standard_error(values[-size:]))
-        return _Trend(early, late, abs(late - early) > 2 * noise)
+
+def judges(job: Mapping[str, Any], logged: Iterable[str]) -> list[str]:
+    """Return a locked job's metrics for which higher or lower is better, and each pass@k that is logged."""
+    names = [name for name, kind in _kinds(job).items() if kind not in _NEITHER]
+    return names + [name for name in logged if name.startswith("pass@") and not name.endswith("/se")]
+
+
+def _trend(steps: Sequence[Record], name: str) -> _Trend | None:
+    values = [each[name] for each in steps if each.get(name) is not None]
+    if len(values) < _LEAST_STEPS:
+        return None
+    size = max(3, len(values) // 5)
+    early, late = statistics.fmean(values[:size]), statistics.fmean(values[-size:])
+    noise = math.hypot(_standard_error(values[:size]), _standard_error(values[-size:]))
+    return _Trend(early, late, abs(late - early) > 2 * noise)
+
+
+def _then_and_now(tallies: Sequence[Tally], key: Callable[[Group], float]) -> list[Record]:
+    """Return the late groups that are lowest by `key`, and two typical early ones."""
+    early = sorted(flatten(each.earliest for each in tallies), key=key)
+    late = sorted(flatten(each.latest for each in tallies), key=key)
+    return [shown(group) for group in (*late[: _SHOWN - 2], *early[len(early) // 2 :][:2])]
+
+
+def _job_of(job: Mapping[str, Any], source: str | None) -> Mapping[str, Any]:
+    """Return a locked job with a source's own rewards, if that has any."""
+    own = sources_of(job).get(source or "", {}).get("rewards")
+    return job if own is None else {**job, "rewards": own}
 
 
 def _named(entries: Sequence[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:

@@ -66,7 +66,9 @@ class Relations:
         if not (step and (given := branch.job["train"].get("from_checkpoint"))):
             return None
         source = PurePosixPath(branch.lock.origin.sources.get(setting, given).removeprefix("volume:"))
-        folder = source.parent.parent if source.parent.name == "checkpoints" else source
+        # `rlk rerun --from-step` gives a branch its own copy of the checkpoint, and notes the parent's name.
+        named = PurePosixPath(branch.lock.origin.parent.name) if branch.lock.origin.parent else source
+        folder = source.parent.parent if source.parent.name == "checkpoints" else named
         folder = folder.parent.parent if folder.parent.name == "stages" else folder
         hashes = {
             place: _checkpoint_hash(checkpoints.folder_for(run.run.checkpoints, step))

@@ -52,6 +52,10 @@ def page(runs: Sequence[RunView]) -> str:
         ),
         latest=[name for name in curves.leading if any(run.latest(name) for run in runs)],
         scores=list(dict.fromkeys(key for run in runs for key in run.scores)),
+        sources={
+            source: list(dict.fromkeys(key for run in runs for key in run.scores_of(source)))
+            for source in dict.fromkeys(source for run in runs for source in run.sources)
+        },
         phases=list(dict.fromkeys(name for run in runs for name in run.phases)),
         slowest=max(sum(run.phases.values()) for run in runs) or 1,
     )
@@ -79,7 +83,7 @@ def _data(relations: Relations, curves: Curves) -> Record:
                 "branchesAt": run.first_step if origins[place] else None,
                 "samples": run.samples,
                 "findings": [
-                    {"title": each.title, "detail": _cell(each.detail), "evidence": each.evidence}
+                    {"title": _cell(each.heading), "detail": _cell(each.detail), "evidence": each.evidence}
                     for each in run.findings
                 ],
             }
@@ -108,7 +112,7 @@ def _findings(relations: Relations) -> list[tuple[Seeds | None, list[tuple[int, 
     for place, run in enumerate(relations.runs):
         seeds = relations.seeds[relations.seeds_of[place]] if place in relations.seeds_of else None
         for index, finding in enumerate(run.findings):
-            kind = seeds.places[0] if seeds else place, finding.title, finding.metrics
+            kind = seeds.places[0] if seeds else place, finding.heading, finding.metrics
             merged.setdefault(kind, (seeds, []))[1].append((place, index))
     return list(merged.values())
 

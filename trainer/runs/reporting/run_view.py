@@ -6,13 +6,16 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from more_itertools import unique_everseen
+
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import Lock, method_title
 from trainer.runs.records import Record
 from trainer.runs.reporting.console import LOG, finite
 from trainer.runs.reporting.evaluations import Evaluations
-from trainer.runs.reporting.findings import Finding, Inspection
+from trainer.runs.reporting.findings import Finding, Inspection, judges
 from trainer.runs.reporting.rollouts import Rollouts
+from trainer.runs.reporting.sources import metric_of, source_of_split, sources_of
 from trainer.runs.reporting.tool_calls import without_checksums
 from trainer.runs.reporting.transcripts import shown, shown_columns
 
@@ -40,6 +43,7 @@ class RunView:
         self.prefix = "first." * len(later)  # of this stage's settings in the lock
         for _ in later:
             self.job = self.job["first"]
+        self.sources = list(sources_of(self.job))
         self.result, self.records = self.run.result(), list(self.run.metrics)
         if self.result.get("status") != "succeeded":  # how a run has ended is noted at its root alone
             self.result |= {key: value for key, value in root.result().items() if key in ("status", "error")}
@@ -74,7 +78,7 @@ class RunView:
         first, last = min(self.training, default=0), max(self.training, default=0)
         steps = range(max(first, self._steps.start), min(last + 1, self._steps.stop))
         budget = self._budget * (1 - _EVALUATIONS_SHARE * bool(self.splits))
-        return Rollouts.read(self.run.train_samples, steps, int(budget), self.training)
+        return Rollouts.read(self.run.train_samples, steps, int(budget), self.training, bool(self.sources))
 
     @cached_property
     def evaluations(self) -> Evaluations:
@@ -103,8 +107,10 @@ class RunView:
             return "too few steps to judge."
         if self.result.get("status") != "succeeded":
             return f"not finished, so not judged. The checks found nothing up to step {self.last_step}."
-        caveat = " With no held-out metric beside the rewards, a gamed reward may go unseen."
-        return "none of the usual failures." + caveat * (not self._inspection.has_a_judge)
+        unjudged = self._inspection.unjudged
+        which = f" of {', '.join(map(str, unjudged))}" if self.sources else ""
+        caveat = f" With no held-out metric beside the rewards{which}, a gamed reward may go unseen."
+        return "none of the usual failures." + caveat * bool(unjudged)
 
     def browsed(self) -> Record:
         """Return the run's rollouts in the form that the page's script reads."""
@@ -112,7 +118,14 @@ class RunView:
         return {
             "groups": [*self.rollouts.kept, *self.evaluations.kept],
             "inStep": {step: self.rollouts.in_step[step] for step in steps},
-            "rewardInStep": {step: finite(self.training.get(step, {}).get("reward")) for step in steps},
+            # By source, and under "" for all of them. The page needs it only where groups were dropped.
+            "rewardInStep": {
+                step: {
+                    source or "": finite(self.training.get(step, {}).get(metric_of(source, "reward")))
+                    for source in (None, *self.sources)
+                }
+                for step in {group["step"] for group in self.rollouts.kept if group["dropped"]}
+            },
             "leftOut": self._left_out(),
         }
 
@@ -126,6 +139,16 @@ class RunView:
                     if name not in ("step", "split"):
                         found.setdefault((split, name), {})[step] = value
         return found
+
+    def source_of(self, split: str) -> str | None:
+        """Return the source that a held-out split belongs to, if the run has a mixture."""
+        return source_of_split(self.job, split)
+
+    def scores_of(self, source: str) -> list[tuple[str, str]]:
+        """Return the keys of a source's main `scores`: the headline, pass@k and the job's metrics."""
+        own = [key for key in self.scores if self.source_of(key[0]) == source]
+        main = [key for key in own if key[1] in self.stage.headline or key[1] in judges(self.job, [key[1]])]
+        return main or own[:1]
 
     def latest(self, name: str) -> dict[int, float]:
         """Return the last ten training steps' values of a metric, by step."""
@@ -147,15 +170,20 @@ class RunView:
 
     @cached_property
     def samples(self) -> list[Record]:
-        """The first rows of the first split before and after, or else training's samples if not rollouts."""
+        """The first rows of each source's first split, or else training's samples if not rollouts."""
         if not self.splits:
             first = islice(self.run.train_samples, 0 if self.rollouts.total else _SAMPLES)
             return list(map(shown_columns, first))
-        split, size = self.splits[0], self._samples_per_row
+        splits = list(unique_everseen(self.splits, self.source_of))
+        return [row for split in splits for row in self._first_rows(split, max(2, _SAMPLES // len(splits)))]
+
+    def _first_rows(self, split: str, count: int) -> list[Record]:
+        """Return a split's first rows, each with a completion from before and one from after."""
+        size = self._samples_per_row
         files = {
             f"{split} at step {step}": rows
             for step in self._before_and_after(split)
-            if (rows := list(islice(self.run.predictions(split, step), 0, _SAMPLES * size, size)))
+            if (rows := list(islice(self.run.predictions(split, step), 0, count * size, size)))
         }
         labels = list(files)
         return [
@@ -174,7 +202,7 @@ class RunView:
 
     @cached_property
     def _inspection(self) -> Inspection:
-        return Inspection(self.run, self.records, self.job, self.rollouts)
+        return Inspection(self.run, self.records, self.job, self.rollouts.tallies)
 
     @property
     def _samples_per_row(self) -> int:

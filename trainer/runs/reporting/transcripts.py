@@ -1,6 +1,7 @@
 """Turn samples into what the report's script draws: groups of rollouts, each a list of turns."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -14,6 +15,8 @@ MOST_CHARACTERS = 12_000  # of one text
 _OWN_PLACE = {
     "step",
     "group",
+    "source",
+    "row",
     "prompt",
     "completion",
     "messages",
@@ -36,35 +39,54 @@ _CALL_FAILURES = {"error": "failed", "timeout": "timed out", "unknown": "no such
 Turn = tuple[str, str]
 
 
-def prompt_key(prompt: Any) -> str:
-    """Return a short name for a prompt, which is the same in every run and every report."""
-    return blake2b(ascii(prompt).encode(), digest_size=6).hexdigest()
+def prompt_key(sample: Record) -> str:
+    """Return a short name for a sample's source, row and prompt, which is the same in every report.
+
+    The prompt tells apart the rows of two files of one name, and the tasks that an environment makes. It is
+    left out where an environment's `reset` has added to a file's row, since that differs each time.
+    """
+    row = sample.get("row")
+    is_from_a_file = row is not None and not re.fullmatch(r"task \d+", str(row))
+    was_reset = any(not call["turn"] for call in sample.get("tool_calls") or ())
+    prompt = None if is_from_a_file and was_reset else sample["prompt"]
+    return blake2b(ascii((sample.get("source"), row, prompt)).encode(), digest_size=6).hexdigest()
 
 
 def shown(group: Sequence[Record], labels: Sequence[str] = ()) -> Record:
     """Return some rollouts of one prompt as the page's script reads them, each with its label if given."""
-    rollouts = [_rollout(masked(readable(each))) | {"tokens": _sampled_tokens(each)} for each in group]
+    samples = masked(list(map(readable, group)))
+    rollouts = [
+        _rollout(each) | {"tokens": _sampled_tokens(whole)}
+        for each, whole in zip(samples, group, strict=True)
+    ]
     for rollout, label in zip(rollouts, labels, strict=False):
         rollout["label"] = _text(label)
     return {
         "step": group[0].get("step"),
-        "key": prompt_key(group[0]["prompt"]),
-        "prompt": _turns(masked(group[0]["prompt"]), "prompt"),
+        "key": prompt_key(group[0]),
+        "prompt": _turns(samples[0]["prompt"], "prompt"),
         "rollouts": rollouts,
-        **({"source": _text(masked(group[0]["source"]))} if group[0].get("source") else {}),
+        **_place(samples[0]),
     }
 
 
 def shown_columns(sample: Record) -> Record:
     """Return a sample that is no rollout, such as a preference pair, in the form that `shown` gives."""
-    columns = masked(readable(sample))
+    sample = masked(readable(sample))
+    place = _place(sample) if "row" in sample else {}  # without a row, `source` may be a method's own column
+    columns = {name: value for name, value in sample.items() if name not in place}
     prompt = _turns(columns.pop("prompt"), "prompt") if "prompt" in columns else []
     texts = {name: value for name, value in columns.items() if isinstance(value, str) or _is_chat(value)}
     facts = _facts({name: value for name, value in columns.items() if name not in texts})
     parts = [
         {"label": _text(name), "turns": _turns(value, "text"), "facts": []} for name, value in texts.items()
     ]
-    return {"prompt": prompt, "rollouts": parts + [{"turns": [], "facts": facts}] * bool(facts)}
+    return {"prompt": prompt, "rollouts": parts + [{"turns": [], "facts": facts}] * bool(facts)} | place
+
+
+def _place(sample: Record) -> Record:
+    """Return a sample's source and row, as far as it has them."""
+    return {name: _text(sample[name]) for name in ("source", "row") if sample.get(name) is not None}
 
 
 def _sampled_tokens(sample: Record) -> int:

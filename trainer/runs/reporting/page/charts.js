@@ -74,8 +74,8 @@ function rangeOf(values) {
 }
 
 class Chart {
-  constructor(box, { lines, bands }) {
-    Object.assign(this, { box, series: [...bands, ...lines], reading: null });
+  constructor(box, { lines, bands, source = "" }) {
+    Object.assign(this, { box, source, series: [...bands, ...lines], reading: null });
     this.cursor = element("div", "cursor");
     this.readout = Object.assign(element("div", "readout"), { ariaLive: "polite" });
   }
@@ -183,7 +183,7 @@ class Chart {
     const [{ step }, { run, split }] = [this.reading, this.reading.chosen.series];
     if (!data.runs[run].groups.some((group) => group.split === split)) return; // such as SFT's training
     this.clear();
-    openRollouts({ run, split, step });
+    openRollouts({ run, split, source: this.source, step });
   }
 
   // Left and Right move by a step, Up and Down choose a line, and Enter opens its rollouts.

@@ -73,7 +73,7 @@ function captionOf(view, groups) {
 }
 
 // Returns what the list alone would not tell: what the page lacks of it, and why a mean is not the curve's.
-function remarksOn({ run, split, step, prompt }) {
+function remarksOn({ run, split, source, step, prompt }) {
   if (step !== "" && !run.groups.some((group) => group.step === step && (!split || group.split === split))) {
     return prose(` This page has none of that step. If the run has, \`rlk report --steps ${step}\` gives them.`);
   }
@@ -92,10 +92,9 @@ function remarksOn({ run, split, step, prompt }) {
       ` The page has ${count(rolloutsIn(inStep).length)} of the step's ${count(run.inStep[step])} training rollouts.`,
     );
   }
-  if (inStep.some((group) => group.dropped) && run.rewardInStep[step] !== null) {
-    remarks.push(
-      ` The curve's reward, ${figure(run.rewardInStep[step])}, is the mean of the first draw, without the refills.`,
-    );
+  const reward = run.rewardInStep[step]?.[source];
+  if (inStep.some((group) => group.dropped && (!source || group.source === source)) && Number.isFinite(reward)) {
+    remarks.push(` The curve's reward, ${figure(reward)}, is the mean of the first draw, without the refills.`);
   }
   return remarks;
 }

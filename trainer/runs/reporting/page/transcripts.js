@@ -44,6 +44,8 @@ function titleOf({ title, split, step, number }) {
 function drawGroup(group, pattern, follow) {
   const head = element("div", "facts");
   if (titleOf(group)) head.append(element("span", "title", titleOf(group)));
+  if (group.source) head.append(element("span", "source", "source ", element("b", "", group.source)));
+  if (group.row) head.append(element("span", "row", group.row));
   if (group.dropped) head.append(element("b", "fate", DROPPED[group.dropped]));
   if (follow) head.append(button("This prompt over time", follow));
   const parts = [
