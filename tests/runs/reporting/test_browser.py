@@ -1,6 +1,6 @@
 """The report in Chromium. `make test-browser` runs these.
 
-A chart is drawn once it is in view, which is slow. So the window is narrow, and a test of the rollouts
+A chart is drawn once it is in view, which is slow. So the window is a phone's, and a test of the rollouts
 opens the page on those.
 """
 
@@ -84,7 +84,7 @@ def browser():
 def report(browser, tmp_path):
     from tests.support.browser import opened
 
-    def open_report(*arguments, state="", width=640):
+    def open_report(*arguments, state="", width=380):
         rlk_here("report", *arguments, "--out", tmp_path / "report.html")
         return opened(browser, tmp_path / "report.html", state, width)
 
@@ -240,7 +240,7 @@ def test_a_curve_is_read_at_a_step_and_opens_its_rollouts(tmp_path, report):
 
     runs = [made_up_runs.write(tmp_path / name, behave, steps=9, groups=n) for n, name in enumerate("ab", 2)]
     values = [curve(run, "reward") for run in runs]
-    with report(*(run.path for run in runs)) as page:
+    with report(*(run.path for run in runs), width=640) as page:
         box = chart(page, "reward")
         place = box.evaluate(PLACE, [5, values[1][5]])
         box.hover(position=place)
@@ -321,7 +321,7 @@ def test_only_a_finished_run_that_is_long_enough_gets_an_all_clear(tmp_path, rep
     ]
     runs[2].logs.mkdir()
     runs[2].rank_log(0).write_text("Traceback")
-    with report(*(run.path for run in runs), width=380) as page:
+    with report(*(run.path for run in runs)) as page:
         assert texts(page, ".verdict") == [
             "whole: none of the usual failures.",
             "short: too few steps to judge.",
@@ -465,7 +465,7 @@ def test_a_mixture_is_shown_by_source_and_its_agent_with_its_branches_and_errors
     Path("rows.txt").write_text("a b\nc d\n")
     run = train("mix.yaml", "run")
     samples = list(run.train_samples)
-    with report("run", width=380) as page:
+    with report("run") as page:
         held_out = curve(run, "reward", "val.long")
         assert rows(page, "sources") == [
             ["long", "val reward", f"{held_out[0]:.4g} at step 0 \u2192 {held_out[3]:.4g} at step 3"],
