@@ -295,10 +295,13 @@ def test_a_branch_is_drawn_from_its_parent(project, report):
     parent = train("rloo.yaml", "trunk", "train={steps: 4, save_every: 2}")
     start = "train={steps: 4, from_checkpoint: trunk/checkpoints/step-000002}"
     branch = train("rloo.yaml", "twig", start, "optimizer.lr=0.01")
+    train("rloo.yaml", "beside", "train={steps: 4, save_every: 2}", "seed=1")
     Path("trunk").rename("moved")  # so that only the checkpoint's hash tells the parent
-    with report("moved", "twig") as page:
+    with report("moved", "twig", "beside") as page:
         assert texts(page, "#runs small") == ["from moved at step 2"]
-        assert ["train.from_checkpoint", "-", "from moved at step 2"] in rows(page, "differences")
+        assert ["train.from_checkpoint", "-", "from moved at step 2", "-"] in rows(page, "differences")
+        ticked = texts(page, "#key label:has(:checked)")
+        assert ticked[:3] == ["2 seeds of optimizer.lr=0.003", "moved", "twig"] and "beside" not in ticked
         lines = glyphs(chart(page, "reward"), "Line")
         scores = rows(page, "scores")[0]
     Path("moved").rename("trunk")
@@ -417,12 +420,15 @@ def test_refills_are_marked_and_a_reward_of_zero_is_never_solved(project, report
 def test_what_a_model_or_a_user_wrote_stays_text(tmp_path, report):
     def behave(chance, progress):
         columns = {"prompt": HOSTILE, HOSTILE: float("nan"), "advantage": float("inf")}
+        columns |= {"source": HOSTILE, "row": HOSTILE}
         return {"text": HOSTILE, "rewards": {HOSTILE: 1.0}, "columns": columns}
 
     name = "$$x$$ <img src=x onerror=alert(3)> @y"  # Bokeh would read TeX, HTML and a field in it
     runs = [made_up_runs.write(tmp_path / each, behave, steps=3, splits=[name]) for each in (name, "plain")]
     with report(*(run.path for run in runs), state="split=train") as page:
         assert set(texts(page, "#groups .text")) == {HOSTILE} and HOSTILE in texts(page, ".finding")[-1]
+        page.select_option("#source", HOSTILE)
+        assert set(texts(page, "#groups .source b, #groups .row")) == {HOSTILE}
         page.fill("#search", HOSTILE[:-4])
         assert texts(page, "mark")[0] == HOSTILE[:-4]
         assert texts(page, "figcaption")[0] == f"rewards/{HOSTILE}" and name in texts(page, "#key label")

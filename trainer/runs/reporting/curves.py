@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 
 from more_itertools import flatten, map_reduce
@@ -103,7 +103,12 @@ def _bands(curves: Mapping[tuple[int, str], Curve], relations: Relations) -> lis
             own = [curves.get((place, split), {}) for place in seeds.places]
             steps = sorted({step for curve in own for step in curve})
             values = [[curve[step] for curve in own if step in curve] for step in steps]
-            summaries = {"values": statistics.fmean, "low": min, "high": max, "counts": len}
+            summaries: dict[str, Callable[[list[float]], float]] = {
+                "values": statistics.fmean,
+                "low": min,
+                "high": max,
+                "counts": len,
+            }
             bands.append(
                 {"seeds": number, "split": split, "steps": steps}
                 | {name: _short(map(summary, values)) for name, summary in summaries.items()}

@@ -93,7 +93,7 @@ class Relations:
             for places in map_reduce(range(len(jobs)), lambda place: hash_json(jobs[place])).values()
             if len({self.runs[place].job["seed"] for place in places}) == len(places) > 1
         ]
-        names = dict.fromkeys(name for job in jobs for name in job)
+        names = dict.fromkeys(name for job in jobs for name in job if not name.endswith(_CHECKPOINT))
         varied = [name for name in names if any(job.get(name) != jobs[0].get(name) for job in jobs)]
 
         def name_of(places: list[int]) -> str:

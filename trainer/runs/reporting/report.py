@@ -81,6 +81,7 @@ def _data(relations: Relations, curves: Curves) -> Record:
                 "colour": colours[len(relations.seeds) + order.index(place)],
                 "seeds": seeds_of.get(place),
                 "branchesAt": run.first_step if origins[place] else None,
+                "isParent": any(each and each.parent == place for each in origins),
                 "samples": run.samples,
                 "findings": [
                     {"title": _cell(each.heading), "detail": _cell(each.detail), "evidence": each.evidence}

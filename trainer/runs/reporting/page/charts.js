@@ -20,7 +20,7 @@ const ownerOf = (series) => data.seeds[series.seeds] ?? data.runs[series.run];
 const splitId = (split) => `split-${data.splits.indexOf(split)}`;
 const ownerId = (series) => ("seeds" in series ? `seeds-${series.seeds}` : `run-${series.run}`);
 const isDrawn = (series) => visible.has(ownerId(series)) && visible.has(splitId(series.split));
-// A seed's own line is hidden at first, but its value can be read beside the band's.
+// A seed's own line is hidden at first, unless a branch starts on it. Its value can be read beside the band's.
 const isRead = (series) => isDrawn(series) || isDrawn({ seeds: ownerOf(series).seeds, split: series.split });
 const colourOf = (series) =>
   hasOneRun || (hasOneJob && series.low) ? colourOfSplit(series.split) : ownerOf(series).colour;
@@ -55,8 +55,8 @@ function drawKey() {
   data.seeds.forEach(({ name, colour }, place) => addToKey(`seeds-${place}`, true, swatch(colour), name));
   if (hasOneRun) visible.add("run-0");
   else
-    data.runs.forEach(({ name, colour, seeds }, place) =>
-      addToKey(`run-${place}`, seeds === null, swatch(colour), name),
+    data.runs.forEach(({ name, colour, seeds, isParent }, place) =>
+      addToKey(`run-${place}`, seeds === null || isParent, swatch(colour), name),
     );
   for (const split of data.splits) {
     const sign = element("b", "", `${styleOf(split).sign} `);
