@@ -19,7 +19,7 @@ from trainer.spec.fields import (
 )
 from trainer.spec.job import ExportTraits, Job
 from trainer.spec.sections import ModelSettings
-from trainer.spec.sources import is_here
+from trainer.spec.sources import GymData, default_rewards, is_here, source_libraries
 from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
@@ -129,6 +129,7 @@ class TextJob(Job):
     def _others_may_bring_tasks_and_rewards(cls, given: Any) -> Any:
         if isinstance(given, dict) and isinstance(data := given.get("data"), dict) and data.get("mix"):
             return {"rewards": []} | given | {"data": {"train": None} | data}
+        given = default_rewards(given.get("data")) | given if isinstance(given, dict) else given
         if isinstance(given, dict) and given.get("agent") and cls._declares("agent"):  # it may bring rewards
             return {"rewards": []} | given
         if not (isinstance(given, dict) and given.get("environment") and cls._declares("environment")):
@@ -445,6 +446,12 @@ class TextJob(Job):
             self.tool_use != ToolUseSettings() or self.sampling.max_turns != SamplingSettings().max_turns
         ):
             notify("tool_use and sampling.max_turns have no effect without `tools` or an `environment`")
+        if isinstance(self.data.train, GymData) and "reasoning_gym" not in (
+            each.type for each in self.rewards
+        ):
+            notify(
+                f"{self.data.train}: its own reward is not used, since `rewards` does not list reasoning_gym"
+            )
         if self.data.loader:
             return {}  # it is the user's code, which only training runs
         here = (split for split, file in self.data.splits().items() if is_here(file))
@@ -465,6 +472,7 @@ class TextJob(Job):
         if self.data.mix:
             return tuple(sorted({each for job in self.sources().values() for each in job.libraries()}))
         used = {score.library[1] for score in (*self.rewards, *self.metrics) if score.library}
+        used |= source_libraries(self.data)
         used |= {"peft"} if self.model.lora or self.model.base else set()
         used |= {"bitsandbytes"} if self.model.quantization else set()
         used |= libraries_of(self.tools, self.environment) if self.uses_tools else set()
