@@ -27,7 +27,7 @@ def test_every_key_has_a_sentence():
     [
         (
             "harmless",
-            "share_tokens "
+            "share_tokens agent.timeout_seconds "
             "notes report_to wandb model.gradient_checkpointing train.profile train.until train.save_every "
             "train.save_every_minutes train.keep_last train.eval_every train.hang_timeout_minutes "
             "train.max_restarts train.node_wait_minutes tool_use.timeout_seconds tool_use.max_concurrent "
@@ -38,7 +38,7 @@ def test_every_key_has_a_sentence():
             "rounding",
             "train.deterministic train.micro_batch_tokens sampling.vllm.batch_invariant "
             "sampling.share_prefix sampling.vllm.servers sampling.vllm.gpus sampling.vllm.args "
-            "sampling.vllm.weights",
+            "sampling.vllm.weights agent.max_concurrent",
         ),
         (
             "settled",

@@ -252,7 +252,8 @@ def _download(name: str, section: Any, revision: str | None = None, *, weights: 
             return download([f"{part}/{kind}" for part in parts for kind in _WANTED], _VARIANTS)
         wanted = [*_WANTED, "*.py"] if section.trust_remote_code else _WANTED
         folder = download(wanted if weights else [kind for kind in wanted if kind != "*.safetensors"])
-        download(["additional_chat_templates/*.jinja"], [])  # such as one for tools
+        # Such as one for tools. The configs are named too, since the client warns if no file matches.
+        download(["additional_chat_templates/*.jinja", "config.json", "adapter_config.json"], [])
         if weights and not any(folder.glob("*.safetensors")):
             # These are pickles, which are read with `weights_only`.
             download(["adapter_model.bin", getattr(section, "weights_file", "pytorch_model*.bin")])

@@ -216,14 +216,9 @@ class Trajectory:
         elif self.messages is not None:
             own["tool_calls"] = list(map(vars, self.tool_calls))
         rewarded = {"reward": self.reward, "rewards": self.scored.parts} if self.scored.parts else {}
-        extra = self.scored.extra.items()
-        place = {"row": place_of(self.row), "source": self.source}
-        return (
-            place
-            | own
-            | rewarded
-            | {name: value for name, value in extra if name not in (*own, "reward", "step")}
-        )
+        own |= rewarded | {"row": place_of(self.row), "source": self.source}
+        taken = {*own, "reward", "step", "group", "advantage", "dropped"}
+        return own | {"custom/" * (name in taken) + name: each for name, each in self.scored.extra.items()}
 
     def _tokens_and_messages(self) -> Record:
         if self.messages is None:

@@ -1,6 +1,7 @@
 """What TRL 1.20's GRPOTrainer does with scripted turns, rlk does too."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -122,10 +123,23 @@ def test_sampled_ids_are_trained_as_they_are_and_never_encoded_again():
 
 
 @pytest.mark.parametrize("engine", ["paged", "simple"])
-def test_without_a_call_the_gradient_is_that_of_a_single_turn(engine):
+def test_without_a_call_the_gradient_is_that_of_a_single_turn(engine, monkeypatch):
     """The letters model cannot write a call, and the template is made to ignore the tools."""
     from tests.support import tiny
+    from trainer.text.rollout.player import Player
 
+    def turn_seed(request):
+        return request.for_turn(request.prompt, request.params).seed
+
+    # A turn's noise is keyed by its prompt, so the single turn is given that key too.
+    complete = Player._complete
+    monkeypatch.setattr(
+        Player,
+        "_complete",
+        lambda self, generator, start: complete(
+            self, generator, replace(start, request=replace(start.request, seed=turn_seed(start.request)))
+        ),
+    )
     tiny.save(tiny.model("llama"), Path("plain"))
     Path("same.jinja").write_text(Path("chat.jinja").read_text().replace(" j ", ""))
     common = ["model.name=plain", "data.chat.template=same.jinja", "environment=null"]

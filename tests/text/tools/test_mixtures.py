@@ -101,6 +101,21 @@ def test_a_source_has_the_prompts_of_its_own_job_and_an_agent_plays_beside_the_o
         assert (" j " in decode(each.ids)) == (each.source == "dice")  # which the template writes for tools
 
 
+def test_an_export_knows_of_each_source_whether_its_rows_were_chats():
+    Path("chats.jsonl").write_text('{"prompt": [{"role": "user", "content": "a"}]}')
+    tokenizer = build("mix.yaml").dataset.renderer.tokenizer
+    tokenizer.chat_template = Path("chat.jinja").read_text()
+    tokenizer.save_pretrained("templated")
+    mix = "{mix: {chats: {train: chats.jsonl}, texts: {train: letters.txt}}}"
+    model = "{name: models/random, tokenizer: templated}"
+    Path("two.yaml").write_text(f"{{method: grpo, model: {model}, data: {mix}, rewards: [length]}}")
+    sources = build("two.yaml", "sampling.max_new_tokens=4").dataset.sources
+    assert {name: each.is_trained_on_chats() for name, each in sources.items()} == {
+        "chats": True,
+        "texts": False,
+    }
+
+
 def test_check_reads_each_source_against_its_own_rewards_and_counts_its_epochs():
     printed = rlk_here("check", "mix.yaml", "--set=train.steps=30").stdout
     assert "6 train.words rows, 2 val.words rows" in printed
@@ -152,10 +167,14 @@ def test_methods_on_given_answers_train_on_a_mixture(method, figure):
 
 
 def test_an_actor_critic_method_trains_on_a_mixture_in_which_one_source_abstains():
-    Path("mine.py").write_text("def never(completions): return [None] * len(completions)")
+    Path("mine.py").write_text(
+        "def never(completions, log_extra):\n"
+        "    log_extra('source', ['mine'] * len(completions))\n    return [None] * len(completions)"
+    )
     Path("ppo.yaml").write_text(MIX.replace("grpo", "ppo").replace("algorithm: {k: 3}", ""))
     never = "data.mix.sums.rewards=[{type: python, function: 'mine.py:never'}]"
-    (record,) = curve(train("ppo.yaml", "run", never, "train.steps=1"), "train")
+    (record,) = curve(run := train("ppo.yaml", "run", never, "train.steps=1"), "train")
+    assert {each["source"] for each in run.train_samples if each.get("custom/source") == "mine"} == {"sums"}
     assert (record["sources/sums/reward"], record["sources/sums/unscored"]) == (None, 1)
     assert record["reward"] == pytest.approx(
         (3 * record["sources/words/reward"] + record["sources/dice/reward"]) / 4

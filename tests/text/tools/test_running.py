@@ -71,7 +71,7 @@ def test_a_tool_that_raises_or_exits_gives_an_error_that_the_model_reads(threads
         "def exits(): sys.exit(3)",
         "def its_own(): raise TimeoutError('mine')",
         "def image(): return [{'type': 'image', 'image': None}]",
-        "async def exits_later(): sys.exit()",
+        "async def exits_later(): raise SystemExit",
     )
     found = play(
         ["exits", "its_own", "image", "exits_later"],

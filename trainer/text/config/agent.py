@@ -67,7 +67,10 @@ def _spelt_out(given: Any) -> Any:
     return given
 
 
-Agent = Annotated[AgentSettings | None, BeforeValidator(_spelt_out)]
+Agent = Annotated[
+    AgentSettings | None,
+    BeforeValidator(_spelt_out, json_schema_input_type=AgentSettings | str | list[str] | None),
+]
 
 
 def likely_request(row: Row) -> Row:

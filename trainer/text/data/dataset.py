@@ -52,6 +52,7 @@ class PromptDataset:
     ) -> None:
         """By default it reads all the splits, with the tokenizer of the job's model."""
         self.job, self._say = job, context.say
+        self._note = ".".join(filter(None, [_TRAINED_ON_CHATS, job.source_name]))
         self.source = source or PretrainedSource.of(job.model)
         located = map_refs(job, partial(self._located, ("tools", "environment", "agent", "data.chat")))
         self.toolbox = Toolbox(located, context) if job.uses_tools else None
@@ -143,9 +144,7 @@ class PromptDataset:
         if self.toolbox and rows[0].get("tools"):
             self._say(f"{rows[0].where}: the job's own tools take the place of the column `tools`")
         if split == "train" and self.renderer.tokenizer.chat_template:
-            self.renderer.tokenizer.init_kwargs[_TRAINED_ON_CHATS] = self.job.has_agent or _holds_a_chat(
-                rows[0]
-            )
+            self.renderer.tokenizer.init_kwargs[self._note] = self.job.has_agent or _holds_a_chat(rows[0])
         return rows
 
     def is_trained_on_chats(self) -> bool:
@@ -153,13 +152,13 @@ class PromptDataset:
         tokenizer = self.renderer.tokenizer
         if self.job.data.chat or self.job.has_turns:
             return True
-        if tokenizer.chat_template and _TRAINED_ON_CHATS not in tokenizer.init_kwargs:
+        if tokenizer.chat_template and self._note not in tokenizer.init_kwargs:
             try:
                 job = map_refs(self.job, partial(self._located, ("data.train", "data.loader")))
                 return _holds_a_chat(job.read_split("train")[0])
             except InputError:
                 self._say("the training data is not here, so text is not taken for a user's turn in a chat")
-        return tokenizer.init_kwargs.get(_TRAINED_ON_CHATS, False)
+        return tokenizer.init_kwargs.get(self._note, False)
 
     def _located(self, settings: tuple[str, ...], key: Key, ref: Ref) -> str:
         """Return the path of a file of one of the `settings`, which a run may name relative to its folder."""
