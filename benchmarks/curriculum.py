@@ -30,7 +30,7 @@ rewards: [{type: python, function: "reward.py:is_right"}]
 sampling: {max_new_tokens: 5}
 evaluation: {samples: 2}
 algorithm: {k: 8, kl_coef: 0}
-optimizer: {lr: 6.0e-5, schedule: constant}
+optimizer: {lr: 1.5e-4, schedule: constant}
 train: {steps: 60, batch_size: 6, eval_every: 10, threads: 1, precision: fp32}
 """
 REWARD = """

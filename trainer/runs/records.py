@@ -14,12 +14,12 @@ Record = dict[str, Any]
 # An exact run's step has a metric `checksums/STAGE` for each of these stages that it has.
 STAGE_CHECKSUM, STAGES_OF_A_STEP = "checksums/", ("data", "samples", "rewards", "gradient", "weights")
 # How often the KV cache ran out depends on the number of ranks, and with tools on when they answer.
-PREEMPTIONS = "sample/preemptions"
+PREEMPTIONS, DECODE_STEPS = "sample/preemptions", "sample/decode_steps"
 
 
 def is_measured(name: str) -> bool:
     """Return whether a metric may differ between equal runs: a time, a speed, a size or the preemptions."""
-    return name.endswith(("_seconds", "_per_second", "_gib")) or name == PREEMPTIONS
+    return name.endswith(("_seconds", "_per_second", "_gib")) or name in (PREEMPTIONS, DECODE_STEPS)
 
 
 def computed(record: Record) -> Record:

@@ -60,7 +60,7 @@ class DistillJob(PromptJob):
     may_lag: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
-    earlier_defaults: ClassVar[dict[str, Any]] = {}
+    earlier_defaults: ClassVar[dict[str, Any]] = {"sampling.draft_tokens": 0}
 
     model: DistillModelSettings
     rewards: list[AnyReward] = setting([], "Scores of the student's completions, which are only logged.")

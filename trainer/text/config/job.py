@@ -94,6 +94,7 @@ class TextJob(Job):
         "model.lora_experts": False,
         "model.resize_embeddings": False,
         "model.router_aux_loss_coef": 0.0,
+        "sampling.draft_tokens": 0,
         "sampling.engine": "simple",
         "train.shard_size": "all",
     }

@@ -128,6 +128,12 @@ class SamplingSettings(Section):
     share_prefix: bool = setting(
         True, "Whether the completions of a prompt share one computation of it.", on_resume="rounding"
     )
+    draft_tokens: Annotated[int, Field(ge=0, le=15, strict=True)] | Literal["auto"] = setting(
+        "auto",
+        "The most tokens that the paged engine drafts for a sequence and verifies in one pass. `auto` drafts "
+        "when few sequences are left and that pays, and 0 never.",
+        on_resume="rounding",
+    )
     cuda_graphs: bool | Literal["auto"] = setting(
         "auto", "Whether decoding on a GPU is replayed from CUDA graphs.", on_resume="settled"
     )
@@ -138,6 +144,8 @@ class SamplingSettings(Section):
             raise ValueError(
                 "the paged engine always shares a prefix; with share_prefix: false, set engine: simple"
             )
+        if self.engine in ("simple", "vllm") and self.draft_tokens not in (0, "auto"):
+            raise ValueError(f"draft_tokens has no effect with engine: {self.engine}")
         return self
 
     @model_validator(mode="after")

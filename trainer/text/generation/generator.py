@@ -135,6 +135,7 @@ class Generator(ABC):
     rounds_because: str | None = None
     # How often a sequence has given up its pages since this was last set to 0, if the engine has pages.
     preemptions: int | None = None
+    decode_steps = 0  # its forward passes that decoded since this was last set to 0, if they run here
     synced_version: int | None = None  # the version of the policy's weights that it has
 
     @abstractmethod

@@ -112,6 +112,22 @@ class DecodeAttention:
         )
 
 
+class DraftAttention:
+    """`DecodeAttention` for rows that read each other's new keys, which the fused kernel stores too late."""
+
+    def __init__(self, cache: Tensor, batch: PagedBatch, kernels: Kernels) -> None:
+        self._attention, positions = DecodeAttention(cache, batch, kernels), batch.positions
+        pages = batch.page_table.gather(1, positions[:, None] // PAGE_SIZE)[:, 0]
+        self._cache, self._slots = cache.flatten(3, 4), pages.long() * PAGE_SIZE + positions % PAGE_SIZE
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
+        with _distinct_targets():  # but for the padding rows, whose results are never read
+            self._cache[layer_config.layer].index_copy_(
+                2, self._slots, torch.stack([key, value]).transpose(1, 2)
+            )
+        return self._attention.attend(query, key, value, layer_config)
+
+
 class RowByRowAttention:
     """`DecodeAttention` for each sequence alone. The plain kernel would pad it to its neighbours' length."""
 

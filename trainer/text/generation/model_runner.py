@@ -3,13 +3,15 @@
 A step feeds a token, draws the next and tests for a stop, all on the device. So the host can queue several
 steps, and read the batch only between them.
 
-A graph's replay launches all of a step's kernels with one call.
+A graph's replay launches all of a step's kernels with one call. Drafts are verified by the same step: each
+drafted token is a further row, with its sequence's pages, at the place that it would have.
 """
 
 import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.kv_cache import (
     CacheShape,
     DecodeAttention,
+    DraftAttention,
     PrefillAttention,
     RowByRowAttention,
     copy_pages,
@@ -130,10 +133,18 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+class Column(NamedTuple):
+    """A token that a decode step feeds: a sequence's last, or one that is drafted so far `ahead` of that."""
+
+    sequence: scheduler.Sequence
+    token: int
+    ahead: int = 0
+
+
 class DecodeBatch:
     """All that a decode step reads and writes besides the cache, at addresses that never change.
 
-    A column is a sequence. The last rows of `integers`, and `logprobs`, hold the latest steps' results.
+    The last rows of `integers`, and `logprobs`, hold the latest steps' results.
     """
 
     def __init__(self, sequences: int, steps: int, table_width: int, device: torch.device) -> None:
@@ -141,15 +152,16 @@ class DecodeBatch:
         self.logprobs = torch.zeros(steps, sequences, device=device)
         self.page_table = torch.zeros(sequences, table_width, dtype=torch.int32, device=device)
 
-    def load(self, sequences: Sequence[scheduler.Sequence | None]) -> None:
-        """Write the sequences' state. None, and the other columns, are padding, which is never running."""
+    def load(self, columns: Sequence[Column | None]) -> None:
+        """Write the columns' state. None, and the other columns, are padding, which is never running."""
         state = np.zeros((_STATE_ROWS, len(self.page_table)), np.int64)
         table = np.full(self.page_table.shape, NULL_PAGE, np.int32)
-        for column, each in enumerate(sequences):
-            if each is None:
+        for column, own in enumerate(columns):
+            if own is None:
                 continue
+            each, token, ahead = own
             seed, limit = each.request.seed, each.request.params.max_new_tokens
-            state[:, column] = each.last_token, each.position, len(each.ids), limit, seed, 1
+            state[:, column] = token, each.position + ahead, len(each.ids) + ahead, limit, seed, 1
             table[column, : len(each.pages)] = each.pages
         self.integers[:_STATE_ROWS].copy_(torch.from_numpy(state))
         self.page_table.copy_(torch.from_numpy(table))
@@ -167,6 +179,24 @@ class DecodeBatch:
                 each.ids += new_ids[: length - len(each.ids)]
         return [bool(flag) for flag in running[: len(sequences)]]
 
+    def accept(self, columns: Sequence[Column | None]) -> dict[scheduler.Sequence, bool]:
+        """Append what each column drew, as long as its sequence has drawn the token that it was fed.
+
+        Return whether each sequence is still running.
+        """
+        integers, logprobs = self.integers.cpu().numpy(), self.logprobs.cpu().numpy()
+        drawn = (each.tolist() for each in (integers[-1], logprobs[-1], integers[_STATE_ROWS - 1]))
+        running, follows = {}, False
+        for own, token, logprob, is_running in zip(columns, *drawn, strict=False):
+            if own is None:
+                continue
+            each = own.sequence
+            if follows := not own.ahead or (follows and running[each] and each.last_token == own.token):
+                each.ids.append(token)
+                each.logprobs.append(logprob)
+                running[each] = bool(is_running)
+        return running
+
 
 class ModelRunner:
     """This owns the KV cache and the batch, and runs the model over them."""
@@ -182,11 +212,13 @@ class ModelRunner:
         pages: int,
         sync_interval: int,
         recorder: Recorder | None = None,
+        rows_with_drafts: int = 0,
     ) -> None:
         self._model, self._kernels, self._recorder = model, kernels, recorder
         self.sequences, self.max_length, self.pages = sequences, max_length, pages
         self.cache = shape.allocate(pages, model.device)
-        self.batch = DecodeBatch(sequences, sync_interval, pages_for(max_length), model.device)
+        self._columns = max(sequences, rows_with_drafts)
+        self.batch = DecodeBatch(self._columns, sync_interval, pages_for(max_length), model.device)
 
     @torch.no_grad()
     def execute(self, operations: Sequence[Operation], token_budget: int, *, one_by_one: bool) -> None:
@@ -217,16 +249,50 @@ class ModelRunner:
 
         With `row_by_row`, a sequence's attention rounds alike whatever the others' lengths, as Triton's does.
         """
-        size, width = len(sequences), max(len(each.pages) for each in sequences if each)
-        step: Step = partial(self.step, params, size, width)
-        if row_by_row and not self._kernels.fuses("paged_attention"):
-            step = partial(self.step, params, size, width, RowByRowAttention)
-        elif self._recorder:
-            step = self.replay_of(params, size, width)
-        self.batch.load(sequences)  # only now, as a new graph's warm-up steps run on an empty batch
+        step = self._load([each and Column(each, each.last_token) for each in sequences], params, row_by_row)
         for _ in range(steps):
             step()
         return self.batch.read(sequences, steps)
+
+    def verify(
+        self,
+        sequences: Sequence[scheduler.Sequence | None],
+        drafts: Mapping[scheduler.Sequence, Sequence[int]],
+        params: SamplingParams,
+        rows_for_each: int = 0,
+    ) -> list[bool]:
+        """In one step, add to each sequence a token, and one more for each of its draft's that it draws.
+
+        With `rows_for_each`, a sequence's rows have a fixed place, and round alike whatever the others are.
+        """
+        columns: list[Column | None] = []
+        for each in sequences:
+            tokens = [each.last_token, *drafts.get(each, ())] if each else []
+            columns += [each and Column(each, token, ahead) for ahead, token in enumerate(tokens)]
+            columns += [None] * (rows_for_each - len(tokens))
+        self._load(columns, params, bool(rows_for_each), has_drafts=True)()
+        running = self.batch.accept(columns)
+        return [each is not None and running[each] for each in sequences]
+
+    def _load(
+        self,
+        columns: Sequence[Column | None],
+        params: SamplingParams,
+        row_by_row: bool,
+        has_drafts: bool = False,
+    ) -> Step:
+        """Write some columns into the batch, and return the step that decodes them."""
+        size, width = len(columns), max(len(each.sequence.pages) for each in columns if each)
+        step: Step = partial(self.step, params, size, width, attention_of=self._attention(has_drafts))
+        if row_by_row and not self._kernels.fuses("paged_attention"):
+            step = partial(self.step, params, size, width, RowByRowAttention)
+        elif self._recorder:
+            step = self.replay_of(params, size, width, has_drafts=has_drafts)
+        self.batch.load(columns)  # only now, as a new graph's warm-up steps run on an empty batch
+        return step
+
+    def _attention(self, has_drafts: bool) -> Callable[[Tensor, PagedBatch, Kernels], Attention]:
+        return DraftAttention if has_drafts and self._kernels.fuses("paged_attention") else DecodeAttention
 
     @torch.no_grad()
     def step(
@@ -260,15 +326,15 @@ class ModelRunner:
         positions += running
         last_tokens.copy_(tokens)
 
-    def replay_of(self, params: SamplingParams, sequences: int, pages: int) -> Step:
-        """Return the recorded step that serves so many sequences, of which the longest has so many pages."""
+    def replay_of(self, params: SamplingParams, rows: int, pages: int, *, has_drafts: bool = False) -> Step:
+        """Return the recorded step that serves so many rows, of which the longest has so many pages."""
         assert self._recorder is not None
-        size = min(graph_size(sequences), self.sequences)
+        size = min(graph_size(rows), self._columns if has_drafts else self.sequences)
         width = min(graph_width(pages), self.batch.page_table.shape[1])
         # Triton compiles a kernel anew for other strides, so the cache's sizes are part of the shape.
         shape = (params.processor, params.greedy, size, width, self.sequences, self.max_length, self.pages)
-        step = partial(self.step, params, size, width)
-        return self._recorder.replay_of(step, shape, partial(self.batch.load, []))
+        step = partial(self.step, params, size, width, attention_of=self._attention(has_drafts))
+        return self._recorder.replay_of(step, (*shape, has_drafts), partial(self.batch.load, []))
 
 
 def graph_size(sequences: int) -> int:

@@ -5,9 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
+from typing import Literal
 
 from trainer.errors import RlkError
+from trainer.text.generation import scheduler as scheduling
 from trainer.text.generation.block_manager import BlockManager, Prefix, pages_needed
+from trainer.text.generation.drafts import ROWS_WITH_DRAFTS, DraftCosts, NgramDrafter, Speculation
 from trainer.text.generation.generator import LocalGenerator, Request, SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.model_runner import ModelRunner, Recorder
@@ -32,10 +35,13 @@ class EngineConfig:
     sync_interval: int = 1  # decode steps between two reads of the batch by the host
     # Whether neither a sequence's row nor its prefills may depend on which others this rank was given.
     batch_invariant: bool = False
+    draft_tokens: int | Literal["auto"] = 0
 
 
 class PagedGenerator(LocalGenerator):
     """Each `step` schedules, prefills the newcomers, and decodes `sync_interval` tokens of every sequence.
+
+    With drafts it decodes once, since the next drafts depend on what was drawn.
 
     The engine holds memory only from `sync_weights` to `release`: first its copy of the weights, then the
     cache, and with a `recorder` the graphs that point at both. So training can use all of that memory.
@@ -57,7 +63,7 @@ class PagedGenerator(LocalGenerator):
         self.is_batch_invariant = config.batch_invariant and not self.rounds_because
         self._pending: deque[Request] = deque()
         self._params: SamplingParams | None = None  # of all the sequences that the scheduler has
-        self._scheduler = Scheduler(0, BlockManager(0))
+        self._scheduler, self._speculation = Scheduler(0, BlockManager(0)), self._new_speculation()
 
     def add_request(self, request: Request) -> None:
         assert request.params.beams == 1, "beam search needs the simple engine"
@@ -67,14 +73,14 @@ class PagedGenerator(LocalGenerator):
         assert self.synced_version == self.policy.version, "the weights are stale; call sync_weights"
         self._hand_requests_to_the_scheduler()
         scheduler, runner, params, config = self._scheduler, self.runner, self._params, self.config
-        operations = scheduler.schedule(config.sync_interval)
+        most_drafted = self._speculation.most_tokens(fixed_rows=scheduler.fixed_rows)
+        operations = scheduler.schedule(max(config.sync_interval, most_drafted + 1))
         self.preemptions, scheduler.preemptions = (self.preemptions or 0) + scheduler.preemptions, 0
         if not (runner and params and scheduler.running):
             return []
         runner.execute(operations, config.prefill_tokens, one_by_one=scheduler.fixed_rows)
         batch, ended = scheduler.batch, []
-        steps = min(config.sync_interval, max(each.tokens_left for each in scheduler.running))
-        still_running = runner.decode(batch, params, steps, row_by_row=scheduler.fixed_rows)
+        still_running, steps = self._decode(runner, params, most_drafted)
         for sequence, is_running in zip(batch, still_running, strict=True):
             if sequence is None:
                 continue
@@ -90,8 +96,33 @@ class PagedGenerator(LocalGenerator):
                 )
                 drawn = stop.cut(drawn) if stop else drawn
                 scheduler.finish(sequence, len(drawn.ids))
+                self._speculation.drafter.leave(sequence)
                 ended.append((sequence.request, drawn))
         return ended
+
+    def _decode(
+        self, runner: ModelRunner, params: SamplingParams, most_drafted: int
+    ) -> tuple[list[bool], int]:
+        """Decode the scheduler's batch. Return which rows still run, and the most tokens that any gained."""
+        scheduler, fixed_rows = self._scheduler, self._scheduler.fixed_rows
+        running, steps = scheduler.running, 1
+        drafts, before = self._speculation.drafts(running, fixed_rows=fixed_rows), _tokens_of(running)
+        if has_drafts := bool(drafts or (fixed_rows and most_drafted)):
+            still_running = runner.verify(scheduler.batch, drafts, params, (most_drafted + 1) * fixed_rows)
+        else:
+            steps = min(self.config.sync_interval, max(each.tokens_left for each in running))
+            still_running = runner.decode(scheduler.batch, params, steps, row_by_row=fixed_rows)
+        accepted = _tokens_of(running) - before - len(running) if has_drafts else 0
+        self._speculation.observe(steps, len(running), accepted)
+        self.decode_steps += steps
+        return still_running, most_drafted + 1 if has_drafts else steps
+
+    def _new_speculation(self) -> Speculation:
+        skeleton = self.policy.skeleton
+        weight_bytes = sum(each.numel() for each in skeleton.parameters()) * self.model.dtype.itemsize
+        costs = DraftCosts.of(weight_bytes, on_a_gpu=self.model.device.type == "cuda")
+        drafter = NgramDrafter(skeleton.config.get_text_config().vocab_size)
+        return Speculation(self.config.draft_tokens, drafter, costs)
 
     def end(self, conversation: int) -> None:
         super().end(conversation)
@@ -106,7 +137,7 @@ class PagedGenerator(LocalGenerator):
     def release(self) -> None:
         super().release()
         self._pending.clear()
-        self._scheduler = Scheduler(0, BlockManager(0))
+        self._scheduler, self._speculation = Scheduler(0, BlockManager(0)), self._new_speculation()
         self._free_the_cache()
         self.synced_version = None
         self.model.release()
@@ -134,6 +165,10 @@ class PagedGenerator(LocalGenerator):
                 pages=int(min(pages_needed(sequences, length), affordable)),
                 sync_interval=self.config.sync_interval,
                 recorder=self.recorder,
+                rows_with_drafts=max(
+                    ROWS_WITH_DRAFTS * bool(self._speculation.tokens),
+                    sequences * (self._speculation.most_tokens(fixed_rows=True) + 1),
+                ),
             )
         return self.runner
 
@@ -153,7 +188,8 @@ class PagedGenerator(LocalGenerator):
         if pending and is_idle and not (scheduler.histories and self._can_join(pending[0])):
             self._params, self._scheduler = pending[0].params, self._scheduler_for(pending)
         while pending and self._can_join(pending[0]):
-            self._scheduler.add(pending.popleft())
+            sequence = self._scheduler.add(pending.popleft())
+            self._speculation.drafter.join(sequence, alone=self._scheduler.fixed_rows)
 
     def _can_join(self, request: Request) -> bool:
         assert self.runner and self._params
@@ -174,6 +210,10 @@ class PagedGenerator(LocalGenerator):
 
 def _length(request: Request) -> int:
     return len(request.prompt.ids) + request.params.max_new_tokens
+
+
+def _tokens_of(sequences: Sequence[scheduling.Sequence]) -> int:
+    return sum(len(each.ids) for each in sequences)
 
 
 def _has_experts(policy: LanguageModel) -> bool:

@@ -92,7 +92,7 @@ class Scheduler:
         by_row = {self._row_of(each): each for each in self.running}
         return [by_row.get(row) for row in range(self._rows)]
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request) -> Sequence:
         """Queue a request. If it goes on from its conversation's last turn, it starts from those pages."""
         sequence = Sequence(request, self._shared_prefix(request))
         if request.conversation in self.histories:
@@ -103,6 +103,7 @@ class Scheduler:
         if sequence.table is None:
             self._blocks.expect(sequence.prefix)
         self.waiting.append(sequence)
+        return sequence
 
     def schedule(self, steps: int) -> list[Operation]:
         """Give the running sequences room for `steps` more tokens, and then fill the free rows."""

@@ -195,6 +195,7 @@ def _try_the_paged_engine(
         math.inf if job.sampling.kv_cache_gib == "auto" else job.sampling.kv_cache_gib * GIB,
         TOKENS_PER_PASS[context.device.type],
         _SYNC_INTERVAL if on_a_gpu or kernels.is_fused else 1,
+        draft_tokens=job.sampling.draft_tokens,
     )
     if context.exact:
         config = replace(config, max_sequences=exact_decoding_rows(job), batch_invariant=True)
@@ -226,6 +227,8 @@ def _try_the_paged_engine(
             generator.release()
         if asked is True:
             context.say("sampling.cuda_graphs has no effect with the simple engine")
+        if job.sampling.draft_tokens not in (0, "auto"):
+            context.say("sampling.draft_tokens has no effect with the simple engine")
         context.settled["sampling.cuda_graphs"] = False
         return None
     asked = asked if on_a_gpu or asked == "auto" else _without_a_gpu(asked, context)

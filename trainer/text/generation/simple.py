@@ -69,6 +69,7 @@ class SimpleGenerator(LocalGenerator):
         prompts = [group[0].prompt.ids for group in groups]
         seeds = [each.seed for each in batch]
         drawn = decode_batch(self._policy, prompts, width, seeds, params, self._should_stop)
+        self.decode_steps += max(len(each.ids) for each in drawn)
         return [(each, _cut(own, each.params)) for each, own in zip(batch, drawn, strict=True)]
 
     def sync_weights(self) -> None:

@@ -8,7 +8,7 @@ from more_itertools import map_reduce
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
-from trainer.runs.records import PREEMPTIONS
+from trainer.runs.records import DECODE_STEPS, PREEMPTIONS
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, Request, SamplingParams
@@ -96,8 +96,8 @@ class Rollout:
                         each.scored = scored
         finally:
             unscored.close()
-        if unscored.generator.preemptions is not None:
-            self._log_preemptions(unscored.generator)
+        if not unscored.generator.is_remote:
+            self._log_counts(unscored.generator)
         drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples)
         for name, player in self._players.items():
             player.check(
@@ -158,11 +158,14 @@ class Rollout:
         for name, player in self._players.items():
             player.give_back(_of(name, starts))
 
-    def _log_preemptions(self, generator: Generator) -> None:
-        """Add all ranks' preemptions to the step's record, and say what they mean when they first happen."""
-        count, generator.preemptions = sum(self._context.ranks.gather(generator.preemptions or 0)), 0
+    def _log_counts(self, generator: Generator) -> None:
+        """Add the ranks' preemptions and the busiest one's passes to the step's record."""
+        counts = self._context.ranks.gather((generator.preemptions or 0, generator.decode_steps))
         of_the_step = self._context.phase_seconds  # which the loop logs, and clears after an evaluation
-        of_the_step[PREEMPTIONS] = of_the_step.get(PREEMPTIONS, 0) + count
+        of_the_step[DECODE_STEPS] = of_the_step.get(DECODE_STEPS, 0) + max(steps for _, steps in counts)
+        count, generator.decode_steps = sum(own for own, _ in counts), 0
+        if generator.preemptions is not None:
+            of_the_step[PREEMPTIONS], generator.preemptions = of_the_step.get(PREEMPTIONS, 0) + count, 0
         if count and not self._has_preempted:
             self._has_preempted = True
             self._context.say(
