@@ -59,6 +59,16 @@ def test_the_default_job_on_two_ranks_through_kernels_and_graphs(qwen, sharding)
     assert all(each["sampler_gap"] < 0.1 for each in curve(outcome.result, "train"))
 
 
+def test_rounds_and_drafts_through_kernels_and_graphs(qwen):
+    sampling = "sampling={max_new_tokens: 6, ignore_eos: true, temperature: 0.05, "
+    sampling += "draft_tokens: 2, lag: 1, round_tokens: 3}"
+    outcome = pretend_cuda.train("rloo.yaml", "run", *qwen, *FAST, sampling, "train.batch_size=1")
+    assert_took_the_fast_path(outcome)
+    first, second = outcome.result.metrics
+    assert first["sample/decode_steps"] + second["sample/decode_steps"] < 6 + 3
+    assert first["sampler_gap"] < 0.5 and second["policy_age"] == 0.5
+
+
 def test_grpo_on_chat_prompts_takes_the_fast_path_by_default_and_its_export_loads(project):
     source = snapshot("HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.txt"])
     tokenizer = AutoTokenizer.from_pretrained(source)

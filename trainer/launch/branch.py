@@ -188,7 +188,8 @@ def _refuse_undone(job: Job, changed: Sequence[changes.Change]) -> None:
                 "algorithm.kl_coef: with a kl_target the checkpoint holds the coefficient, so this would "
                 "have no effect; change algorithm.kl_target, or set it to null"
             )
-        if change.name == "sampling.lag" and not change.before and change.after:
+        on_vllm = change.name == "sampling.lag" and job.to_dict()["sampling"]["engine"] == "vllm"
+        if on_vllm and not change.before and change.after:
             raise InputError("sampling.lag: the checkpoint lacks the older weights that a lag samples from")
 
 

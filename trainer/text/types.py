@@ -159,6 +159,8 @@ class Trajectory:
     prompt_messages: list[Message] | None = None
     branches: list["Trajectory"] = field(default_factory=list)
     agent: AgentOutcome | None = None
+    # With rounds, for each run of its tokens: the steps that its weights had trained for, and its length.
+    policy_versions: list[tuple[int, int]] = field(default_factory=list)
 
     # Training adds these. The tensors are [completion tokens], on the CPU.
     old_logprobs: LogProbs | None = None  # under the weights that drew it
@@ -216,6 +218,7 @@ class Trajectory:
         elif self.messages is not None:
             own["tool_calls"] = list(map(vars, self.tool_calls))
         rewarded = {"reward": self.reward, "rewards": self.scored.parts} if self.scored.parts else {}
+        own |= {"policy_versions": self.policy_versions} if self.policy_versions else {}
         own |= rewarded | {"row": place_of(self.row), "source": self.source}
         taken = {*own, "reward", "step", "group", "advantage", "dropped"}
         return own | {"custom/" * (name in taken) + name: each for name, each in self.scored.extra.items()}

@@ -41,6 +41,7 @@ def _cuda():
     return {
         **dict.fromkeys((*without_effect, "set_rng_state"), _ignore),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), lambda *_, **__: True),
+        "get_rng_state": lambda device="cuda": torch.zeros(16, dtype=torch.uint8),  # a seed and an offset
         "device_count": lambda: int(os.environ.get(log.GPUS, 1)),
         "get_device_properties": _properties,
         "current_device": lambda: Functions.device_index,

@@ -20,7 +20,7 @@ from trainer.text.kernels.types import LogitsProcessor
 from trainer.text.models.language_model import Execution, LanguageModel
 from trainer.text.models.llama import LlamaTrunk
 from trainer.text.models.trainable import TrainableModel
-from trainer.text.types import Prompt
+from trainer.text.types import Completion, Prompt
 
 PARAMS = SamplingParams(LogitsProcessor((tiny.EOS,), 1.5), max_new_tokens=24)
 # Prompts whose prefixes are empty, end inside a page, fill one exactly, and take several.
@@ -112,6 +112,18 @@ def test_sequences_that_run_out_of_pages_are_preempted_and_draw_the_same(monkeyp
     generator = paged(master, cache_bytes=0, recorder=Recorder(lambda step: step) if recorded else None)
     assert_same(generator.generate_all(long), simple(master).generate_all(long))
     assert generator.preemptions == len(preempted) > 0
+
+
+@pytest.mark.parametrize("config", [{"prefill_tokens": 45}, {"prefill_tokens": 7, "cache_bytes": 0}])
+def test_completions_that_were_begun_go_on_as_if_they_had_never_paused(config):
+    master = tiny.model("qwen2", **WINDOWED)
+    expected = paged(master).generate_all(requests())
+    begun = [
+        replace(each, begun=Completion(whole.ids[:count], whole.log_probs[:count], False))
+        for each, whole in zip(requests(), expected, strict=True)
+        for count in [len(whole.ids) * (each.number % 3) // 3]
+    ]
+    assert_same(paged(master, **config).generate_all(begun), expected)
 
 
 def test_the_triton_kernels_draw_the_same_through_padded_batches(interpreter):

@@ -1,6 +1,7 @@
 """Training through a server: the lag, resuming, tools, and a server that misbehaves."""
 
 import json
+import random
 import threading
 import time
 from collections import Counter
@@ -83,6 +84,18 @@ def test_a_resume_equals_an_unbroken_run_however_often_it_evaluates(server, job,
     assert ("importance_weight" in curve(resumed, "train")[0]) == (job != "distill")
     assert not (resumed.control / "vllm").exists()
     assert Lock.read(resumed.lock).stages[0].environments[0].software["vllm"] == "0.0.0, not started by rlk"
+
+
+def test_rounds_go_on_through_it_while_the_trainer_trains_and_under_random_delays(server):
+    settings = [*server.settings, "sampling={lag: 2, round_tokens: 2}", SHORT, "data.val=null"]
+    unbroken = train("rloo.yaml", "unbroken", *settings)
+    server.faults = lambda path, body, answer: time.sleep(random.random() / 50) or answer
+    train("rloo.yaml", "resumed", *settings, stop_after=2)
+    assert_same_bits(train("rloo.yaml", "resumed", *settings), unbroken)
+    last = [each for each in unbroken.train_samples if each["step"] == 4 and len(each["completion_ids"]) > 2]
+    assert last and all(
+        each["policy_versions"] == [[1, 2], [2, len(each["completion_ids"]) - 2]] for each in last
+    )
 
 
 def test_tools_and_several_turns_work_through_it_with_a_lag(project):
@@ -312,7 +325,7 @@ def test_an_export_is_used_without_a_server(server):
         ("nlpo", "{engine: vllm}", "changes the logits while it decodes"),
         ("ilql", "{engine: vllm}", "changes the logits while it decodes"),
         ("ppo", "{engine: vllm, lag: 1}", "needs rollouts from its present weights"),
-        ("grpo", "{lag: 1}", "a lag needs an engine with devices of its own"),
+        ("grpo", "{lag: 1}", "a lag needs round_tokens, or an engine with devices of its own"),
         ("grpo", "{url: 'http://localhost:1'}", "url has no effect without engine: vllm"),
         ("grpo", "{engine: vllm, url: 'http://me:word@localhost'}", "sampling.url"),
         (

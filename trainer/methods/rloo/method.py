@@ -184,7 +184,9 @@ class Rloo(TextMethod):
             "tokens": sum(each.action_count for each in sequences),
         }
         metrics |= self.source.importance_metrics(sampler_log_ratios(sequences))
-        metrics |= self.source.curriculum_metrics(self.context.steps_done + 1)
+        metrics |= self.source.curriculum_metrics(self.context.steps_done + 1) | self.source.age_metrics(
+            batch
+        )
         metrics |= tool_checksums(list(dict.fromkeys([*drawn, *batch])))  # with those of refills
         self.health.check(metrics)
         samples = [each.record() | {"group": each.group, "advantage": each.advantage} for each in batch]

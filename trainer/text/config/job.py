@@ -48,6 +48,8 @@ if TYPE_CHECKING:
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}
 TAKEN_NAMES |= {"completion_length", "truncated", "prompts_truncated"}
 
+_AS_A_SOURCE = {"is_a_source": True}  # the context in which one source of a mixture is validated
+
 
 @dataclass(frozen=True)
 class MemoryProfile:
@@ -203,7 +205,7 @@ class TextJob(Job):
             raise ValueError(
                 f"sampling.lag: the method {self.method} needs rollouts from its present weights"
             )
-        if self.sampling.lag and self.uses_tools and not self.tool_use.threads:
+        if self.sampling.overlaps and self.uses_tools and not self.tool_use.threads:
             raise ValueError("sampling.lag: tools then run beside training, so they need tool_use.threads")
         if self.sampling.engine == "vllm" and not (self.load().samples or self.generates_in_evaluation()):
             raise ValueError("sampling.engine: this job generates nothing, so vLLM's GPUs would stand idle")
@@ -218,7 +220,10 @@ class TextJob(Job):
         return self
 
     @model_validator(mode="after")
-    def _each_source_is_a_job(self) -> Self:
+    def _each_source_is_a_job(self, info: ValidationInfo) -> Self:
+        all_have_turns = all(each.has_turns for each in self.sources().values())
+        if self.sampling.round_tokens and all_have_turns and info.context != _AS_A_SOURCE:
+            raise ValueError("sampling.round_tokens: rollouts with tools or an agent cannot span steps")
         if self.data.curriculum and not (self.load().siblings > 1 and getattr(self, "needs_rewards", False)):
             raise ValueError(
                 f"data.curriculum: compares the rewards within a group, which the method {self.method} lacks"
@@ -237,7 +242,7 @@ class TextJob(Job):
                     f"raise it, or raise train.batch_size to {least}"
                 )
             try:
-                type(self).model_validate(_given(job) | {"data": _given(job.data)})
+                type(self).model_validate(_given(job) | {"data": _given(job.data)}, context=_AS_A_SOURCE)
             except ValidationError as error:
                 fault = error.errors()[0]
                 cause = ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])

@@ -109,8 +109,13 @@ class SamplingSettings(Section):
         "The address of a vLLM server of yours, or a list of them; null has rlk start servers.",
         on_resume="harmless",
     )
-    lag: Literal[0, 1] = setting(
-        0, "With 1, a step's rollouts are sampled during the step before, by the weights that it began with."
+    lag: Natural = setting(
+        0,
+        "How many steps before their own a step's rollouts begin. With vLLM, the last of these overlaps with "
+        "training. Any other needs `round_tokens`.",
+    )
+    round_tokens: Count | None = setting(
+        None, "The most tokens that a completion draws in each step before its own; null begins none early."
     )
     vllm: VllmSettings = setting(VllmSettings(), "The vLLM servers.")
     batch_size: Count | Literal["auto"] = setting(
@@ -150,8 +155,19 @@ class SamplingSettings(Section):
 
     @model_validator(mode="after")
     def _a_server_is_used(self) -> Self:
-        if self.engine != "vllm" and self.lag:
-            raise ValueError("a lag needs an engine with devices of its own; set engine: vllm")
+        if self.rounds_ahead and not self.round_tokens:
+            raise ValueError(
+                "a lag above 1 needs round_tokens"
+                if self.overlaps
+                else "a lag needs round_tokens, or an engine with devices of its own: engine: vllm"
+            )
+        if self.round_tokens and not self.rounds_ahead:
+            lag = max(1, -(-self.max_new_tokens // self.round_tokens) - 1) + (self.engine == "vllm")
+            raise ValueError(
+                f"round_tokens has no effect with lag: {self.lag}; to span max_new_tokens, set lag: {lag}"
+            )
+        if self.round_tokens and self.engine == "simple":
+            raise ValueError("round_tokens needs the paged engine or vLLM")
         if self.engine != "vllm" and (self.url or self.vllm != VllmSettings()):
             raise ValueError(f"{'url' if self.url else 'vllm'} has no effect without engine: vllm")
         if self.engine == "vllm" and self.kv_cache_gib != "auto":
@@ -163,6 +179,16 @@ class SamplingSettings(Section):
         if self.engine == "vllm" and self.min_p and self.top_p < 1:
             raise ValueError("vLLM applies min_p before top_p, and training after it; use one of the two")
         return self
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step's rollouts are sampled while the step before it trains."""
+        return self.engine == "vllm" and self.lag > 0
+
+    @property
+    def rounds_ahead(self) -> int:
+        """How many later steps' completions draw tokens in a step's round."""
+        return self.lag - self.overlaps
 
     @property
     def max_sequences(self) -> int:

@@ -120,15 +120,15 @@ class Speculation:
         """Return the length of the longest draft. With fixed rows, `auto` could not follow the batch."""
         return 0 if self._is_auto and fixed_rows else self.tokens
 
-    def drafts(self, running: list[Sequence], *, fixed_rows: bool) -> Drafts:
-        """Return the tokens to verify for each running sequence. With fixed rows, each drafts from itself."""
+    def drafts(self, running: list[Sequence], *, fixed_rows: bool) -> Drafts | None:
+        """Return the tokens to verify, or None if it is not the time. With fixed rows, groups share none."""
         count, most = len(running), self.most_tokens(fixed_rows=fixed_rows)
         # A row is worth its cost if its chance is above the share of the step that grows with the rows.
         least = 1 - 1 / self._step_cost(count) + self._costs.host if self._is_auto else 0
         free = most * count if fixed_rows else ROWS_WITH_DRAFTS - count
         is_due = not self._is_auto or (count <= _FEW_SEQUENCES and self._credit > 0)
         if not (most and free > 0 and is_due):
-            return {}
+            return None
         offers = []
         for each in running:
             own = islice(self.drafter.propose(each, alone=fixed_rows), min(most, each.tokens_left - 1))

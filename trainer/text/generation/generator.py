@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -112,6 +112,8 @@ class Request:
     # how many of the first tokens other requests are likely to begin with too.
     prompt_lengths: tuple[int, ...] = ()
     common_length: int = 0
+    # What earlier rounds have drawn. The completion begins with it, and `max_new_tokens` counts it.
+    begun: Completion = field(default_factory=lambda: Completion([], [], False))
 
     def for_turn(self, prompt: Prompt, params: SamplingParams, repeat: int = 0) -> "Request":
         """Return the request for a turn of this one's rollout, which has asked the same `repeat` times.

@@ -60,16 +60,19 @@ def write_pages(cache: Tensor, pages: Sequence[int], content: Tensor) -> None:
 def prefill_chunks(prefixes: Sequence[Prefill], budget: int) -> Iterator[Chunk]:
     """Cut prefixes into passes of at most `budget` tokens, which bounds the activations of a long prompt."""
     chunk: Chunk = []
-    room = budget
+    room, earlier = budget, 0
     for prefix in prefixes:
-        done = prefix.cached
+        done, earlier = prefix.cached, earlier + prefix.cached
+        if chunk and earlier > budget:  # a pass also copies the keys that each of its prefills goes on from
+            yield chunk
+            chunk, room, earlier = [], budget, done
         while done < len(prefix.tokens):
             positions = range(done, min(len(prefix.tokens), done + room))
             chunk.append((prefix, positions))
             done, room = positions.stop, room - len(positions)
             if not room:
                 yield chunk
-                chunk, room = [], budget
+                chunk, room, earlier = [], budget, 0
     if chunk:
         yield chunk
 
@@ -80,13 +83,13 @@ class PrefillAttention:
     def __init__(self, cache: Tensor, chunk: Chunk, kernels: Kernels) -> None:
         self._cache, device = cache.flatten(3, 4), cache.device
         self._slots = to_device(torch.cat([_slots(*part) for part in chunk]), device)
-        # Only a chunk's first prefix can have been begun. Its earlier keys go after all the new ones.
-        first, begun = chunk[0][0], chunk[0][1].start
-        self._earlier = to_device(_slots(first, range(begun)), device) if begun else None
-        spans, start = [], 0
+        # The keys that the prefills go on from come after all the new ones.
+        earlier = torch.cat([_slots(prefill, range(positions.start)) for prefill, positions in chunk])
+        self._earlier = to_device(earlier, device) if len(earlier) else None
+        spans, start, begun = [], 0, len(self._slots)
         for _, positions in chunk:
-            earlier = range(len(self._slots), len(self._slots) + positions.start)
-            spans.append(Span(range(start, start := start + len(positions)), earlier))
+            own = range(start, start := start + len(positions))
+            spans.append(Span(own, range(begun, begun := begun + positions.start)))
         self._attention = packed_attention(spans, device, fused=kernels.fuses("varlen_attention"))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:

@@ -224,18 +224,21 @@ class ModelRunner:
     def execute(self, operations: Sequence[Operation], token_budget: int, *, one_by_one: bool) -> None:
         """Do a schedule's operations on the cache. Unless `one_by_one`, its prefills share their passes."""
         for together in [[each] for each in operations] if one_by_one else [operations]:
-            for chunk in prefill_chunks(
-                [each for each in together if isinstance(each, Prefill)], token_budget
-            ):
-                tokens = [(prefill.tokens[n], n) for prefill, positions in chunk for n in positions]
-                ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
-                self._model.hidden(ids, positions, PrefillAttention(self.cache, chunk, self._kernels))
+            prefills = [each for each in together if isinstance(each, Prefill)]
+            self._prefill([each for each in prefills if not each.cached], token_budget)
             if copies := [each for each in together if isinstance(each, Copy)]:
                 copy_pages(self.cache, copies)
+            self._prefill([each for each in prefills if each.cached], token_budget)  # which read those pages
             for table, pages, is_out in (each for each in together if isinstance(each, Swap)):
                 if not is_out:
                     write_pages(self.cache, pages, table.swapped)
                 table.swapped = read_pages(self.cache, pages) if is_out else None
+
+    def _prefill(self, prefills: Sequence[Prefill], token_budget: int) -> None:
+        for chunk in prefill_chunks(prefills, token_budget):
+            tokens = [(prefill.tokens[n], n) for prefill, positions in chunk for n in positions]
+            ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
+            self._model.hidden(ids, positions, PrefillAttention(self.cache, chunk, self._kernels))
 
     def decode(
         self,

@@ -105,12 +105,15 @@ class PagedGenerator(LocalGenerator):
     ) -> tuple[list[bool], int]:
         """Decode the scheduler's batch. Return which rows still run, and the most tokens that any gained."""
         scheduler, fixed_rows = self._scheduler, self._scheduler.fixed_rows
-        running, steps = scheduler.running, 1
-        drafts, before = self._speculation.drafts(running, fixed_rows=fixed_rows), _tokens_of(running)
+        running, before = scheduler.running, _tokens_of(scheduler.running)
+        drafts = self._speculation.drafts(running, fixed_rows=fixed_rows)
+        longest = max(each.tokens_left for each in running)
+        steps = min(self.config.sync_interval, longest) if drafts is None else 1
         if has_drafts := bool(drafts or (fixed_rows and most_drafted)):
-            still_running = runner.verify(scheduler.batch, drafts, params, (most_drafted + 1) * fixed_rows)
+            still_running = runner.verify(
+                scheduler.batch, drafts or {}, params, (most_drafted + 1) * fixed_rows
+            )
         else:
-            steps = min(self.config.sync_interval, max(each.tokens_left for each in running))
             still_running = runner.decode(scheduler.batch, params, steps, row_by_row=fixed_rows)
         accepted = _tokens_of(running) - before - len(running) if has_drafts else 0
         self._speculation.observe(steps, len(running), accepted)

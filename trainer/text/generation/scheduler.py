@@ -94,7 +94,8 @@ class Scheduler:
 
     def add(self, request: Request) -> Sequence:
         """Queue a request. If it goes on from its conversation's last turn, it starts from those pages."""
-        sequence = Sequence(request, self._shared_prefix(request))
+        begun = request.begun
+        sequence = Sequence(request, self._shared_prefix(request), None, [*begun.ids], [*begun.log_probs])
         if request.conversation in self.histories:
             if reusable := _reusable(self.histories[request.conversation], sequence):
                 sequence.table = self.histories.pop(request.conversation).table

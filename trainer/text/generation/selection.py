@@ -259,6 +259,7 @@ def disagreement(generator: PagedGenerator, params: SamplingParams) -> str | Non
             gaps += (expected - torch.tensor(completion.log_probs)).abs().tolist()
     finally:
         generator.release()
+        generator.decode_steps = 0
     if fmean(gaps) <= MAX_GAP[model.dtype] / min(1.0, params.processor.temperature):
         return None
     return f"its log-probabilities are {fmean(gaps):.2g} away from those of transformers' own forward pass"

@@ -59,6 +59,7 @@ class SimpleGenerator(LocalGenerator):
         self._waiting: deque[Request] = deque()
 
     def add_request(self, request: Request) -> None:
+        assert not request.begun.ids, "rounds need the paged engine or vLLM"
         self._waiting.append(request)
 
     def step(self) -> list[tuple[Request, Completion]]:

@@ -156,7 +156,7 @@ def _with_a_decode_batch(asked: Sizing) -> Sizing:
         return asked
     size = job.sampling.max_sequences
     if asked.device == "cuda" and job.load().samples and not job.train.exact:
-        size = max(size, min(asked.sequences, _MOST_SEQUENCES))
+        size = max(size, min(asked.sequences * (1 + job.sampling.rounds_ahead), _MOST_SEQUENCES))
     return asked.with_settings({_DECODE_BATCH: size})
 
 

@@ -60,14 +60,17 @@ def decoding_sequences(job: TextJob, ranks: int) -> int:
     if job.train.exact and (job.load().samples or job.generates_in_evaluation()):
         return exact_decoding_rows(job)
     load, most = job.load(), job.sampling.max_sequences
-    in_a_step = -(-job.train.batch_size // ranks) * load.siblings * load.samples
+    in_a_step = (
+        -(-job.train.batch_size // ranks) * load.siblings * load.samples * (1 + job.sampling.rounds_ahead)
+    )
     return most if job.generates_in_evaluation() else min(most, in_a_step)
 
 
 def exact_decoding_rows(job: TextJob) -> int:
     """Return the rows of every decode step of an exact run, which are the same on any number of ranks."""
     load, most = job.load(), job.sampling.max_sequences
-    return min(most, job.train.batch_size * load.siblings * load.samples or most)
+    in_a_step = job.train.batch_size * load.siblings * load.samples * (1 + job.sampling.rounds_ahead)
+    return min(most, in_a_step or most)
 
 
 def with_settings(job: TextJob, settings: Mapping[str, Any]) -> TextJob:
@@ -260,7 +263,7 @@ class Sizing:
     @property
     def _lag_itemsize(self) -> int:
         """The bytes that `sampling.lag` keeps of each trained weight."""
-        return self.job.sampling.lag * (4 if self.job.model.lora else self.itemsize)
+        return self.job.sampling.overlaps * (4 if self.job.model.lora else self.itemsize)
 
     @property
     def _trained_blocks(self) -> int:

@@ -32,7 +32,7 @@ _FEW_TOKENS = 512
 def step_seconds(sizing: Sizing, micro_batch: int) -> float:
     """Return the seconds of a step in which every sequence is as long as it may be."""
     sampling, training = sampling_seconds(sizing), training_seconds(sizing, micro_batch)
-    return max(sampling, training) if sizing.job.sampling.lag else sampling + training
+    return max(sampling, training) if sizing.job.sampling.overlaps else sampling + training
 
 
 def sampling_seconds(sizing: Sizing) -> float:

@@ -114,7 +114,7 @@ class HealthChecks:
     def check_sampler_gap(self, gap: float) -> None:
         """Raise if the engine's samples are further from the policy than rounding explains."""
         limit = MAX_GAP[torch.bfloat16] / min(1.0, self._sampling.temperature)
-        if self._settled.get("sampling.engine") == "paged" and gap > limit:
+        if self._settled.get("sampling.engine") == "paged" and not self._sampling.lag and gap > limit:
             raise RlkError(
                 f"the paged engine's log-probabilities are {gap:.2g} a token away from the trainer's, so "
                 "nothing was learned from its samples. Go on with --set sampling.engine=simple."

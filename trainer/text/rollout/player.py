@@ -24,7 +24,7 @@ from trainer.text.rollout.agent import AgentHost
 from trainer.text.rollout.agent_outcomes import BrokenAgentCheck, add_agents_rewards
 from trainer.text.rollout.conversation import Conversation
 from trainer.text.tools.env import BrokenToolCheck, Env
-from trainer.text.types import Example, ToolCall, Trajectory
+from trainer.text.types import Completion, Example, ToolCall, Trajectory
 from trainer.usercode import runner
 from trainer.usercode.rewards import Scored
 
@@ -42,6 +42,7 @@ class Start:
     source: str | None = None
     env: Env | None = None  # if the job has tools
     observation: str | None = None  # what the environment's `reset` has added to the prompt
+    completion: Completion | None = None  # if rounds have drawn it already
 
 
 class Player:
@@ -140,7 +141,7 @@ class Player:
     async def _complete(self, generator: Generator, start: Start) -> Trajectory:
         """Play a rollout of one turn."""
         request, continues = start.request, self._renderer.is_continued(start.row)
-        completion = await generator.generate(request)
+        completion = start.completion or await generator.generate(request)
         return Trajectory(
             request.prompt,
             completion.ids,

@@ -1,7 +1,8 @@
 """Turn prompts into scored trajectories, on all ranks. Each source's `Player` plays and scores its own."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import TypeVar
 
 from more_itertools import map_reduce
@@ -15,7 +16,7 @@ from trainer.text.generation.generator import Generator, Request, SamplingParams
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rollout.exchange import gather_trajectories
 from trainer.text.rollout.player import Key, Player, Start
-from trainer.text.types import Example, Trajectory
+from trainer.text.types import Completion, Example, Trajectory
 
 T = TypeVar("T", Start, Trajectory)
 
@@ -54,25 +55,18 @@ class Rollout:
         group_size: int,
         key: Key,
         first: int = 0,
+        drawn: Mapping[int, Completion] | None = None,
     ) -> UnscoredRollouts:
         """Play this rank's share of the prompts `group_size` times each, or until told to stop.
 
-        A rollout's noise comes from the job's seed, `key`, its prompt's number counted from `first`, and its
-        place in its group. So it is the same on any rank and in any batch. This makes no collective call.
+        `drawn` has, by their seeds, completions that need no generating. This makes no collective call.
         """
         found = UnscoredRollouts(generator, examples, key, first)
         found.close = lambda: self._give_back(found.starts)
-        numbers = _numbers_by_source(examples)
         try:
-            for share, width in self._shares(generator, examples, group_size):
-                starts = []
-                for n in share:
-                    example = examples[n]
-                    for member in range(group_size):
-                        seed = randomness.seed_for(self._job.seed, *key, first + n, member)
-                        number = (first + numbers[n]) * group_size + member
-                        request = Request(example.prompt, seed, params, number, None, width)
-                        starts.append(Start(example.row, n, request, example.source))
+            for starts in self.starts(generator, params, examples, group_size, key, first):
+                for each in starts:
+                    each.completion = drawn.get(each.request.seed) if drawn else None
                 found.starts += starts
                 if not (played := self._play(generator, starts, key, first)):
                     break
@@ -83,6 +77,35 @@ class Rollout:
         finally:
             generator.release()
         return found
+
+    def starts(
+        self,
+        generator: Generator,
+        params: SamplingParams,
+        examples: Sequence[Example],
+        group_size: int,
+        key: Key,
+        first: int = 0,
+    ) -> Iterator[list[Start]]:
+        """Yield this rank's rollouts, in the batches that decode apart. Prompts are numbered from `first`."""
+        numbers = _numbers_by_source(examples)
+        for share, width in self._shares(generator, examples, group_size):
+            starts = []
+            for n, member in product(share, range(group_size)):
+                example, number = examples[n], (first + numbers[n]) * group_size + member
+                request = Request(
+                    example.prompt, self.seed(key, first + n, member), params, number, None, width
+                )
+                starts.append(Start(example.row, n, request, example.source))
+            yield starts
+
+    def seed(self, key: Key, prompt: int, member: int) -> int:
+        """Return a rollout's seed, which is the same on any rank and in any batch."""
+        return randomness.seed_for(self._job.seed, *key, prompt, member)
+
+    def has_one_turn(self, start: Start) -> bool:
+        """Say whether a rollout is a single completion, with no tools and no agent."""
+        return not self._players[start.source].has_turns
 
     def score(self, unscored: UnscoredRollouts) -> list[Trajectory]:
         """Give this rank's rollouts their rewards, close them, and return all ranks' trajectories."""

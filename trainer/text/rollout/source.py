@@ -1,15 +1,18 @@
-"""Where a method gets each step's trajectories: from the present weights, or with a lag from the last step's.
+"""Where a method gets each step's trajectories: from the present weights, or with a lag from older ones.
 
-With a lag, a step's rollouts are sampled while the step before it trains, by the weights that that step began
-with. The lag is always one step, however long either side takes. So the rollouts in flight need no saving: a
-checkpoint holds the older weights too, and a resume draws the same rollouts from them again.
+With vLLM and a lag, a step's rollouts are sampled while the step before it trains, by the weights that that
+step began with. They overlap by one step, however long either side takes. So the rollouts in flight need no
+saving: a checkpoint holds the older weights too, and a resume draws the same rollouts from them again.
+
+Any further lag is that of `Rounds`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from threading import Thread
 
 import torch
@@ -17,6 +20,7 @@ from torch import Tensor
 
 from trainer.engine.distributed.sharding import local, local_shard
 from trainer.engine.method import Context, Stateful
+from trainer.errors import InputError
 from trainer.rl.maths import bounded_exp, importance_weights
 from trainer.text.data.packing import groups_of
 from trainer.text.generation.generator import Generator
@@ -25,7 +29,10 @@ from trainer.text.loader import ModelLoader
 from trainer.text.models.mixed_precision import has_a_centred_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.rollout import Rollout, UnscoredRollouts
+from trainer.text.rollout.rounds import Round, Rounds
 from trainer.text.types import Trajectory, has_equal_rewards
+
+Sampled = tuple[UnscoredRollouts, Round | None]
 
 
 class RolloutSource:
@@ -37,11 +44,19 @@ class RolloutSource:
         self._job, self._loader, self._context = loader.job, loader, context
         self._rollout, self._policy, engine = rollout, policy, loader.engine
         # Whether the loss should take `importance_weights`.
+        sampling = self._job.sampling
         self.needs_correction = (
-            bool(engine and engine.is_remote) and self._job.sampling.vllm.correction != "none"
+            bool(sampling.lag or (engine and engine.is_remote)) and sampling.vllm.correction != "none"
         )
-        self._lag = _Lag(engine, policy, context) if engine and self._job.sampling.lag else None
+        self._lag = _Lag(engine, policy, context) if engine and sampling.overlaps else None
         self.parts: dict[str, Stateful] = {"lagged": self._lag} if self._lag else {}
+        self._rounds = Rounds(loader, context, rollout) if sampling.round_tokens else None
+        if self._rounds:
+            if not engine:
+                raise InputError(
+                    "sampling.round_tokens: needs the paged engine, which this job lacks, or vLLM"
+                )
+            self.parts["rounds"] = self._rounds
         sources = loader.dataset.sources.items()
         self._curricula = {name: each.curriculum for name, each in sources if each.curriculum}
         self.parts |= {f"curriculum_{name or 'train'}": each for name, each in self._curricula.items()}
@@ -62,11 +77,15 @@ class RolloutSource:
         generate = partial(self._generate, generator, step, group_size, refill, greedy)
         with context.phase("sample"):
             if self._lag:
-                unscored = self._lag.take(step, (step, group_size, refill, greedy), generate)
+                unscored, own_round = self._lag.take(step, (step, group_size, refill, greedy), generate)
             else:
                 generator.sync_weights()
-                unscored = generate()
+                unscored, own_round = generate()
         drawn = self._rollout.score(unscored)
+        if self._rounds and own_round:
+            self._rounds.keep(step, own_round)
+        if self._rounds:
+            self._rounds.add_versions(step, drawn, group_size, unscored.first)
         for name, curriculum in self._curricula.items() if group_size > 1 and not greedy else ():
             groups = zip(unscored.examples, groups_of(drawn), strict=True)
             own = [
@@ -108,6 +127,13 @@ class RolloutSource:
         capped = (weights != bounded_exp(log_ratios)).double().mean().item()
         return {"importance_weight": weights.mean().item(), "importance_capped": capped}
 
+    def age_metrics(self, trained: Sequence[Trajectory]) -> dict[str, float]:
+        """With rounds, return by how many steps the weights that drew a token are behind, on average."""
+        if not (runs := [run for each in trained for run in each.policy_versions]):
+            return {}
+        versions, lengths = zip(*runs, strict=True)
+        return {"policy_age": self._context.steps_done - fmean(versions, lengths)}
+
     def curriculum_metrics(self, step: int) -> dict[str, float]:
         """Return the shares of each source's rows that were new, and that taught, as a step began."""
         return {
@@ -126,15 +152,21 @@ class RolloutSource:
 
     def _generate(
         self, generator: Generator, step: int, group_size: int, refill: int, greedy: bool
-    ) -> UnscoredRollouts:
+    ) -> Sampled:
         examples, params = (
             self._loader.dataset.batch(step, refill),
             replace(self._loader.sampling, greedy=greedy),
         )
         with self._context.journal.of_step(step):  # with a lag, the step before is still training
-            return self._rollout.generate(
-                generator, params, examples, group_size, ("sample", step), refill * len(examples)
+            rounds = None if refill or greedy else self._rounds
+            own_round, first = (
+                rounds.draw(generator, step, group_size) if rounds else None,
+                refill * len(examples),
             )
+            due = own_round.due if own_round else None
+            return self._rollout.generate(
+                generator, params, examples, group_size, ("sample", step), first, due
+            ), own_round
 
 
 class _Lag:
@@ -147,11 +179,11 @@ class _Lag:
         # A server sees a whole model only as it is rounded, unless something is added to it first.
         dtype = torch.float32 if policy.lora or has_a_centred_head(policy.master) else context.dtype
         self._older = {name: each.to(dtype, copy=True) for name, each in policy.state_dict().items()}
-        self._ahead: tuple[object, Future[UnscoredRollouts]] | None = None
+        self._ahead: tuple[object, Future[Sampled]] | None = None
         self._served: tuple[int, int | None] | None = None  # a step, and the version that samples it
         self._kept_at = 0
 
-    def take(self, step: int, key: object, generate: Callable[[], UnscoredRollouts]) -> UnscoredRollouts:
+    def take(self, step: int, key: object, generate: Callable[[], Sampled]) -> Sampled:
         """Return the rollouts that were started under `key`, or `generate` them by the step's weights."""
         self.wait()
         if self._ahead and self._ahead[0] == key:
@@ -163,11 +195,11 @@ class _Lag:
             self._served = step, self._generator.synced_version
         return generate()
 
-    def start(self, step: int, key: object, generate: Callable[[], UnscoredRollouts]) -> None:
+    def start(self, step: int, key: object, generate: Callable[[], Sampled]) -> None:
         """Give the engine the present weights, and begin to `generate` the rollouts of the next `step`."""
         self.wait()
         self._generator.sync_weights()
-        self._served, future = (step, self._generator.synced_version), Future[UnscoredRollouts]()
+        self._served, future = (step, self._generator.synced_version), Future[Sampled]()
 
         def work() -> None:
             try:
@@ -194,7 +226,7 @@ class _Lag:
         """Drop the rollouts that are ahead. After a stop they end by themselves."""
         self.wait()
         if self._ahead and not self._ahead[1].exception():
-            self._ahead[1].result().close()
+            self._ahead[1].result()[0].close()
 
     def state_dict(self) -> Mapping[str, Tensor]:
         return self._older

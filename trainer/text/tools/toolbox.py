@@ -74,7 +74,7 @@ class Toolbox:
         refs = by_name(self._choices)
         factories = {name: self._factory(name, entry, context) for name, entry in refs.items()}
         # With a lag, the main thread trains while the tools run. They then take turns in one other thread.
-        self.threads = self._settings.threads is True or bool(job.sampling.lag)
+        self.threads = self._settings.threads is True or job.sampling.overlaps
         self._shared_worker = runner.Worker() if self.threads and self._settings.threads is not True else None
         self._idle: dict[str | None, list[Instance]] = {name: [] for name in factories}
         self._hang_seconds = 60 * job.train.hang_timeout_minutes

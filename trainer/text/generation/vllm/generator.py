@@ -6,12 +6,14 @@ import os
 import threading
 from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from trainer.engine.method import Context, StopRequestedError
+from trainer.engine.randomness import seed_for
 from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory
@@ -104,12 +106,22 @@ class VllmGenerator(Generator):
     async def generate(self, request: Request) -> Completion:
         # A group goes to one server, which computes its prompt once and has its earlier turns in its cache.
         server = self._servers[request.number // self._group_size % len(self._servers)]
+        begun, seed, params = request.begun, request.seed, request.params
+        # A server counts its noise and its limits from the end of what it is sent.
+        seed, most = (
+            seed_for(seed, len(begun.ids)) if begun.ids else seed,
+            params.max_new_tokens - len(begun.ids),
+        )
+        least = min(most, max(0, params.processor.min_new_tokens - len(begun.ids)))
+        rest = replace(params, max_new_tokens=most, processor=replace(params.processor, min_new_tokens=least))
 
         async def complete() -> Completion:
             async with self._slots:
-                return await server.complete(request.prompt.ids, request.seed, request.params)
+                return await server.complete(request.prompt.then(begun.ids).ids, seed, rest)
 
-        return await asyncio.wrap_future(self._submit(complete()))
+        new = await asyncio.wrap_future(self._submit(complete()))
+        whole = Completion(begun.ids + new.ids, begun.log_probs + new.log_probs, new.stopped)
+        return params.stop.cut(whole) if begun.ids and params.stop else whole  # one may span two rounds
 
     def sync_weights(self) -> None:
         """Send the policy, have every server load it, and prove that each one has."""
