@@ -1,6 +1,6 @@
 """Count the decode steps that drafts and rounds save: `python benchmarks/long_tail.py --gsm8k train.jsonl`.
 
-Counts do not depend on the device. The weights are all but frozen, so that every setting draws the same tokens.
+Counts do not depend on the device. The weights are all but frozen, so every setting draws the same tokens.
 """
 
 import argparse
@@ -23,7 +23,7 @@ JOB = {
     "algorithm": {"k": 8, "kl_coef": 0},
     "optimizer": {"lr": 1e-30},
 }
-MEAN_LENGTH, MOST_TOKENS = 100, 1024  # lengths are geometric, as in G1 to G4
+MEAN_LENGTH, MOST_TOKENS = 25, 256  # lengths are geometric, as in G1 to G4
 
 
 def train(folder: Path, name: str, job: dict, rows: list, *settings: str) -> RunDirectory:
@@ -46,7 +46,7 @@ def compare(name: str, run: RunDirectory, plain: RunDirectory) -> str:
         total(plain, "sample/decode_steps") / total(plain, "tokens"),
     )
     return (
-        f"{name}: {steps:.0f} decode steps, {ratio * total(run, 'tokens') / steps:.2f} times fewer for a token; "
+        f"{name}: {steps:.0f} decode steps, {ratio * total(run, 'tokens') / steps:.2f} times fewer; "
         f"{total(run, 'sample_seconds') / total(plain, 'sample_seconds'):.2f} of the time to sample; "
         f"{sum(same)} of {len(same)} completions are the same"
     )
@@ -91,7 +91,7 @@ def rounds(folder: Path, steps: int) -> None:
     rows = [{"prompt": f"a {number}"} for number in range(8 * steps)]
     plain = train(folder, "plain", job, rows)
     print(compare("no rounds", plain, plain))
-    for lag, tokens in ((1, 256), (2, 160), (3, 128), (4, 96)):
+    for lag, tokens in ((1, 64), (2, 40), (3, 32)):
         run = train(folder, f"lag-{lag}", job, rows, f"sampling={{lag: {lag}, round_tokens: {tokens}}}")
         lengths = ([length for _, length in each["policy_versions"]] for each in run.train_samples)
         again = sum(sum(own[:count]) for own in lengths for count in range(len(own)))
