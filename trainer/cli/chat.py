@@ -32,7 +32,7 @@ def chat(
     source: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="The source of `data.mix` whose tools it gets. [default: the first]"
+            metavar="NAME", help="The source of `data.mix` whose tools it gets. [default: the first by name]"
         ),
     ] = None,
     column: Annotated[

@@ -82,6 +82,15 @@ def test_with_fixed_rows_a_sequence_has_the_same_bits_beside_any_others():
         assert paged(master, 4, draft_tokens=2, batch_invariant=True).generate_all([each]) == [expected]
 
 
+def test_a_batch_drafts_alike_whatever_batch_came_before_it():
+    master, asked = tiny.model("llama"), requests(ENDLESS, 4, PROMPTS[1:2])
+    first, later = paged(master, 2, draft_tokens=2), paged(master, 2, draft_tokens=2)
+    later.generate_all(asked[2:])
+    later.decode_steps = 0
+    assert later.generate_all(asked[:2]) == first.generate_all(asked[:2])
+    assert later.decode_steps == first.decode_steps < 40
+
+
 def test_auto_waits_for_few_sequences_and_gives_up_on_drafts_that_fail(monkeypatch):
     master, costs, rows = tiny.model("llama"), DraftCosts(row=1 / 16, host=0.01), []
     monkeypatch.setattr(DraftCosts, "of", lambda *_, **__: costs)

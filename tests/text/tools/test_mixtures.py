@@ -85,7 +85,7 @@ def test_each_source_has_its_share_rewards_tools_metrics_and_validation_and_a_re
         Path(file).unlink()
     scores = json.loads(rlk_here("eval", "run", "--split=val.sums", "--json").stdout)
     assert scores == run.result()["metrics"]["val.sums"]["after"]
-    Path("asked.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "source": "dice"}\n')
+    Path("asked.jsonl").write_text('{"prompt": "a", "source": "words"}\n{"prompt": "b"}\n')
     answers = rlk_here("predict", "run", "--data=asked.jsonl", "--json").stdout.splitlines()
     assert ["messages" in json.loads(each) for each in answers] == [False, True]
 
@@ -114,6 +114,23 @@ def test_an_export_knows_of_each_source_whether_its_rows_were_chats():
         "chats": True,
         "texts": False,
     }
+
+
+def test_no_source_trains_on_anothers_held_out_file_and_the_order_of_the_sources_is_no_setting():
+    Path("all").mkdir()
+    Path("all/one.txt").write_text("a\n")
+    Path("all/two.txt").write_text("b\n")
+    x, y, jobs = "x: {train: all}", "y: {train: letters.txt, val: all/two.txt}", []
+    for mix in (f"{x}, {y}", f"{y}, {x}"):
+        Path("two.yaml").write_text(
+            f"{{method: grpo, model: {{name: m}}, data: {{mix: {{{mix}}}}}, rewards: [length]}}"
+        )
+        jobs.append(load("two.yaml", "train.batch_size=3"))
+        assert [(name, each.rows_in_a_step) for name, each in jobs[-1].sources().items()] == [
+            ("x", 2),
+            ("y", 1),
+        ]
+    assert [row["prompt"] for row in jobs[0].read_data()["train.x"]] == ["a"]
 
 
 def test_check_reads_each_source_against_its_own_rewards_and_counts_its_epochs():

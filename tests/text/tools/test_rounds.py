@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.running import build, curve, load, train
+from tests.support.running import build, curve, load, rlk_here, train
 from tests.support.scoring import score
 from tests.text.tools.test_mixtures import _files  # noqa: F401
 from trainer.errors import InputError
@@ -65,6 +65,14 @@ def test_a_step_that_is_cut_short_after_its_round_goes_on_from_the_same_tokens()
     rounds.load_state_dict(state)
     assert [each.completion for each in method.sample(2, 3)] == expected
     torch.testing.assert_close(rounds.state_dict(), state, atol=0, rtol=0)
+
+
+def test_a_run_that_was_extended_reruns_from_its_lock():
+    settings = [*PLAIN, ROUNDS, "sampling.vllm={cap: 5, correction: mask}"]
+    train("random.yaml", "run", *settings, "train.steps=1")
+    run = train("random.yaml", "run", *settings, "train.steps=2")
+    rlk_here("rerun", "run", "--out=again", "--verify")
+    assert [each["policy_age"] for each in run.metrics] == [0, 0]
 
 
 def test_a_mixture_with_a_curriculum_refills_and_drafts_resumes_with_the_same_bits():

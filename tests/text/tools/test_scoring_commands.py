@@ -163,8 +163,11 @@ def test_a_chat_with_a_mixture_has_the_tools_of_its_source_and_the_weights_of_it
     expected = printed("predict", "run", "--step=1", "--data=asked.jsonl")["messages"]
     assert printed("chat", "run", "--step=1", "--source=dice", input="b\n")["messages"] == expected[1:]
     done = rlk_here("chat", "run", "--json", input="b\n")
-    assert "of the source words; --source takes words, dice" in done.stderr
-    assert json.loads(done.stdout)["messages"][0]["content"] == printed("predict", "run", "b")["completion"]
+    assert "of the source dice; --source takes dice, words" in done.stderr
+    assert json.loads(done.stdout)["messages"] == printed("predict", "run", "b")["messages"][1:]
+    Path("asked.jsonl").write_text('{"prompt": "b", "source": "words"}')
+    (reply,) = printed("chat", "run", "--source=words", input="b\n")["messages"]
+    assert reply["content"] == printed("predict", "run", "--data=asked.jsonl")["completion"]
 
 
 def branch(source, step, name, *settings):
@@ -235,8 +238,8 @@ def test_a_branch_is_given_its_checkpoint_here_and_on_a_cluster(parent, tmp_path
         ("eval mix.yaml --step=1", "is a job file, which has no steps"),
         ("eval mix.yaml --pass-rates=letters.txt", "is one of the job's inputs"),
         ("eval random.yaml --pass-rates=out.jsonl", "needs several samples"),
-        ("eval run --data=letters.txt", "with --split val.words or val.dice"),
-        ("eval run --split=test", "or use --split val.words or train.words or train.dice"),
+        ("eval run --data=letters.txt", "with --split val.dice or val.words"),
+        ("eval run --split=test", "or use --split val.words or train.dice or train.words"),
         ("compare run run --scores --metric=rewards/regx", "did you mean 'rewards/regex'"),
         ("compare run run --scores --metric=pass@8", "add --set evaluation.samples=8"),
         ("compare run run@9 --scores", "has no such checkpoint"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import jinja2
-from pydantic import AfterValidator, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, JsonValue, PrivateAttr, field_validator, model_validator
 
 from trainer import assets
 from trainer.data.indexed import mapped, picked
@@ -140,6 +140,14 @@ class DataSettings(Section):
         "left", "The side from which text that is too long is cut."
     )
 
+    # In a source of a mixture: the files that any source names as held out, by split.
+    _held_out: dict[str, Source] = PrivateAttr({})
+
+    @field_validator("mix")
+    @classmethod
+    def _in_order_of_name(cls, mix: dict[str, SourceSettings]) -> dict[str, SourceSettings]:
+        return dict(sorted(mix.items()))  # since the order of a file's keys is no part of a job
+
     @field_validator("val", "mix")
     @classmethod
     def _names_fit_in_file_names(cls, val: object) -> object:
@@ -166,9 +174,17 @@ class DataSettings(Section):
         }
         if own.system is not None:
             changes["chat"] = (self.chat or ChatSettings()).model_copy(update={"system": own.system})
-        return self.model_copy(
+        found = self.model_copy(
             update={key: each for key, each in changes.items() if each is not None} | {"mix": {}}
         )
+        named = (
+            (f"mix.{other}.{key}", getattr(each, key))
+            for other, each in self.mix.items()
+            for key in ("val", "test")
+            if other != name
+        )
+        found._held_out = {key: each for key, each in named if each and not isinstance(each, float | dict)}
+        return found
 
     @model_validator(mode="after")
     def _has_a_limit_to_truncate_to(self) -> Self:
@@ -240,7 +256,7 @@ class DataSettings(Section):
         """Leave out the rows of another split's files, if a folder or a pattern of `train` takes them in."""
         named, held_out = _paths(self.train), set[str]()
         gathered = {file for path in named if not path.is_file() for file in refs.files_under(path)}
-        for split, source in self.splits().items():
+        for split, source in (self.splits() | self._held_out).items():
             for path in _paths(source):
                 if path not in named and (shared := gathered.intersection(refs.files_under(path))):
                     notify(f"{path}: data.{split} is also part of data.train, and is left out of training")

@@ -168,7 +168,8 @@ class SamplingSettings(Section):
             )
         if self.round_tokens and self.engine == "simple":
             raise ValueError("round_tokens needs the paged engine or vLLM")
-        if self.engine != "vllm" and (self.url or self.vllm != VllmSettings()):
+        for_rounds = {"correction": self.vllm.correction, "cap": self.vllm.cap} if self.lag else {}
+        if self.engine != "vllm" and (self.url or self.vllm != VllmSettings().model_copy(update=for_rounds)):
             raise ValueError(f"{'url' if self.url else 'vllm'} has no effect without engine: vllm")
         if self.engine == "vllm" and self.kv_cache_gib != "auto":
             raise ValueError(

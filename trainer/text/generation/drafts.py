@@ -27,6 +27,7 @@ _ALLOWED_LOSS, _MOST_CREDIT = 0.02, 2.0  # as a share of the decode steps, and i
 # matches. With this many votes for "something else", the chances fit SmolLM2-135M's on GSM8K.
 _LONGEST_NGRAM, _PLACES_FOR_EACH, _OTHER_VOTES, _CANDIDATES = 6, 16, 8, 4
 _BOUNDARY = -1
+_LONG_TEXT = 80_000  # the tokens whose search doubles the time of a draft
 
 
 class NgramDrafter:
@@ -43,6 +44,11 @@ class NgramDrafter:
     def leave(self, sequence: Sequence) -> None:
         """Forget a finished sequence, unless its group can still draft from it."""
         self._groups.pop(sequence, None)
+
+    def text_length(self, sequence: Sequence, *, alone: bool) -> int:
+        """Return about how many tokens a sequence's draft is sought in."""
+        group = self._groups[_group_of(sequence, alone)]
+        return len(sequence.request.prompt.ids) + sum(len(each.ids) for each in group)
 
     def propose(self, sequence: Sequence, *, alone: bool) -> Iterator[tuple[int, float]]:
         """Yield a sequence's next tokens, each with the chance that it and those before it are drawn."""
@@ -95,7 +101,7 @@ class DraftCosts:
     """What drafting adds to a decode step, as shares of the step of a single sequence."""
 
     row: float  # for each row of the batch
-    host: float  # for each sequence that the host drafts for
+    host: float  # for each sequence that the host drafts for, in a short text
 
     @classmethod
     def of(cls, weight_bytes: int, *, on_a_gpu: bool) -> "DraftCosts":
@@ -123,13 +129,12 @@ class Speculation:
     def drafts(self, running: list[Sequence], *, fixed_rows: bool) -> Drafts | None:
         """Return the tokens to verify, or None if it is not the time. With fixed rows, groups share none."""
         count, most = len(running), self.most_tokens(fixed_rows=fixed_rows)
-        # A row is worth its cost if its chance is above the share of the step that grows with the rows.
-        least = 1 - 1 / self._step_cost(count) + self._costs.host if self._is_auto else 0
         free = most * count if fixed_rows else ROWS_WITH_DRAFTS - count
         is_due = not self._is_auto or (count <= _FEW_SEQUENCES and self._credit > 0)
         if not (most and free > 0 and is_due):
             return None
-        offers = []
+        # A row is worth its cost if its chance is above the share of the step that grows with the rows.
+        least, offers = 1 - 1 / self._step_cost(count) + self._costs.host if self._is_auto else 0, []
         for each in running:
             own = islice(self.drafter.propose(each, alone=fixed_rows), min(most, each.tokens_left - 1))
             offers += [(chance, each, token) for token, chance in takewhile(lambda it: it[1] >= least, own)]
@@ -138,7 +143,8 @@ class Speculation:
             :free
         ]:  # chances fall along a draft
             found.setdefault(each, []).append(token)
-        spent = count * self._costs.host + sum(map(len, found.values())) * self._costs.row
+        searches = sum(1 + self.drafter.text_length(each, alone=fixed_rows) / _LONG_TEXT for each in running)
+        spent = searches * self._costs.host + sum(map(len, found.values())) * self._costs.row
         self._credit -= spent / self._step_cost(count)
         return found
 

@@ -152,19 +152,27 @@ class DecodeBatch:
         self.logprobs = torch.zeros(steps, sequences, device=device)
         self.page_table = torch.zeros(sequences, table_width, dtype=torch.int32, device=device)
 
-    def load(self, columns: Sequence[Column | None]) -> None:
-        """Write the columns' state. None, and the other columns, are padding, which is never running."""
-        state = np.zeros((_STATE_ROWS, len(self.page_table)), np.int64)
-        table = np.full(self.page_table.shape, NULL_PAGE, np.int32)
+    def load(
+        self, columns: Sequence[Column | None], size: int | None = None, width: int | None = None
+    ) -> None:
+        """Write the first `size` columns, with `width` pages. Those without a sequence are never running."""
+        state_in_use, table_in_use = self.integers[:_STATE_ROWS, :size], self.page_table[:size, :width]
+        state, table = (
+            np.zeros(state_in_use.shape, np.int64),
+            np.full(table_in_use.shape, NULL_PAGE, np.int32),
+        )
         for column, own in enumerate(columns):
             if own is None:
                 continue
             each, token, ahead = own
             seed, limit = each.request.seed, each.request.params.max_new_tokens
             state[:, column] = token, each.position + ahead, len(each.ids) + ahead, limit, seed, 1
-            table[column, : len(each.pages)] = each.pages
-        self.integers[:_STATE_ROWS].copy_(torch.from_numpy(state))
-        self.page_table.copy_(torch.from_numpy(table))
+            if ahead:
+                table[column] = table[column - 1]
+            else:
+                table[column, : len(each.pages)] = each.pages
+        state_in_use.copy_(torch.from_numpy(state))
+        table_in_use.copy_(torch.from_numpy(table))
 
     def read(self, sequences: Sequence[scheduler.Sequence | None], steps: int) -> list[bool]:
         """Append what the last `steps` drew to the sequences, and return whether each is still running."""
@@ -186,7 +194,7 @@ class DecodeBatch:
         """
         integers, logprobs = self.integers.cpu().numpy(), self.logprobs.cpu().numpy()
         drawn = (each.tolist() for each in (integers[-1], logprobs[-1], integers[_STATE_ROWS - 1]))
-        running, follows = {}, False
+        running, follows = dict[scheduler.Sequence, bool](), False
         for own, token, logprob, is_running in zip(columns, *drawn, strict=False):
             if own is None:
                 continue
@@ -217,8 +225,8 @@ class ModelRunner:
         self._model, self._kernels, self._recorder = model, kernels, recorder
         self.sequences, self.max_length, self.pages = sequences, max_length, pages
         self.cache = shape.allocate(pages, model.device)
-        self._columns = max(sequences, rows_with_drafts)
-        self.batch = DecodeBatch(self._columns, sync_interval, pages_for(max_length), model.device)
+        self.columns = max(sequences, rows_with_drafts)
+        self.batch = DecodeBatch(self.columns, sync_interval, pages_for(max_length), model.device)
 
     @torch.no_grad()
     def execute(self, operations: Sequence[Operation], token_budget: int, *, one_by_one: bool) -> None:
@@ -252,7 +260,9 @@ class ModelRunner:
 
         With `row_by_row`, a sequence's attention rounds alike whatever the others' lengths, as Triton's does.
         """
-        step = self._load([each and Column(each, each.last_token) for each in sequences], params, row_by_row)
+        step = self._load(
+            [Column(each, each.last_token) if each else None for each in sequences], params, row_by_row
+        )
         for _ in range(steps):
             step()
         return self.batch.read(sequences, steps)
@@ -271,7 +281,7 @@ class ModelRunner:
         columns: list[Column | None] = []
         for each in sequences:
             tokens = [each.last_token, *drafts.get(each, ())] if each else []
-            columns += [each and Column(each, token, ahead) for ahead, token in enumerate(tokens)]
+            columns += [Column(each, token, ahead) for ahead, token in enumerate(tokens) if each]
             columns += [None] * (rows_for_each - len(tokens))
         self._load(columns, params, bool(rows_for_each), has_drafts=True)()
         running = self.batch.accept(columns)
@@ -291,7 +301,10 @@ class ModelRunner:
             step = partial(self.step, params, size, width, RowByRowAttention)
         elif self._recorder:
             step = self.replay_of(params, size, width, has_drafts=has_drafts)
-        self.batch.load(columns)  # only now, as a new graph's warm-up steps run on an empty batch
+            size, width = self._graph_shape(size, width, has_drafts)
+        self.batch.load(
+            columns, size, width
+        )  # only now, as a new graph's warm-up steps run on an empty batch
         return step
 
     def _attention(self, has_drafts: bool) -> Callable[[Tensor, PagedBatch, Kernels], Attention]:
@@ -332,12 +345,15 @@ class ModelRunner:
     def replay_of(self, params: SamplingParams, rows: int, pages: int, *, has_drafts: bool = False) -> Step:
         """Return the recorded step that serves so many rows, of which the longest has so many pages."""
         assert self._recorder is not None
-        size = min(graph_size(rows), self._columns if has_drafts else self.sequences)
-        width = min(graph_width(pages), self.batch.page_table.shape[1])
+        size, width = self._graph_shape(rows, pages, has_drafts)
         # Triton compiles a kernel anew for other strides, so the cache's sizes are part of the shape.
         shape = (params.processor, params.greedy, size, width, self.sequences, self.max_length, self.pages)
         step = partial(self.step, params, size, width, attention_of=self._attention(has_drafts))
         return self._recorder.replay_of(step, (*shape, has_drafts), partial(self.batch.load, []))
+
+    def _graph_shape(self, rows: int, pages: int, has_drafts: bool) -> tuple[int, int]:
+        size = min(graph_size(rows), self.columns if has_drafts else self.sequences)
+        return size, min(graph_width(pages), self.batch.page_table.shape[1])
 
 
 def graph_size(sequences: int) -> int:

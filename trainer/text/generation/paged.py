@@ -35,6 +35,7 @@ class EngineConfig:
     sync_interval: int = 1  # decode steps between two reads of the batch by the host
     # Whether neither a sequence's row nor its prefills may depend on which others this rank was given.
     batch_invariant: bool = False
+    has_fixed_rows: bool = True  # whether any of its batches may, as in an exact run or with tools
     draft_tokens: int | Literal["auto"] = 0
 
 
@@ -61,6 +62,8 @@ class PagedGenerator(LocalGenerator):
         # An expert's batch is all the tokens that chose it, so no fixed row keeps a sequence apart.
         self.rounds_because = "a mixture of experts" if _has_experts(policy) else None
         self.is_batch_invariant = config.batch_invariant and not self.rounds_because
+        weight_bytes = sum(each.numel() for each in policy.skeleton.parameters()) * self.model.dtype.itemsize
+        self._draft_costs = DraftCosts.of(weight_bytes, on_a_gpu=self.model.device.type == "cuda")
         self._pending: deque[Request] = deque()
         self._params: SamplingParams | None = None  # of all the sequences that the scheduler has
         self._scheduler, self._speculation = Scheduler(0, BlockManager(0)), self._new_speculation()
@@ -121,11 +124,8 @@ class PagedGenerator(LocalGenerator):
         return still_running, most_drafted + 1 if has_drafts else steps
 
     def _new_speculation(self) -> Speculation:
-        skeleton = self.policy.skeleton
-        weight_bytes = sum(each.numel() for each in skeleton.parameters()) * self.model.dtype.itemsize
-        costs = DraftCosts.of(weight_bytes, on_a_gpu=self.model.device.type == "cuda")
-        drafter = NgramDrafter(skeleton.config.get_text_config().vocab_size)
-        return Speculation(self.config.draft_tokens, drafter, costs)
+        drafter = NgramDrafter(self.policy.skeleton.config.get_text_config().vocab_size)
+        return Speculation(self.config.draft_tokens, drafter, self._draft_costs)
 
     def end(self, conversation: int) -> None:
         super().end(conversation)
@@ -170,7 +170,8 @@ class PagedGenerator(LocalGenerator):
                 recorder=self.recorder,
                 rows_with_drafts=max(
                     ROWS_WITH_DRAFTS * bool(self._speculation.tokens),
-                    sequences * (self._speculation.most_tokens(fixed_rows=True) + 1),
+                    sequences
+                    * (self._speculation.most_tokens(fixed_rows=True) * self.config.has_fixed_rows + 1),
                 ),
             )
         return self.runner
@@ -190,6 +191,8 @@ class PagedGenerator(LocalGenerator):
         is_idle = not (scheduler.running or scheduler.waiting)
         if pending and is_idle and not (scheduler.histories and self._can_join(pending[0])):
             self._params, self._scheduler = pending[0].params, self._scheduler_for(pending)
+            # An exact run's batches are dealt to the ranks, so none may draft by what came before it.
+            self._speculation = self._new_speculation()
         while pending and self._can_join(pending[0]):
             sequence = self._scheduler.add(pending.popleft())
             self._speculation.drafter.join(sequence, alone=self._scheduler.fixed_rows)

@@ -195,6 +195,7 @@ def _try_the_paged_engine(
         math.inf if job.sampling.kv_cache_gib == "auto" else job.sampling.kv_cache_gib * GIB,
         TOKENS_PER_PASS[context.device.type],
         _SYNC_INTERVAL if on_a_gpu or kernels.is_fused else 1,
+        has_fixed_rows=context.exact or job.has_turns,
         draft_tokens=job.sampling.draft_tokens,
     )
     if context.exact:
@@ -206,6 +207,8 @@ def _try_the_paged_engine(
             runner = built[0].prepare()
             for each in params:  # the largest graph needs the most memory
                 runner.replay_of(each, runner.sequences, pages_for(runner.max_length))
+                if job.sampling.draft_tokens not in (0, "auto"):
+                    runner.replay_of(each, runner.columns, pages_for(runner.max_length), has_drafts=True)
         finally:
             built[0].release()
         return None

@@ -381,6 +381,8 @@ class Sizing:
         prefilled = prompt * (-(-sequences // siblings) if self.is_paged else sequences)
         if self.is_paged:
             prefilled = min(prefilled, TOKENS_PER_PASS[self.device])
+            if isinstance(drafted := job.sampling.draft_tokens, int) and (job.train.exact or job.has_turns):
+                sequences *= 1 + drafted  # each fixed row has further ones for its draft
         return max(16 * sequences * model.vocabulary, prefilled * model.kept_per_token(self.itemsize))
 
     def _weights_of(self, scorer: RewardModel) -> float:

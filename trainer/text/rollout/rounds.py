@@ -61,7 +61,11 @@ class Rounds:
     def draw(self, generator: Generator, step: int, group_size: int) -> Round:
         """Draw this rank's share of a step's round, or until told to stop. This makes no collective call."""
         found, batches, wanted = Round({}, {}), list[list[Request]](), dict[Request, tuple[int, int]]()
-        for own_step in range(step, min(step + self._settings.rounds_ahead, self._context.steps) + 1):
+        # A rerun of an extended run must not look further ahead than the run could.
+        lengths = (each.steps for each in self._loader.job.train.extended_from if step <= each.at)
+        for own_step in range(
+            step, min(step + self._settings.rounds_ahead, next(lengths, self._context.steps)) + 1
+        ):
             examples, key = self._loader.dataset.batch(own_step), ("sample", own_step)
             for starts in self._rollout.starts(generator, self._loader.sampling, examples, group_size, key):
                 batches.append([])
@@ -136,9 +140,10 @@ class Rounds:
             return Completion([], [], False)
         _, tokens, stopped = self._begun[key].before(step)
         kept = tokens[: self._settings.max_new_tokens]  # which a branch may have lowered
-        return Completion(
+        found = Completion(
             kept["ids"].tolist(), kept["logprobs"].tolist(), stopped and len(kept) == len(tokens)
         )
+        return stop.cut(found) if (stop := self._loader.sampling.stop) else found  # or have added
 
     def _complete(self, generator: Generator, requests: Sequence[Request]) -> list[Completion]:
         async def all_of_them() -> list[Completion]:
