@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-ranks test-pretend-gpu test-gpu-test test-long test-chaos test-browser test-vllm test-published lint test-cluster kernels same-bits bench chaos kills docs install constraints
+.PHONY: demo test test-runs test-ranks test-pretend-gpu test-gpu-test test-long test-chaos test-browser test-vllm test-published lint test-cluster kernels same-bits bench chaos kills docs install constraints
 
 demo: .venv/.installed
 	$(BIN)/rlk run rloo
@@ -15,6 +15,9 @@ test-ranks: .venv/.installed-dev
 	$(BIN)/pytest -q -m 'ranks and not long' tests/conformance tests/engine/distributed tests/sdk $(ARGS)
 
 # Only the files that name the marker are collected, since collecting a file imports what it tests.
+test-runs: .venv/.installed-dev
+	$(BIN)/pytest -q -m 'whole_runs and not long and not ranks and not vllm' $$(grep -rl --include='test_*.py' mark.whole_runs tests) $(ARGS)
+
 test-pretend-gpu: .venv/.installed-dev
 	$(BIN)/pytest -q -m pretend_gpu $$(grep -rl --include='test_*.py' mark.pretend_gpu tests) $(ARGS)
 

@@ -11,6 +11,8 @@ from tests.support import hub
 from tests.support.running import curve, rlk_here, train
 from trainer.runs import checkpoints
 
+pytestmark = pytest.mark.whole_runs
+
 KEEP = "train={save_every: 2, keep_last: all}"
 
 

@@ -18,6 +18,8 @@ from trainer.spec import loading
 from trainer.spec.inputs import Inputs
 from trainer.spec.loading import copy_template
 
+pytestmark = pytest.mark.whole_runs
+
 
 def git(*arguments):
     subprocess.run(

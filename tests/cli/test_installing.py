@@ -15,6 +15,8 @@ from tests.support.running import load, rlk, rlk_here, train
 from trainer import api, assets
 from trainer.spec import loading, yaml_io
 
+pytestmark = pytest.mark.whole_runs
+
 
 def test_the_wheel_runs_and_renders_a_template_by_itself(project, tmp_path):
     pip, target = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "installed"

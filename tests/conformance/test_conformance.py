@@ -10,6 +10,8 @@ from tests.support import tiny
 from trainer import methods
 from trainer.testing import Conformance, assert_same_bits, curve, load, train
 
+pytestmark = pytest.mark.whole_runs
+
 # Each of these is a method's second job, with another kind of model.
 SECOND_MODELS = ["diffusion-sd3", "ilql-t5", "ppo-t5", "sft-bart"]
 

@@ -24,6 +24,8 @@ from trainer.spec import loading
 from trainer.testing import three_ranks
 from trainer.text.generation import simple
 
+pytestmark = pytest.mark.whole_runs
+
 CURVES = stored("509ae81")
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")  # of checkpoints; its run is sharded over two ranks

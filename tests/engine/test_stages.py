@@ -13,6 +13,8 @@ from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits
 from trainer.testing.running import run_attempt
 
+pytestmark = pytest.mark.whole_runs
+
 CHAIN = """\
 extends: rloo.yaml
 first:

@@ -23,6 +23,8 @@ from trainer.runs.lock import Lock
 from trainer.runs.reporting.console import Console
 from trainer.spec.sections import OptimizerSettings
 
+pytestmark = pytest.mark.whole_runs
+
 EVERY_2 = "train.save_every=2"
 
 

@@ -13,6 +13,8 @@ from trainer.launch.upgrade import _TEMPLATES
 from trainer.runs.lock import Lock, value_at
 from trainer.testing import assert_same_bits
 
+pytestmark = pytest.mark.whole_runs
+
 PPO = (
     "model.name=models/gpt2",
     "rewards.0={model: models/classifier, label: GOOD}",

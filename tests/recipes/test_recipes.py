@@ -16,6 +16,8 @@ from trainer.data import public
 from trainer.errors import InputError, RlkError
 from trainer.spec import loading
 
+pytestmark = pytest.mark.whole_runs
+
 
 @pytest.fixture(scope="session")
 def image_models(tmp_path_factory):

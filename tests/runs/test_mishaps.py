@@ -27,6 +27,8 @@ from trainer.spec import inputs
 from trainer.supervisor import leader, torchrun
 from trainer.testing.running import run_attempt
 
+pytestmark = pytest.mark.whole_runs
+
 MINE = "rewards.0.function=mine.py:reward"
 TWO = "train.steps=2"
 STAGED = ["first=rloo.yaml", "first.train.steps=1", TWO, "rewards.0.retries=0", "data.val=null", MINE]

@@ -13,6 +13,8 @@ from tests.support.running import rlk_here
 from trainer.runs.directory import RunDirectory
 from trainer.testing import curve, rlk, three_ranks
 
+pytestmark = pytest.mark.whole_runs
+
 FILES = {
     str(file.relative_to(example.PACKAGE)): file.read_text()
     for file in example.PACKAGE.rglob("*")

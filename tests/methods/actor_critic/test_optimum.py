@@ -8,6 +8,8 @@ import torch
 from tests.support.running import build
 from trainer.text.types import Group, Prompt
 
+pytestmark = pytest.mark.whole_runs
+
 OPTIMUM = math.e**2 / (math.e**2 + 3)
 COMMON = {"kl_coef": 0.5, "normalize_advantages": False}
 OWN = {

@@ -15,6 +15,8 @@ from trainer.text.generation.kv_cache import CacheShape
 from trainer.text.learner import Learner
 from trainer.text.memory.planner import FILL
 
+pytestmark = pytest.mark.whole_runs
+
 SHORT = "train={steps: 2, eval_every: null}"
 LONG = ["model.name=models/deep", "data.val=null", "sampling={min_new_tokens: 40, max_new_tokens: 40}", SHORT]
 

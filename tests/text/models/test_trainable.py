@@ -12,6 +12,8 @@ from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.types import Group, Prompt
 
+pytestmark = pytest.mark.whole_runs
+
 CPU = torch.device("cpu")
 
 

@@ -16,7 +16,7 @@ from trainer.testing.conformance import assert_same_gradient
 from trainer.text.types import sequences_of
 from trainer.usercode import loading
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.whole_runs, pytest.mark.usefixtures("project")]
 
 TEAM = ("agent=clients.py:team", "rewards=[]")
 SMALL_CACHE = "sampling.kv_cache_gib=1e-7"

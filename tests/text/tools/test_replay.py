@@ -22,7 +22,7 @@ from trainer.runs.lock import Lock
 from trainer.runs.reporting.console import Console
 from trainer.testing import assert_same_bits, running, three_ranks
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.whole_runs, pytest.mark.usefixtures("project")]
 long = pytest.mark.long
 
 

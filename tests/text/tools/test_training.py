@@ -20,7 +20,7 @@ from trainer.testing import assert_same_bits, gradients, running, three_ranks
 from trainer.testing.conformance import assert_same_gradient
 from trainer.usercode import loading
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.whole_runs, pytest.mark.usefixtures("project")]
 
 PPO = ("method: grpo", "method: ppo"), ("{k: 4}", "{epochs: 1, minibatches: 1, gamma: 0.9, gae_lambda: 1}")
 

@@ -25,6 +25,8 @@ from trainer.text.generation.vllm import server as client
 from trainer.text.models.head import Distribution
 from trainer.text.types import Group
 
+pytestmark = pytest.mark.whole_runs
+
 LAG = "sampling.lag=1"
 SHORT = "train={steps: 4, eval_every: null}"
 
