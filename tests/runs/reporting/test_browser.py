@@ -474,8 +474,9 @@ def test_a_mixture_is_shown_by_source_and_its_agent_with_its_branches_and_errors
     with report("run") as page:
         held_out = curve(run, "reward", "val.long")
         assert rows(page, "sources") == [
+            ["dice", "not evaluated"],
             ["long", "val reward", f"{held_out[0]:.4g} at step 0 \u2192 {held_out[3]:.4g} at step 3"],
-            *([name, "not evaluated"] for name in ("never", "dice", "pair")),
+            *([name, "not evaluated"] for name in ("never", "pair")),
         ]
         assert page.locator("#sources").bounding_box()["width"] < 380
         assert texts(page, ".finding > b")[:2] == [
