@@ -39,6 +39,12 @@ def test_auto_takes_the_paged_engine_which_trains_as_the_simple_one_does(project
     assert not curve(auto, "train")[0]["kl"], "the KL compares the untruncated distributions"
 
 
+def test_an_export_decodes_with_the_paged_engine_too(project):
+    train("rloo.yaml", "run", SHORT, "train.steps=1", "data.val=null")
+    done = rlk_here("predict", "run", "a b")
+    assert done.stdout and "falling back" not in done.stderr
+
+
 def test_auto_says_why_it_falls_back_and_keeps_to_that_on_a_resume(project, blind_attention, monkeypatch):
     run = train("rloo.yaml", "run", SHORT, stop_after=1)
     assert "falling back to sampling.engine=simple: its log-probabilities are" in said(run)

@@ -62,7 +62,8 @@ class PagedGenerator(LocalGenerator):
         # An expert's batch is all the tokens that chose it, so no fixed row keeps a sequence apart.
         self.rounds_because = "a mixture of experts" if _has_experts(policy) else None
         self.is_batch_invariant = config.batch_invariant and not self.rounds_because
-        weight_bytes = sum(each.numel() for each in policy.skeleton.parameters()) * self.model.dtype.itemsize
+        weights = {id(each): each.numel() for each in policy.compute_weights().values()}  # some are tied
+        weight_bytes = sum(weights.values()) * self.model.dtype.itemsize
         self._draft_costs = DraftCosts.of(weight_bytes, on_a_gpu=self.model.device.type == "cuda")
         self._pending: deque[Request] = deque()
         self._params: SamplingParams | None = None  # of all the sequences that the scheduler has
