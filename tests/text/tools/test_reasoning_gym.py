@@ -116,14 +116,16 @@ def test_a_right_answer_is_rewarded_in_a_step():
 def test_no_question_is_in_two_splits_or_twice_in_one_whatever_the_seed(capsys):
     def prompts(seed):
         data = load("gym.yaml", f"seed={seed}", f"data.val={SUMS}", f"data.test={SUMS}").read_data()
-        return {split: [row["prompt"] for row in rows] for split, rows in data.items()}
+        return {split: [row["prompt"][0]["content"] for row in rows] for split, rows in data.items()}
 
     found = prompts(1)
     every = [prompt for own in found.values() for prompt in own]
     assert len(found["train"]) == 100 and len(set(every)) == len(every) > 130
     assert f"(val): has only {len(found['val'])} distinct questions, not 100" in capsys.readouterr().err
     assert prompts(2) == found
-    assert [row["prompt"] for row in load("gym.yaml").read_split("val")] == found["val"][:2]
+    assert [row["prompt"] for row in load("gym.yaml").read_split("val")] == [
+        [{"role": "user", "content": each}] for each in found["val"][:2]
+    ]
 
 
 def test_items_are_the_same_under_any_hash_seed(monkeypatch):

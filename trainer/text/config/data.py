@@ -227,7 +227,8 @@ class DataSettings(Section):
             self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding, split
         )
         rows = mapped(rows, partial(in_our_layout, has_environment=has_environment or has_agent))
-        rows = mapped(rows, as_a_users_turn) if self.chat and not has_agent else rows
+        are_chats = self.chat or isinstance(self.splits()[split], GymData)  # its questions are a user's
+        rows = mapped(rows, as_a_users_turn) if are_chats and not has_agent else rows
         if split == "train" or (split == "val" and isinstance(self.val, float)):
             rows = self._without_held_out_files(rows)
         elif _is_shipped(self.splits()[split]) and self.train and not _is_shipped(self.train):
