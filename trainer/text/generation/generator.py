@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -161,13 +161,15 @@ class Generator(ABC):
     def close(self) -> None:  # noqa: B027
         """End any work in the background, for good."""
 
-    def generate_all(self, requests: Sequence[Request]) -> list[Completion]:
-        """Return the completions of some requests, for a caller that is no coroutine."""
+    def generate_all(
+        self, requests: Sequence[Request], should_stop: Callable[[], bool] = lambda: False
+    ) -> list[Completion]:
+        """Return the completions of some requests to a caller that is no coroutine, or none after a stop."""
 
         async def all_of_them() -> list[Completion]:
             return await asyncio.gather(*map(self.generate, requests))
 
-        return runner.run(all_of_them()) or []
+        return runner.run(all_of_them(), should_stop) or []
 
 
 class LocalGenerator(Generator):

@@ -302,9 +302,8 @@ class ModelRunner:
         elif self._recorder:
             step = self.replay_of(params, size, width, has_drafts=has_drafts)
             size, width = self._graph_shape(size, width, has_drafts)
-        self.batch.load(
-            columns, size, width
-        )  # only now, as a new graph's warm-up steps run on an empty batch
+        # This comes last, as a new graph's warm-up steps run on an empty batch.
+        self.batch.load(columns, size, width)
         return step
 
     def _attention(self, has_drafts: bool) -> Callable[[Tensor, PagedBatch, Kernels], Attention]:

@@ -6,7 +6,6 @@ ones. Step n still trains on the prompts that it would have had without rounds, 
 their lengths are. No group is dropped, none waits for a clock, and a mixture keeps its shares.
 """
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +21,6 @@ from trainer.text.generation.generator import Generator, Request
 from trainer.text.loader import ModelLoader
 from trainer.text.rollout.rollout import Rollout
 from trainer.text.types import Completion, Prompt, Trajectory
-from trainer.usercode import runner
 
 _TOKEN = np.dtype([("ids", np.int32), ("logprobs", np.float32), ("rounds", np.int32)])
 
@@ -84,13 +82,15 @@ class Rounds:
         # Where a sequence's rounding depends on its batch, an exact run's batches must not follow the ranks.
         is_apart = self._context.exact and not generator.is_batch_invariant
         for batch in batches if is_apart else [list(flatten(batches))]:
-            for request, whole in zip(batch, self._complete(generator, batch), strict=False):
+            drawn = generator.generate_all(batch, self._context.stop_requested)
+            for request, whole in zip(batch, drawn, strict=False):
                 own_step, own_key = wanted[request]
                 if own_step == step:
                     found.due[request.seed] = whole
                 else:
-                    new = [(*each, step) for each in zip(whole.ids, whole.log_probs, strict=True)]
-                    tokens = np.array(new[len(request.begun.ids) :], _TOKEN)
+                    known = len(request.begun.ids)
+                    new = zip(whole.ids[known:], whole.log_probs[known:], strict=True)
+                    tokens = np.array([(*each, step) for each in new], _TOKEN)
                     found.ahead[own_key] = Begun(own_step, tokens, whole.stopped)
         return found
 
@@ -144,12 +144,6 @@ class Rounds:
             kept["ids"].tolist(), kept["logprobs"].tolist(), stopped and len(kept) == len(tokens)
         )
         return stop.cut(found) if (stop := self._loader.sampling.stop) else found  # or have added
-
-    def _complete(self, generator: Generator, requests: Sequence[Request]) -> list[Completion]:
-        async def all_of_them() -> list[Completion]:
-            return await asyncio.gather(*map(generator.generate, requests))
-
-        return runner.run(all_of_them(), self._context.stop_requested) or []
 
 
 def _key(seed: int, prompt: Prompt) -> int:
