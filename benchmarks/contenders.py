@@ -27,9 +27,9 @@ class Failed(SystemExit):
     """A contender's process failed. Unless it is caught, the benchmark ends with that one's output."""
 
 
-def batches_of(workload, rows, steps):
+def batches_of(workload, rows, steps, seed=0):
     """The rows of each step, as rlk draws them."""
-    drawn = (batch_rows(0, step, workload.batch_size, len(rows)) for step in range(1, steps + 1))
+    drawn = (batch_rows(seed, step, workload.batch_size, len(rows)) for step in range(1, steps + 1))
     return [[rows[number] for number in numbers] for numbers in drawn]
 
 
@@ -46,6 +46,7 @@ def job_of(workload, steps):
         cheap = {"type": "python", "function": f"{HERE}/cheap_reward.py:variety"}
         job["rewards"] = [classifier if workload.classifier else cheap]
         job["sampling"] = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.min_new_tokens}
+        job["sampling"] |= {"lag": workload.lag, "round_tokens": workload.round_tokens}
         job["algorithm"] = {"variant": workload.variant, "k": workload.k, "kl_coef": KL_COEF}
     return job
 

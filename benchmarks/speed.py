@@ -16,7 +16,7 @@ import contenders
 import floor
 import grpo
 import stand_ins
-from workloads import WORKLOADS
+from workloads import LONG_TAILED, REAL_WORKLOADS, WORKLOADS
 
 from trainer.engine import hardware
 from trainer.gpu_test import timing, workloads
@@ -31,7 +31,9 @@ HEADER = (
 def one_round(workload, rows, plan, warm_up, overrides):
     theirs = contenders.trl(plan)[warm_up:]
     rates = timing.peak_rates(floor.DEVICE, floor.DTYPE)
-    ours = contenders.rlk(workload, rows, len(plan.batches), *overrides)[warm_up:]
+    # In rounds, the last steps begin nothing for later ones, and so are not timed.
+    steps = len(plan.batches)
+    ours = contenders.rlk(workload, rows, steps + workload.lag, *overrides)[warm_up:steps]
     if not workload.k:  # both train on the same rows in each step
         theirs = [their | {"tokens": our["tokens"]} for their, our in zip(theirs, ours, strict=True)]
     least = [
@@ -47,12 +49,15 @@ def one_round(workload, rows, plan, warm_up, overrides):
         "trl_gib": theirs[-1]["peak_memory_gib"],
         "rlk_gib": ours[-1]["peak_memory_gib"],
         "trl_sample_seconds": median(step["sample_seconds"] for step in theirs),
-    } | {name: median(step[name] for step in ours) for name in ours[0] if name.endswith("_seconds")}
+    } | {
+        name: median(step[name] for step in ours) for name in ours[0] if name.endswith(("_seconds", "_steps"))
+    }
 
 
-def rows_of(name, workload, rows, rounds, warm_up, overrides):
-    """Return a workload's rows of the table: one for GRPO and one for RLOO, or one if it is supervised."""
-    variants = [replace(workload, variant=each) for each in ("grpo", "rloo")] if workload.k else [workload]
+def rows_of(name, workload, rows, rounds, arguments):
+    """Return a workload's rows of the table: one for each variant, or one if it is supervised."""
+    variants = [replace(workload, variant=each) for each in arguments.variants] if workload.k else [workload]
+    warm_up, overrides = max(arguments.warm_up, workload.lag), arguments.overrides
     plan = contenders.plan_of(variants[0], rows, warm_up + workload.timed_steps)
     best = contenders.fastest_trl(plan, workload.trl_micro_batches)
     found = {each: [] for each in variants}
@@ -87,7 +92,8 @@ def row_of(name, plan, found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help="A, B, C, SFT, DPO and RM, or with --gpu G1 to G4")
+    parser.add_argument("workloads", nargs="*", help="those of workloads.py, or with --gpu G1 to G4")
+    parser.add_argument("--variants", nargs="+", choices=("grpo", "rloo"), default=["grpo", "rloo"])
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's training set, as JSON Lines, for all but A and B")
     parser.add_argument(
         "--offline", action="store_true", help="random models of the same shapes, and made-up rows"
@@ -105,26 +111,27 @@ def main():
         return print("skipped: there is no GPU")
     rounds = arguments.rounds or (1 if arguments.gpu else 3)
     names = arguments.workloads or list(workloads.WORKLOADS if arguments.gpu else WORKLOADS)
-    small, large = ([name for name in names if name in each] for each in (WORKLOADS, workloads.WORKLOADS))
+    known = WORKLOADS | ({} if offline else REAL_WORKLOADS)
+    small, large = ([name for name in names if name in each] for each in (known, workloads.WORKLOADS))
     if large and floor.DEVICE.type != "cuda" and not arguments.tiny:
         parser.error("G1 to G4 need a GPU, or --tiny")
     if unknown := set(names) - {*small, *large}:
         parser.error(f"no workload is called {min(unknown)}")
-    if not (offline or arguments.gsm8k) and any(WORKLOADS[name].gsm8k for name in small):
-        parser.error("C, SFT, DPO and RM need --gsm8k FILE, or --offline")
+    if not (offline or arguments.gsm8k) and any(known[name].gsm8k for name in small):
+        parser.error("C, R, SFT, DPO and RM need --gsm8k FILE, or --offline")
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
     machine = ", ".join(map(str, hardware.describe(floor.DEVICE).values()))
     print(f"{machine}, {provenance.usable_cores()} cores, {floor.DTYPE}; {versions}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         print(*["", HEADER] * bool(small), sep="\n", flush=True)
         for name in small:
-            workload = replace(WORKLOADS[name], timed_steps=arguments.steps or WORKLOADS[name].timed_steps)
+            workload = replace(known[name], timed_steps=arguments.steps or known[name].timed_steps)
             workload, rows = (
                 stand_ins.of(workload, Path(folder))
-                if offline
+                if offline or workload.model == LONG_TAILED
                 else (workload, workload.rows(arguments.gsm8k))
             )
-            found = rows_of(name, workload, rows, rounds, arguments.warm_up, arguments.overrides)
+            found = rows_of(name, workload, rows, rounds, arguments)
             print(*found, sep="\n", flush=True)
         print(*["", grpo.HEADER] * bool(large), sep="\n", flush=True)
         for name in large:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from workloads import GPT2
+from workloads import GPT2, LONG_TAILED
 
 from trainer.gpu_test.workloads import bias_stop_token
 
@@ -20,6 +20,7 @@ _SMOL = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+_SMALL = _SMOL | {"vocab_size": 8192, "num_hidden_layers": 2}
 _CHAT = (
     "{% for m in messages %}{{ 'w1' if m.role == 'user' else 'w2' }} {{ m.content }} w0 {% endfor %}"
     "{% if add_generation_prompt %}w2 {% endif %}"
@@ -34,8 +35,9 @@ def of(workload, folder):
     if workload.model == GPT2:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **_EOS))
     else:
+        config = transformers.LlamaConfig(**_SMALL if workload.model == LONG_TAILED else _SMOL, **_EOS)
         model = bias_stop_token(
-            transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOL, **_EOS)), _MEAN_COMPLETION
+            transformers.LlamaForCausalLM(config), workload.mean_new_tokens or _MEAN_COMPLETION
         )
     workload = replace(workload, model=_saved(model, folder / "policy"))
     if workload.classifier:
@@ -48,7 +50,7 @@ def of(workload, folder):
 
 def _row(workload, draw):
     def words(least, most):
-        return " ".join(f"w{draw.randrange(4, 30000)}" for _ in range(draw.randint(least, most)))
+        return " ".join(f"w{draw.randrange(4, 8192)}" for _ in range(draw.randint(least, most)))
 
     if workload.gsm8k:
         row = {"question": words(50, 130), "answer": words(50, 200)}

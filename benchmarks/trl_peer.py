@@ -70,6 +70,23 @@ class Stopwatch(TrainerCallback):
         )
 
 
+class HeldOut(TrainerCallback):
+    """This adds the mean held-out reward to the stopwatch's records, outside the time of a step."""
+
+    def __init__(self, plan, score, stopwatch):
+        self.plan, self.score, self.steps = plan, score, stopwatch.steps
+
+    def on_step_end(self, args, state, control, *, model, processing_class, **_):
+        if state.global_step % self.plan.eval_every:
+            return
+        prompts, count = list(self.plan.held_out), self.plan.new_tokens
+        inputs = processing_class(prompts, padding=True, return_tensors="pt").to(DEVICE)
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        ids = model.generate(**inputs, **lengths, do_sample=True, top_k=0, use_cache=True)
+        scores = self.score(prompts, processing_class.batch_decode(ids[:, -count:]))
+        self.steps[-1]["held_out_reward"] = sum(scores) / len(scores)
+
+
 def sentiment(name, dtype):
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype).to(DEVICE)
@@ -145,7 +162,7 @@ def time_steps(plan, folder):
     rows = [row for batch in plan.batches for row in sorted(batch, key=length)]
     sequences, stopwatch = len(plan.batches[0]) * (plan.k or 1), Stopwatch()
     settings = fastest_settings(folder, len(plan.batches), sequences, plan.micro_batches, weights)
-    settings |= {"learning_rate": plan.learning_rate, "bf16": weights != dtype}
+    settings |= {"learning_rate": plan.learning_rate, "bf16": weights != dtype, "seed": plan.seed}
     arguments = {
         "model": plan.model,
         "train_dataset": Dataset.from_list(rows),
@@ -161,6 +178,7 @@ def time_steps(plan, folder):
             return score(**given)
 
         arguments["reward_funcs"] = reward
+        arguments["callbacks"] += [HeldOut(plan, score, stopwatch)] if plan.held_out else []
         settings |= sampling_settings(plan, sequences, max(map(length, rows))) | {"shuffle_dataset": False}
         settings |= {"loss_type": "grpo"} if plan.method == "grpo" else {}
     else:

@@ -23,3 +23,7 @@ class Plan:
     reward: str = "variety"  # a function of cheap_reward.py, where there is no classifier
     sampler: str = "generate"  # one of SAMPLERS, or `vllm`
     micro_batches: int = 1
+    seed: int = 42
+    # After every `eval_every` steps, the classifier scores a completion of each `held_out` prompt.
+    held_out: tuple[str, ...] = ()
+    eval_every: int = 0

@@ -59,15 +59,26 @@ def paged_attention(
         table, positions = batch.page_table.long(), batch.positions[:, None]
         memo["slots"] = (table.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE)[:, 0]
         firsts = torch.arange(2 * heads, device=cache.device).view(2, 1, heads, 1) * pages
-        memo["pages"] = (firsts + table[:, None]).flatten()
+        memo["pages"] = firsts + table[:, None]
         memo["distances"] = positions - torch.arange(table.shape[1] * PAGE_SIZE, device=cache.device)
     if layer_config.window not in memo:
         memo[layer_config.window] = mask_of(memo["distances"][:, None], layer_config.window, query.dtype)
     cache.flatten(2, 3).index_copy_(2, memo["slots"], torch.stack([key, value]).transpose(1, 2))
-    keys, values = (
-        cache.view(-1, PAGE_SIZE * size).index_select(0, memo["pages"]).view(2, rows, heads, -1, size)
+    paged, mask = cache.view(-1, PAGE_SIZE * size), memo[layer_config.window]
+    if layer_config.cap or not (query.is_cpu and query.dtype == torch.float32):
+        keys, values = paged.index_select(0, memo["pages"].flatten()).view(2, rows, heads, -1, size)
+        return dense_attention(query[:, :, None], keys, values, mask, layer_config)[:, :, 0]
+    # Copying the pages is half of the time. `embedding_bag` sums the values where they lie.
+    if "cells" not in memo:
+        cells = (memo["pages"][1, ..., None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).view(rows * heads, -1)
+        memo["cells"] = cells.repeat_interleave(query.shape[1] // heads, 0)
+    keys = paged.index_select(0, memo["pages"][0].flatten()).view(rows, heads, -1, size)
+    scores = (query * layer_config.scale).reshape(rows, heads, -1, size) @ keys.mT + mask
+    weights = scores.softmax(-1).flatten(0, 2)
+    summed = functional.embedding_bag(
+        memo["cells"], cache.view(-1, size), mode="sum", per_sample_weights=weights
     )
-    return dense_attention(query[:, :, None], keys, values, memo[layer_config.window], layer_config)[:, :, 0]
+    return summed.view(query.shape)
 
 
 def sample(

@@ -108,7 +108,7 @@ class LanguageModel:
         self.version = 0  # counts the changes to the weights
         self._has_long_rope = choose_rope_by_row(self.module)
         self._kernels = load_kernels(execution.kernels, execution.plain_kernels)
-        if packed and self._kernels.is_fused and has_llama_blocks(master):
+        if packed and has_llama_blocks(master):
             fuse_llama_layers(self.module, self._kernels)
 
     @classmethod

@@ -59,7 +59,7 @@ class LlamaTrunk:
 
 
 def fuse_llama_layers(model: Any, kernels: Kernels) -> None:
-    """Make a model that trains on packed rows use the fused kernels.
+    """Make a model that trains on packed rows use `kernels`. The plain ones save time too.
 
     Its projections are still called as modules, so adapters, FSDP and recomputation go on working.
     """
