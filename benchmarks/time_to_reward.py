@@ -11,19 +11,31 @@ from itertools import pairwise
 from pathlib import Path
 
 import contenders
+from transformers import AutoTokenizer
 from workloads import WORKLOADS
 
 from trainer.assets import JOBS
 
-TARGET, LEARNING_RATE, STEPS, EVAL_EVERY, HELD_OUT_ROWS = 0.75, 1e-4, 12, 3, 64
+TARGET, LEARNING_RATE, STEPS, EVAL_EVERY, HELD_OUT_ROWS = 0.7, 1e-4, 12, 3, 64
+PROMPT_TOKENS = 6
 WORKLOAD = replace(WORKLOADS["A"], variant="grpo")
+
+
+def prompts(split):
+    """Return prompts of one length. TRL pads on the left and gives no positions, which misleads GPT-2."""
+    tokenizer, texts = AutoTokenizer.from_pretrained(WORKLOAD.model), JOBS / "reviews" / f"{split}.txt"
+    encoded = map(tokenizer.encode, texts.read_text().splitlines())
+    return [tokenizer.decode(ids[:PROMPT_TOKENS]) for ids in encoded if len(ids) >= PROMPT_TOKENS]
 
 
 def with_rlk(workload, rows, held_out, seed):
     """Return the seconds of each step, and the held-out rewards by step."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "val.txt").write_text("\n".join(held_out))
-        settings = f"optimizer={{lr: {LEARNING_RATE:f}, schedule: linear}}", f"train.eval_every={EVAL_EVERY}"
+        settings = (
+            f"optimizer={{lr: {LEARNING_RATE:f}, schedule: constant}}",
+            f"train.eval_every={EVAL_EVERY}",
+        )
         records = contenders.rlk(
             workload, rows, STEPS, f"seed={seed}", f"data.val={folder}/val.txt", *settings
         )
@@ -58,9 +70,8 @@ def to_the_target(seconds, rewards):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    rows = WORKLOAD.rows(None)
-    held_out = (JOBS / "reviews" / "val.txt").read_text().splitlines()[:HELD_OUT_ROWS]
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    rows, held_out = [{"prompt": each} for each in prompts("train")], prompts("val")[:HELD_OUT_ROWS]
     print(f"| seed | trainer | steps to {TARGET} | seconds | held-out reward, every {EVAL_EVERY} steps |")
     for seed in parser.parse_args().seeds:
         runs = {

@@ -163,6 +163,7 @@ def time_steps(plan, folder):
     sequences, stopwatch = len(plan.batches[0]) * (plan.k or 1), Stopwatch()
     settings = fastest_settings(folder, len(plan.batches), sequences, plan.micro_batches, weights)
     settings |= {"learning_rate": plan.learning_rate, "bf16": weights != dtype, "seed": plan.seed}
+    settings["lr_scheduler_type"] = "constant"
     arguments = {
         "model": plan.model,
         "train_dataset": Dataset.from_list(rows),

@@ -14,6 +14,8 @@ CASES = {path.stem: (path.name, []) for path in sorted(tiny.JOBS.glob("*.yaml"))
     "tools": ("random.yaml", []),
     "tools-ppo": ("tools-ppo.yaml", []),
     "tools-mixture": ("random.yaml", ["model.name=models/mixture", "model.router_aux_loss_coef=0.1"]),
+    "rounds": ("rloo.yaml", ["sampling={lag: 2, round_tokens: 2, draft_tokens: 2}"]),
+    "tools-rounds": ("random.yaml", ["sampling={lag: 2, round_tokens: 4}"]),
     "mixture": ("rloo.yaml", ["model.name=models/mixture"]),
     "reward-models": (
         "rloo.yaml",

@@ -223,7 +223,12 @@ class Journal:
         return bool(segments) and segment_name(split, step) not in segments
 
     def wait(self) -> None:
-        """Wait until this rank's finished segments are on disk, and raise if one could not be written."""
+        """Wait until this rank's segments are on disk, and raise if one could not be written.
+
+        That includes those of later steps, since a checkpoint may hold tokens that follow from their answers.
+        """
+        if self._ranks:
+            self._writer.submit(self._flush)
         self.drain()
         self._raise_if_failed()
 
@@ -296,12 +301,13 @@ class Journal:
                 retried(partial(_write_at, self._path(name), self._sizes[name], content))
                 self._sizes[name] += len(content)
 
-    def _flush(self, name: str) -> None:
+    def _flush(self, finished: str | None = None) -> None:
+        """Sync the file of a `finished` segment, or else those of all that are still being written."""
         with self._in_the_background():
-            path = self._path(name)
-            del self._sizes[name]
-            for each in (path, path.parent, path.parent.parent):
-                files.sync(each)
+            for path in map(self._path, [finished] if finished else self._sizes):
+                for each in (path, path.parent, path.parent.parent):
+                    files.sync(each)
+            self._sizes.pop(finished or "", None)
 
     def _enter(self, record: Record, superseded: set[str]) -> None:
         """Add a segment to the index, and delete what earlier starts wrote in the `superseded` segments."""

@@ -190,6 +190,11 @@ class Context:
         if self.exact:
             self.note(stage, checksum(tensors, self.ranks))
 
+    def with_padding(self, plans: Sequence[Sequence[T]]) -> list[list[T]]:
+        """Return all the passes that each rank takes `in_lockstep`, with those that it repeats."""
+        longest = max(plans, key=len) if self.shards else ()
+        return [[*own, *longest[len(own) :]] for own in plans]
+
     def in_lockstep(
         self, plans: Sequence[Sequence[T]], *, may_stop: bool = True, then: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[T, bool]]:
@@ -199,14 +204,14 @@ class Context:
         whose results it must drop. With `may_stop`, a stop ends the passes and raises `StopRequestedError`.
         `then` is called after the passes, before the ranks next meet.
         """
-        own, longest = plans[self.ranks.dp_rank], max(plans, key=len)
-        numbers: Iterable[int] = range(len(longest if self.shards else own))
+        own, passes = plans[self.ranks.dp_rank], self.with_padding(plans)[self.ranks.dp_rank]
+        numbers: Iterable[int] = range(len(passes))
         if self.exact:
             numbers = self._keyed(enumerate(numbers, sum(map(len, plans[: self.ranks.dp_rank]))))
         for number in numbers:
             if may_stop and (self.ranks.any(self.stop_requested()) if self.shards else self.stop_requested()):
                 break
-            yield (own[number], False) if number < len(own) else (longest[number], True)
+            yield passes[number], number >= len(own)
             self.ranks.on_progress()
         then()
         if may_stop:

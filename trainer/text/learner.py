@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from more_itertools import flatten
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -13,6 +14,7 @@ from trainer.engine.method import Context
 from trainer.engine.optimizer import Optimizer
 from trainer.text.config.job import TextJob
 from trainer.text.data import packing
+from trainer.text.data.exchange import bring_tokens
 from trainer.text.models.experts import balancing_coefficient, balancing_loss
 from trainer.text.models.head import Distribution, Tokens
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
@@ -253,6 +255,7 @@ class Learner:
         context, by_rank, found = self._context, by_rank or self.pack(trajectories), []
         then = self._optimizer.start_sum if last else lambda: None
         with context.phase(phase):
+            bring_tokens(context.ranks, [flatten(each) for each in context.with_padding(by_rank)])
             for members, is_padding in context.in_lockstep(by_rank, may_stop=self._may_stop(), then=then):
                 figures = work(MicroBatch(members, self._distribution, context.device), is_padding)
                 found += [{name: each.detach() for name, each in figures.items()}] * (not is_padding)

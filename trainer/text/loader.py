@@ -24,6 +24,7 @@ from trainer.text.models.head import Distribution, is_separable
 from trainer.text.models.language_model import Execution, LanguageModel, Policy, SupportsPredict
 from trainer.text.models.layout import pack
 from trainer.text.models.parts import grow_embeddings, is_multimodal, tokens_without_embeddings
+from trainer.text.models.routing import EXPERTS_IMPLEMENTATION, mixtures_of
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.planning import RunPlanner
@@ -133,6 +134,7 @@ class ModelLoader:
         """Settle `sampling.engine` for the model that generates, and build that `engine`."""
         settings = (self.dataset, self._kernels, self._params_in_use, self.longest)
         self.engine, self._served = start_engine(self.job, self._context, policy, *settings), policy
+        policy.replays_routes = self.sampling.records_routes
 
     def generator(self, policy: Policy | LogitsHook, params: SamplingParams | None = None) -> Generator:
         """Return the engine for a policy, or for a hook on one. Hooks and beams take the simple engine."""
@@ -170,6 +172,9 @@ class ModelLoader:
                     self._say_once(f"each rank loads all of {source.name} into the host's memory: {reason}")
                 # One that is to be sharded stays on the CPU, so it need never fit on a GPU.
                 stored, master = None, source.language_model(_CPU if context.shards else context.device)
+            if mixtures_of(master):
+                master.set_experts_implementation(EXPERTS_IMPLEMENTATION)
+                context.settled["model.experts_implementation"] = EXPERTS_IMPLEMENTATION
             return master, stored, self._fit_to_tokenizer(master, source)
 
     def _fit_to_tokenizer(self, master: Any, source: PretrainedSource) -> bool:
@@ -211,7 +216,8 @@ def packed_attention_unsupported(master: Any, longest: int) -> str | None:
     layers = getattr(config, "layer_types", None) or ()
     if (model := Architecture.of(config.to_dict())) and (reason := model.plain_path_reason(longest)):
         return reason
-    if not master.is_backend_compatible():
+    # transformers says so of any hybrid, for its recurrent layers.
+    if not (master.is_backend_compatible() or (model and model.has_gated_delta_layers)):
         return "its attention cannot be replaced"
     if not is_separable(master):
         return "its head alone gives other logits than the model does"

@@ -1,6 +1,6 @@
 """The base of every language-model method: data, a policy, rollouts, a learner, evaluation and export."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -111,13 +111,23 @@ class TextMethod(Method):
         refill: int = 0,
         greedy: bool = False,
         hook: LogitsHook | None = None,
+        whole: bool = True,
     ) -> list[Trajectory]:
         """Complete each of the step's prompts `group_size` times, and score the completions.
 
         Every rank gets all the trajectories, group after group. A second call in a step gets the same prompts
         and noise, unless it names another `refill`. With `greedy`, each token is the likeliest one.
+
+        Unless they are to be `whole`, only rank 0 gets the tokens and texts of other ranks' trajectories. The
+        others get their lengths and rewards, and the learner brings each rank the tokens of its own passes.
         """
-        return self.source.batch(step, group_size, refill=refill, greedy=greedy, hook=hook)
+        return self.source.batch(step, group_size, refill=refill, greedy=greedy, hook=hook, whole=whole)
+
+    def report_on_main(self, report: Callable[[], StepOutput]) -> StepOutput:
+        """Have rank 0 report a step, since it alone has all trajectories whole. All get its metrics."""
+        found = report() if self.context.ranks.is_main else StepOutput({})
+        found.metrics = self.context.ranks.run_on_main(lambda: found.metrics)
+        return found
 
     def sample_ahead(self, step: int, group_size: int) -> None:
         """With `sampling.lag`, begin the next step's `sample`. Call it between sampling and training."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from more_itertools import flatten, map_reduce
 from torch import Tensor
@@ -59,6 +60,19 @@ class Completion:
     log_probs: list[float]  # as the sampler saw them
     stopped: bool
     masks: Tensor | None = field(default=None, compare=False)  # [T, ...] from a logits hook
+    # The experts that a mixture chose, as [P + T - 1, blocks, top_k]: for the prompt, and all but the last.
+    routes: np.ndarray | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """What stands for the tokens of a completion that another rank holds. It has only their number."""
+
+    length: int
+    actions: int
+
+    def __len__(self) -> int:
+        return self.length
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,8 @@ class Group:
     completions: Sequence[Sequence[int]]
     # For each completion, which tokens are predicted; a dialogue's later prompts are only read. None is all.
     scored: Sequence[Sequence[bool]] | None = None
+    # For each completion, the experts that its sampler chose, if they are known. Only the policy takes them.
+    routes: Sequence[np.ndarray | None] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, members: Sequence["Trajectory"]) -> "Group":
@@ -76,7 +92,12 @@ class Group:
         masks = None
         if any(each.action_mask for each in members):
             masks = [each.action_mask or [True] * len(each.completion_ids) for each in members]
-        return cls(members[0].prompt, [each.completion_ids for each in members], masks)
+        # A method may have cut a trajectory or given it another prompt, to which its routes do not belong.
+        routes = [
+            each.routes if len(() if each.routes is None else each.routes) == each.length - 1 else None
+            for each in members
+        ]
+        return cls(members[0].prompt, [each.completion_ids for each in members], masks, routes)
 
     @property
     def size(self) -> int:
@@ -161,6 +182,9 @@ class Trajectory:
     agent: AgentOutcome | None = None
     # With rounds, for each run of its tokens: the steps that its weights had trained for, and its length.
     policy_versions: list[tuple[int, int]] = field(default_factory=list)
+    routes: np.ndarray | None = None  # as in `Completion`
+    # The ranks that have its tokens and its routes, from the one that drew it on. Empty is all.
+    held_by: tuple[int, ...] = ()
 
     # Training adds these. The tensors are [completion tokens], on the CPU.
     old_logprobs: LogProbs | None = None  # under the weights that drew it
@@ -191,6 +215,8 @@ class Trajectory:
     @property
     def action_count(self) -> int:
         """The number of its tokens that are trained on, which leaves out the tools' results."""
+        if isinstance(self.completion_ids, Elsewhere):
+            return self.completion_ids.actions
         return sum(self.action_mask) if self.action_mask else len(self.completion_ids)
 
     def at_actions(self, values: Tensor) -> Tensor:
@@ -232,6 +258,11 @@ class Trajectory:
             "action_mask": list(map(int, self.action_mask or ())),
             "messages": [*before, *self.messages],
         }
+
+
+def further_routes(known: Sequence[np.ndarray], completion: Completion) -> list[np.ndarray]:
+    """Return a turn's routes for the positions after the earlier turns', or nothing if it has none."""
+    return [] if completion.routes is None else [completion.routes[sum(map(len, known)) :].copy()]
 
 
 def place_of(row: Row) -> str:

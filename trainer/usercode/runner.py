@@ -16,10 +16,10 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -60,35 +60,64 @@ def run(
     With `hosts_loop`, users' coroutines run in this thread too. They may then set signal handlers, but one
     that blocks cannot be interrupted.
     """
-    waiting, users = deque[Callable[[], None]](), event_loop() if hosts_loop else None
+    users = event_loop() if hosts_loop else None
     with _outside_any_loop(), users.borrowed() if users else closing(asyncio.new_event_loop()) as loop:
-
-        def run_a_while() -> None:
-            timer = loop.call_later(_POLL_SECONDS, loop.stop)
-            loop.run_forever()
-            timer.cancel()
-
-        token = _WAITING.set(waiting)
-        task = loop.create_task(main)
-        task.add_done_callback(lambda _: loop.stop())
-        _WAITING.reset(token)
         try:
-            while not task.done():
-                if should_stop():
-                    return None
-                if waiting:
-                    waiting.popleft()()
-                else:
-                    run_a_while()
-            return task.result()
+            return _run_on(loop, deque(), main, should_stop)
         finally:
-            left = [each for each in asyncio.all_tasks(loop) if not (users and each in users.calls)]
-            for each in left:
-                each.cancel()
-            ended = asyncio.gather(*left, return_exceptions=True) if left else None
-            while ended and not ended.done():
-                loop.call_soon(loop.stop)
-                loop.run_forever()
+            _cancel(loop, [each for each in asyncio.all_tasks(loop) if not (users and each in users.calls)])
+
+
+class LastingLoop:
+    """An event loop whose tasks outlive a `run`. A thread serves them meanwhile, so no connection dies."""
+
+    def __init__(self) -> None:
+        self._events, self._waiting = _EventLoop(), deque[Callable[[], None]]()
+
+    def run(self, main: Coroutine[Any, Any, T], should_stop: Callable[[], bool]) -> T | None:
+        """Do as the function `run` does, but cancel the other tasks only if there is no result."""
+        with _outside_any_loop(), self._events.borrowed() as loop:
+            found = None
+            try:
+                return (found := _run_on(loop, self._waiting, main, should_stop))
+            finally:
+                _cancel(loop, asyncio.all_tasks(loop) if found is None else ())
+
+    def close(self) -> None:
+        """Cancel all tasks, and end the thread."""
+        with _outside_any_loop(), self._events.borrowed() as loop, closing(loop):
+            _cancel(loop, asyncio.all_tasks(loop))
+
+
+def _run_on(
+    loop: asyncio.AbstractEventLoop,
+    waiting: deque[Callable[[], None]],
+    main: Coroutine[Any, Any, T],
+    should_stop: Callable[[], bool],
+) -> T | None:
+    token = _WAITING.set(waiting)
+    task = loop.create_task(main)
+    task.add_done_callback(lambda _: loop.stop())
+    _WAITING.reset(token)
+    while not task.done():
+        if should_stop():
+            return None
+        if waiting:
+            waiting.popleft()()
+            continue
+        timer = loop.call_later(_POLL_SECONDS, loop.stop)
+        loop.run_forever()
+        timer.cancel()
+    return task.result()
+
+
+def _cancel(loop: asyncio.AbstractEventLoop, tasks: Collection[asyncio.Task[Any]]) -> None:
+    for each in tasks:
+        each.cancel()
+    ended = asyncio.gather(*tasks, return_exceptions=True) if tasks else None
+    while ended and not ended.done():
+        loop.call_soon(loop.stop)
+        loop.run_forever()
 
 
 @contextmanager
@@ -134,7 +163,7 @@ async def start(
             with suppress(CallError):
                 on_return(made.unwrap())
 
-    _WAITING.get().append(run_here)
+    _WAITING.get().append(functools.partial(copy_context().run, run_here))  # which names the journal's step
     done.get_loop().stop()
     await done
     return made.unwrap()
@@ -151,7 +180,7 @@ async def finish(value: Any, seed: int | None, seconds: float | None) -> Any:
 
 
 class _EventLoop:
-    """The loop of users' coroutines, with its thread."""
+    """An event loop with a thread of its own, from which it can be borrowed."""
 
     def __init__(self) -> None:
         self.loop, self.last_beginning = asyncio.new_event_loop(), time.monotonic()
@@ -173,9 +202,9 @@ class _EventLoop:
             self._is_free.set()
 
     def _serve(self) -> None:
-        while self._is_free.wait():
+        while self._is_free.wait() and not self.loop.is_closed():
             with self._running:
-                if self._is_free.is_set():
+                if self._is_free.is_set() and not self.loop.is_closed():
                     self.loop.run_forever()
 
     def is_running(self, made: "_Call") -> bool:

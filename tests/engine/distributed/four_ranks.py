@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,7 +19,7 @@ from trainer.launch.prepare import Launch
 from trainer.runs.control.attempt import Attempt
 from trainer.runs.directory import RunDirectory
 from trainer.testing import gradients, running
-from trainer.text.rollout.exchange import gather_trajectories
+from trainer.text.data.exchange import bring_tokens, gather_trajectories
 from trainer.text.types import Example, Prompt, Trajectory
 from trainer.usercode.rewards import Scored
 
@@ -74,6 +75,11 @@ def be_a_rank(rank):
     dist.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank, world_size=4)
     ranks, found = Ranks.join("cpu", lambda: None), {}
     found["trajectories"] = gather_trajectories(ranks, trajectories_of(rank), EXAMPLES)
+    own = trajectories_of(rank)
+    for each in own:
+        each.routes = np.full((len(each.completion_ids), 2, 2), rank, np.int8)
+    found["brought"] = outlines = gather_trajectories(ranks, own, EXAMPLES, whole=False)
+    bring_tokens(ranks, [[], [outlines[2]], [outlines[2]], [outlines[0], outlines[3]]])
     with patch.object(ranks_module, "_BUCKET", 1000):
         for case in (("fp32", 9), ("bf16", 9), ("fp32", 2)):
             found[case] = [summed_gradient(*case, last) for last in (False, True)]

@@ -102,3 +102,16 @@ def test_trajectories_arrive_as_they_were(found):
 
     expected = [fields(each) for rank in range(4) for each in four_ranks.trajectories_of(rank)]
     assert all(list(map(fields, each["trajectories"])) == expected for each in found)
+
+
+def test_a_rank_gets_only_the_tokens_of_its_passes_and_rank_0_no_routes(found):
+    expected = [each for rank in range(4) for each in four_ranks.trajectories_of(rank)]
+    for own, held in zip(found, [set(), {0, 2}, {1, 2}, {0, 3, 4, 5}], strict=True):
+        for number, (each, sent) in enumerate(zip(own["brought"], expected, strict=True)):
+            assert (each.length, each.sampled_count, each.reward) == (
+                sent.length,
+                sent.sampled_count,
+                sent.reward,
+            )
+            assert (each.completion == sent.completion) == (number in held or not held)
+            assert each.routes is None if number not in held else (each.routes == sent.group).all()

@@ -166,9 +166,7 @@ def test_each_stage_has_its_own_plan():
     assert (plan["first.train.sharding"], plan["train.sharding"]) == ("fsdp", "none")
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"), [("qwen3_5", "recurrent layers"), ("bloom", "cannot be replaced")]
-)
+@pytest.mark.parametrize(("kind", "reason"), [("jamba", "recurrent layers"), ("bloom", "cannot be replaced")])
 def test_check_says_when_a_model_will_not_get_the_fast_path(kind, reason):
     AutoConfig.for_model(kind).save_pretrained(kind)
     said = check(f"model.name=./{kind}", "model.lora.r=8", flags=[]).stdout

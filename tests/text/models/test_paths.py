@@ -29,6 +29,9 @@ FAMILIES["mistral"] = {"sliding_window": 3}
 FAMILIES["granite"] = {"logits_scaling": 3.0}
 FAMILIES["gemma3_text"] = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES["mixtral"] = {"num_local_experts": 4, "num_experts_per_tok": 2}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+FAMILIES["qwen3_5_text"] = HYBRID | {"head_dim": 32}
 
 
 def one_by_one(model, groups=GROUPS):
@@ -58,6 +61,15 @@ def test_scores_and_gradients_equal_those_of_each_sequence_alone(kind, shares_pr
     expected = one_by_one(master)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-4, rtol=1e-4)
+
+
+def test_a_hybrid_recomputes_the_copies_of_a_long_prompt_and_has_the_gradient_of_each_sequence_alone():
+    master = tiny.model("qwen3_5_text", **FAMILIES["qwen3_5_text"])
+    groups = [Group(Prompt([1, *[7, 8, 9] * 6]), [[6 + n] * (1 + n) for n in range(5)]), GROUPS[1]]
+    ours = score(WARM, LanguageModel(master, Execution(shares_prefix=True)), groups).sum(1)
+    expected = one_by_one(master, groups)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(gradient(master, ours), gradient(master, expected), atol=1e-3, rtol=1e-4)
 
 
 def test_spans_of_unlike_lengths_take_several_tiles_and_each_token_is_computed_once():

@@ -8,6 +8,7 @@ import torch
 from tests.support.running import build, curve, load, rlk_here, train
 from tests.support.scoring import score
 from tests.text.tools.test_mixtures import _files  # noqa: F401
+from trainer.engine.checkpoint.state import read_part
 from trainer.errors import InputError
 from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits, running, three_ranks
@@ -82,8 +83,8 @@ def test_a_mixture_with_a_curriculum_refills_and_drafts_resumes_with_the_same_bi
     train("mix.yaml", "resumed", *settings, stop_after=1)
     assert_same_bits(train("mix.yaml", "resumed", *settings), expected)
     assert curve(expected, "train")[-1]["policy_age"] > 0
-    assert all(
-        len(each["policy_versions"]) == 1 for each in expected.train_samples if each["source"] == "dice"
+    assert any(
+        len(each["policy_versions"]) > 1 for each in expected.train_samples if each["source"] == "dice"
     )
 
 
@@ -93,7 +94,10 @@ def test_a_mixture_with_a_curriculum_refills_and_drafts_resumes_with_the_same_bi
         ([*PLAIN, "sampling.round_tokens=4"], "no effect with lag: 0; to span max_new_tokens, set lag: 2"),
         ([*PLAIN, "sampling={engine: vllm, lag: 2}"], "a lag above 1 needs round_tokens"),
         ([*PLAIN, ROUNDS, "sampling.engine=simple"], "needs the paged engine or vLLM"),
-        ([ROUNDS], "tools or an agent cannot span steps"),
+        (
+            [*PLAIN, ROUNDS, "agent={function: 'clients.py:team', max_concurrent: 2}"],
+            "all agents that have begun",
+        ),
         ([*PLAIN, "sampling={engine: vllm, draft_tokens: 2}"], "draft_tokens has no effect"),
     ],
 )
@@ -111,3 +115,18 @@ def test_an_exact_run_in_rounds_with_drafts_changes_its_number_of_ranks_with_the
     train(job, "moved", *settings, stop_after=2)
     three_ranks.train([(job, Path("moved").absolute(), settings, None)])
     assert_same_bits(RunDirectory(Path("moved")), expected)
+
+
+@pytest.mark.long
+def test_three_ranks_that_are_dealt_prompts_by_length_resume_alike_and_draw_the_tokens_of_one():
+    job = Path("random.yaml").absolute()
+    settings = [*PLAIN, ROUNDS, "train={steps: 7, batch_size: 4}", f"model.name={Path('plain').resolve()}"]
+    whole, stopped = Path("whole").absolute(), Path("stopped").absolute()
+    three_ranks.train(
+        [(job, whole, settings, None), (job, stopped, settings, 5), (job, stopped, settings, None)]
+    )
+    assert_same_bits(RunDirectory(stopped), RunDirectory(whole))
+    assert len(read_part(RunDirectory(whole).checkpoints / "step-000007", "lengths")["tokens"])
+    assert [(each["row"], each["completion_ids"]) for each in RunDirectory(whole).train_samples] == [
+        (each["row"], each["completion_ids"]) for each in train(job, "one", *settings).train_samples
+    ]

@@ -168,8 +168,10 @@ def read_part(folder: Path, name: str) -> dict[str, Tensor]:
 
 
 def load_state(parts: Mapping[str, Stateful], folder: Path) -> None:
-    """Restore each part from the checkpoint in `folder`."""
+    """Restore each part from the checkpoint in `folder`. That may lack a part which `is_optional`."""
     for name, part in parts.items():
+        if getattr(part, "is_optional", False) and not _files(folder, name):
+            continue
         try:
             _load_part(part, _reader(folder, name))
         except (FileNotFoundError, KeyError, RuntimeError, SafetensorError) as error:

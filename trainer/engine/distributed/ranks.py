@@ -190,6 +190,19 @@ class Ranks:
         content = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
         return [safetensors.torch.load(each) for each in self._exchange_bytes(content)]
 
+    def all_to_all(self, contents: Sequence[bytes]) -> list[bytes]:
+        """Send each rank its own of the `contents`, and return what each has sent to this one."""
+        sent = list(map(len, contents))
+        lengths = self.gather(sent)
+        if self.world_size == 1 or not sum(map(sum, lengths)):
+            return list(contents)
+        received = [each[self.rank] for each in lengths]
+        source = torch.from_numpy(np.frombuffer(bytearray().join(contents), np.uint8))
+        target = torch.empty(sum(received), dtype=torch.uint8)
+        with detecting_lost_peers():
+            dist.all_to_all_single(target, source, received, sent, group=self._cpu_group)
+        return [each.numpy().tobytes() for each in target.split_with_sizes(received)]
+
     def _exchange_bytes(self, content: bytes | None) -> list[bytes]:
         """Return every rank's bytes. None announces a failure, at which the other ranks raise."""
         length, own = _FAILED if content is None else len(content), content or b""

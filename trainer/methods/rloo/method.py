@@ -53,7 +53,7 @@ class Rloo(TextMethod):
         for minibatch in self.minibatches(batch, step):
             clipped += self.forward_backward(minibatch, last=True)
             updates.append(self.learner.optimizer_step(step))
-        return self.report(draws, batch, updates, clipped)
+        return self.report_on_main(lambda: self.report(draws, batch, updates, clipped))
 
     def roll_out(self, step: int) -> tuple[list[Batch], Batch]:
         """Return the trajectories of the first draw and of each refill, and those to train on.
@@ -61,11 +61,11 @@ class Rloo(TextMethod):
         Refills replace groups whose rewards are all equal, since nothing can be learned from them.
         """
         settings = self.job.algorithm
-        draws = [self.sample(step, settings.k)]
+        draws = [self.sample(step, settings.k, whole=False)]
         groups = groups_of(draws[0])
         for refill in range(1, settings.refills + 1):
             if any(map(has_equal_rewards, groups)):
-                draws.append(self.sample(step, settings.k, refill=refill))
+                draws.append(self.sample(step, settings.k, refill=refill, whole=False))
                 unequal = (group for group in groups_of(draws[-1]) if not has_equal_rewards(group))
                 spare = bucket(unequal, lambda group: group[0].source)  # so that a mixture keeps its shares
                 groups = [
@@ -129,7 +129,7 @@ class Rloo(TextMethod):
                 each.old_logprobs = each.old_logprobs or logprobs
                 each.advantage = found.per_trajectory["advantage"][number]
                 clipped[each] = found.per_trajectory["clipped"][number]
-        self.health.check_sampler_gap(sampler_gap(minibatch))
+        self.health.check_sampler_gap(self.context.ranks.run_on_main(lambda: sampler_gap(minibatch)))
         return list(clipped.values())
 
     def loss(self, batch: MicroBatch) -> tuple[Tensor, Figures]:

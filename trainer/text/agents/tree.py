@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.errors import InputError
@@ -23,7 +25,7 @@ from trainer.text.config.prompts import Message, is_prefill, reasoning_of, templ
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.reasoning import CUE_TOKENS, split_reasoning
 from trainer.text.generation.generator import Request, StopStrings
-from trainer.text.types import Completion, Prompt, Trajectory
+from trainer.text.types import Completion, Prompt, Trajectory, further_routes
 
 _MOST_CHARACTERS_IN_A_TOKEN = 32  # on average, in text that means anything
 
@@ -40,6 +42,7 @@ class Turn:
     common_length: int = 0  # of a root: the tokens of its system prompt and its tools' schemas
     completion: Completion | None = None
     reply: Reply | None = None
+    routes: Sequence[np.ndarray] = ()  # at most one piece: for the positions that it adds to its path
 
     @property
     def path(self) -> list["Turn"]:
@@ -138,7 +141,8 @@ class Tree:
             {"id": f"{randomness.seed_for(turn.seed, 'call', number) % 16**9:09x}"} | each
             for number, each in enumerate(message.get("tool_calls", ()))
         ]
-        turn.completion = completion
+        turn.routes = further_routes([own for each in turn.path[:-1] for own in each.routes], completion)
+        turn.completion = replace(completion, routes=None)
         turn.reply = Reply(
             f"{turn.seed:016x}",
             stop.before(message["content"]) if stop and not calls else message["content"],
@@ -177,6 +181,8 @@ class Tree:
                 mask += [False] * len(read) + [is_action] * len(turn.drawn)
                 own.text = turn.reply.content
                 own.finish_reason = "stop" if turn.completion.stopped else "length"
+            if routes := [piece for turn in leaf.path for piece in turn.routes]:
+                own.routes = np.concatenate(routes)
             own.messages = leaf.messages()[len(root.chat.messages) :]
             trained.update(leaf.path)
             found.append(own)

@@ -48,8 +48,6 @@ if TYPE_CHECKING:
 TAKEN_NAMES = {"step", "split", "loss", "reward", "reward_std", "unscored"}
 TAKEN_NAMES |= {"completion_length", "truncated", "prompts_truncated"}
 
-_AS_A_SOURCE = {"is_a_source": True}  # the context in which one source of a mixture is validated
-
 
 @dataclass(frozen=True)
 class MemoryProfile:
@@ -98,6 +96,7 @@ class TextJob(Job):
         "model.router_aux_loss_coef": 0.0,
         "sampling.draft_tokens": 0,
         "sampling.engine": "simple",
+        "sampling.routing_replay": False,
         "train.shard_size": "all",
     }
 
@@ -205,6 +204,10 @@ class TextJob(Job):
             raise ValueError(
                 f"sampling.lag: the method {self.method} needs rollouts from its present weights"
             )
+        if self.sampling.round_tokens and self.agent and self.agent.max_concurrent:
+            raise ValueError(
+                "agent.max_concurrent: with sampling.round_tokens, all agents that have begun run at once"
+            )
         if self.sampling.overlaps and self.uses_tools and not self.tool_use.threads:
             raise ValueError("sampling.lag: tools then run beside training, so they need tool_use.threads")
         if self.sampling.engine == "vllm" and not (self.load().samples or self.generates_in_evaluation()):
@@ -220,10 +223,7 @@ class TextJob(Job):
         return self
 
     @model_validator(mode="after")
-    def _each_source_is_a_job(self, info: ValidationInfo) -> Self:
-        all_have_turns = all(each.has_turns for each in self.sources().values())
-        if self.sampling.round_tokens and all_have_turns and info.context != _AS_A_SOURCE:
-            raise ValueError("sampling.round_tokens: rollouts with tools or an agent cannot span steps")
+    def _each_source_is_a_job(self) -> Self:
         if self.data.curriculum and not (self.load().siblings > 1 and getattr(self, "needs_rewards", False)):
             raise ValueError(
                 f"data.curriculum: compares the rewards within a group, which the method {self.method} lacks"
@@ -242,7 +242,7 @@ class TextJob(Job):
                     f"raise it, or raise train.batch_size to {least}"
                 )
             try:
-                type(self).model_validate(_given(job) | {"data": _given(job.data)}, context=_AS_A_SOURCE)
+                type(self).model_validate(_given(job) | {"data": _given(job.data)})
             except ValidationError as error:
                 fault = error.errors()[0]
                 cause = ": ".join([*map(str, fault["loc"]), fault["msg"].removeprefix("Value error, ")])

@@ -139,6 +139,11 @@ class SamplingSettings(Section):
         "when few sequences are left and that pays, and 0 never.",
         on_resume="rounding",
     )
+    routing_replay: bool = setting(
+        True,
+        "Whether a mixture of experts trains each token on the experts that the paged engine or vLLM chose "
+        "for it.",
+    )
     cuda_graphs: bool | Literal["auto"] = setting(
         "auto", "Whether decoding on a GPU is replayed from CUDA graphs.", on_resume="settled"
     )

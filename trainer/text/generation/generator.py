@@ -42,7 +42,8 @@ class StopStrings:
         if not self._holds_one(ids):
             return completion
         end = bisect_left(range(len(ids)), True, key=lambda count: self._holds_one(ids[:count]))
-        return Completion(ids[:end], completion.log_probs[:end], True)
+        routes = None if completion.routes is None else completion.routes[: end - len(ids) or None]
+        return Completion(ids[:end], completion.log_probs[:end], True, routes=routes)
 
     def before(self, text: str) -> str:
         """Return the text up to its first stop string."""
@@ -62,6 +63,7 @@ class SamplingParams:
     greedy: bool = False
     beams: int = 1
     stop: StopStrings | None = None
+    records_routes: bool = False  # whether a mixture of experts should say which experts it chose
 
     @classmethod
     def of(
@@ -80,11 +82,18 @@ class SamplingParams:
         )
         strings = changes.stop or sampling.stop
         stop = StopStrings(strings, renderer) if strings else None
-        return cls(processor, most, changes.temperature == 0, changes.beams, stop)
+        return cls(
+            processor,
+            most,
+            changes.temperature == 0,
+            changes.beams,
+            stop,
+            sampling.routing_replay and not evaluation,
+        )
 
     def batches_with(self, other: "SamplingParams") -> bool:
-        """Say whether two requests can decode together, which they can if they differ in their ends alone."""
-        return replace(other, max_new_tokens=self.max_new_tokens, stop=self.stop) == self
+        """Say whether two requests can decode together, which they can if they draw their tokens alike."""
+        return (self.processor, self.greedy, self.beams) == (other.processor, other.greedy, other.beams)
 
     def text_of(self, renderer: Renderer, ids: Sequence[int], *, continues: bool = False) -> str:
         """Return what a completion says, which ends before any stop string. See `Renderer.decode`."""
@@ -114,6 +123,7 @@ class Request:
     common_length: int = 0
     # What earlier rounds have drawn. The completion begins with it, and `max_new_tokens` counts it.
     begun: Completion = field(default_factory=lambda: Completion([], [], False))
+    max_length: int = 0  # that its conversation may reach, if a round gives this request less room than that
 
     def for_turn(self, prompt: Prompt, params: SamplingParams, repeat: int = 0) -> "Request":
         """Return the request for a turn of this one's rollout, which has asked the same `repeat` times.

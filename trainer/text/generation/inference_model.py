@@ -1,5 +1,6 @@
 """The policy as the paged engine runs it: adapters merged, projections joined, weights that never move."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.engine.distributed.sharding import full_tensors, is_sharded
 from trainer.errors import RlkError
+from trainer.text.generation.experts import DecodingExperts
 from trainer.text.generation.kv_cache import CacheShape
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.types import Attention, LayerAttentionConfig
@@ -21,6 +23,7 @@ from trainer.text.models.layout import PACKED_ATTENTION
 from trainer.text.models.llama import JOINED_PROJECTIONS, LlamaTrunk, has_llama_blocks
 from trainer.text.models.lora import adapted_weights, merged_name
 from trainer.text.models.mixed_precision import fuse_gelu, without_weights
+from trainer.text.models.routing import follows_routes, route_shape
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class InferenceModel:
     its attention replaced.
     """
 
-    def __init__(self, policy: LanguageModel, kernels: Kernels) -> None:
+    def __init__(self, policy: LanguageModel, kernels: Kernels, *, records_routes: bool = False) -> None:
         self.device, self.dtype = policy.device, policy.execution.dtype
         self._buffers: list[tuple[Tensor, int]] = []
         self._copies: list[_Copy] = []
@@ -61,11 +64,21 @@ class InferenceModel:
         self._adopt(policy.compute_weights())
         self._prepacked = prepack(module, fp32_too=True)
         self._trunk = LlamaTrunk(module, kernels) if has_llama_blocks(module) else self._transformers_trunk
-        self.head = LmHead(module)
+        self.head, self.experts = LmHead(module), DecodingExperts(module)
+        self.expert_count = follows_routes(module) if records_routes else 0
+        self.route_shape = route_shape(module.config) if self.expert_count else None
 
     def hidden(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Return the [N, H] states that the head reads, for N tokens at their positions."""
         return self._trunk(ids, positions, attention)
+
+    def hidden_and_routes(
+        self, ids: Tensor, positions: Tensor, attention: Attention
+    ) -> tuple[Tensor, Tensor]:
+        """Return the `hidden` states of a mixture of experts, and the [N, blocks, top_k] that it chose."""
+        assert self.route_shape
+        routes = torch.full((1, len(ids), *self.route_shape), -1, dtype=torch.int16, device=self.device)
+        return self._transformers_trunk(ids, positions, attention, routes=routes), routes[0]
 
     @torch.no_grad()
     def sync(self) -> None:
@@ -95,7 +108,7 @@ class InferenceModel:
         if len(probe.shapes) != 1:
             raise RlkError("its keys and values do not all have one shape")
         key_heads, head_dim = probe.shapes.pop()
-        return CacheShape(probe.layers, key_heads, head_dim, self.dtype)
+        return CacheShape(probe.layers, key_heads, head_dim, self.dtype, math.prod(self.route_shape or [0]))
 
     @torch.no_grad()
     def plain_logits(self, ids: Sequence[int]) -> Tensor:
@@ -106,9 +119,11 @@ class InferenceModel:
         finally:
             self.module.set_attn_implementation(PACKED_ATTENTION)
 
-    def _transformers_trunk(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    def _transformers_trunk(
+        self, ids: Tensor, positions: Tensor, attention: Attention, **more: Tensor
+    ) -> Tensor:
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention": attention}
-        return self.module.base_model(**inputs, use_cache=False).last_hidden_state[0]
+        return self.module.base_model(**inputs, **more, use_cache=False).last_hidden_state[0]
 
     def _adopt(self, weights: dict[str, Tensor]) -> None:
         """Give the module its weights, and note how to bring each copy up to date."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from trainer.engine.hardware import to_device
 from trainer.text.generation.block_manager import NULL_PAGE, Prefill, pages_for
@@ -26,17 +26,51 @@ class CacheShape:
     key_heads: int
     head_dim: int
     dtype: torch.dtype
+    # The experts that a mixture chooses for a token, over all its blocks. They are kept in further layers of
+    # the cache, and so are shared, copied and swapped with the token's keys and values.
+    routes: int = 0
+
+    @property
+    def all_layers(self) -> int:
+        """The layers of the cache, with those that hold routes."""
+        return self.layers + -(-self.routes // (2 * self.key_heads * self.head_dim))
 
     @property
     def page_bytes(self) -> int:
         """The bytes of one page's keys and values, over all layers."""
-        return 2 * self.layers * self.key_heads * PAGE_SIZE * self.head_dim * self.dtype.itemsize
+        return 2 * self.all_layers * self.key_heads * PAGE_SIZE * self.head_dim * self.dtype.itemsize
 
     def allocate(self, pages: int, device: torch.device) -> Tensor:
         """Return a cache of [layers, 2, key heads, pages, PAGE_SIZE, D]."""
         # Zeros, since the plain attention multiplies unused cells by 0, and those must not be NaN.
-        shape = (self.layers, 2, self.key_heads, pages, PAGE_SIZE, self.head_dim)
+        shape = (self.all_layers, 2, self.key_heads, pages, PAGE_SIZE, self.head_dim)
         return torch.zeros(shape, dtype=self.dtype, device=device)
+
+
+class RouteCache:
+    """The layers of a cache that hold routes, read as integers."""
+
+    def __init__(self, cache: Tensor, shape: CacheShape) -> None:
+        cells = cache[shape.layers :].flatten(0, 2).flatten(1, 2)  # [R, slots, D]
+        self._cells, self._count = cells.view({2: torch.int16, 4: torch.int32}[cache.itemsize]), shape.routes
+
+    def write(self, slots: Tensor, routes: Tensor) -> None:
+        """Store N tokens' [N, blocks, top_k] routes. Only slots that are never read may be named twice."""
+        rows, _, width = self._cells.shape
+        padded = pad(routes.flatten(1).to(self._cells.dtype), (0, rows * width - self._count))
+        with _distinct_targets():
+            self._cells.index_copy_(1, slots, padded.view(-1, rows, width).transpose(0, 1))
+
+    def read(self, pages: Sequence[int], count: int) -> np.ndarray:
+        """Return the routes of a sequence's first tokens, as [count, blocks * top_k]."""
+        found = self._cells.index_select(1, to_device(_slots(pages, range(count)), self._cells.device))
+        return found.transpose(0, 1).flatten(1)[:, : self._count].cpu().numpy()
+
+
+def slots_of(batch: PagedBatch) -> Tensor:
+    """Return where in a layer of the cache each row of a decode step stores its token."""
+    pages = batch.page_table.gather(1, batch.positions[:, None] // PAGE_SIZE)[:, 0]
+    return pages.long() * PAGE_SIZE + batch.positions % PAGE_SIZE
 
 
 def copy_pages(cache: Tensor, copies: Sequence[tuple[int, int]]) -> None:
@@ -82,11 +116,11 @@ class PrefillAttention:
 
     def __init__(self, cache: Tensor, chunk: Chunk, kernels: Kernels) -> None:
         self._cache, device = cache.flatten(3, 4), cache.device
-        self._slots = to_device(torch.cat([_slots(*part) for part in chunk]), device)
+        self.slots = to_device(torch.cat([_slots(each.pages, own) for each, own in chunk]), device)
         # The keys that the prefills go on from come after all the new ones.
-        earlier = torch.cat([_slots(prefill, range(positions.start)) for prefill, positions in chunk])
+        earlier = torch.cat([_slots(prefill.pages, range(positions.start)) for prefill, positions in chunk])
         self._earlier = to_device(earlier, device) if len(earlier) else None
-        spans, start, begun = [], 0, len(self._slots)
+        spans, start, begun = [], 0, len(self.slots)
         for _, positions in chunk:
             own = range(start, start := start + len(positions))
             spans.append(Span(own, range(begun, begun := begun + positions.start)))
@@ -95,7 +129,7 @@ class PrefillAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
         layer, new = self._cache[layer_config.layer], torch.stack([key, value])
         with _distinct_targets():
-            layer.index_copy_(2, self._slots, new.transpose(1, 2))
+            layer.index_copy_(2, self.slots, new.transpose(1, 2))
         if self._earlier is not None:
             new = torch.cat([new, layer.index_select(2, self._earlier).transpose(1, 2)], 1)
         return self._attention.attend(query, new[0], new[1], layer_config)
@@ -119,9 +153,8 @@ class DraftAttention:
     """`DecodeAttention` for rows that read each other's new keys, which the fused kernel stores too late."""
 
     def __init__(self, cache: Tensor, batch: PagedBatch, kernels: Kernels) -> None:
-        self._attention, positions = DecodeAttention(cache, batch, kernels), batch.positions
-        pages = batch.page_table.gather(1, positions[:, None] // PAGE_SIZE)[:, 0]
-        self._cache, self._slots = cache.flatten(3, 4), pages.long() * PAGE_SIZE + positions % PAGE_SIZE
+        self._attention = DecodeAttention(cache, batch, kernels)
+        self._cache, self._slots = cache.flatten(3, 4), slots_of(batch)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer_config: LayerAttentionConfig) -> Tensor:
         with _distinct_targets():  # but for the padding rows, whose results are never read
@@ -173,9 +206,9 @@ class RowByRowAttention:
         return torch.cat(attended).reshape(query.shape)
 
 
-def _slots(prefix: Prefill, positions: range) -> Tensor:
-    pages, offsets = np.divmod(np.arange(positions.start, positions.stop), PAGE_SIZE)
-    return torch.from_numpy(np.array(prefix.pages)[pages] * PAGE_SIZE + offsets)
+def _slots(pages: Sequence[int], positions: range) -> Tensor:
+    places, offsets = np.divmod(np.arange(positions.start, positions.stop), PAGE_SIZE)
+    return torch.from_numpy(np.array(pages)[places] * PAGE_SIZE + offsets)
 
 
 @contextmanager

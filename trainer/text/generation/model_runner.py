@@ -20,6 +20,7 @@ from torch import Tensor
 from trainer.engine.hardware import to_device
 from trainer.text.generation import scheduler
 from trainer.text.generation.block_manager import NULL_PAGE, Copy, Operation, Prefill, Swap, pages_for
+from trainer.text.generation.experts import has_a_grouped_kernel
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.generation.inference_model import InferenceModel
 from trainer.text.generation.kv_cache import (
@@ -27,14 +28,17 @@ from trainer.text.generation.kv_cache import (
     DecodeAttention,
     DraftAttention,
     PrefillAttention,
+    RouteCache,
     RowByRowAttention,
     copy_pages,
     prefill_chunks,
     read_pages,
+    slots_of,
     write_pages,
 )
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.types import Attention, PagedBatch
+from trainer.text.models.routing import route_dtype
 
 Step = Callable[[], None]
 
@@ -225,6 +229,9 @@ class ModelRunner:
         self._model, self._kernels, self._recorder = model, kernels, recorder
         self.sequences, self.max_length, self.pages = sequences, max_length, pages
         self.cache = shape.allocate(pages, model.device)
+        self._routes = RouteCache(self.cache, shape) if shape.routes else None
+        self._graphs_need_dense = bool(recorder) and not has_a_grouped_kernel(model.device, model.dtype)
+        self.has_fixed_rows = False  # whether the present batch has
         self.columns = max(sequences, rows_with_drafts)
         self.batch = DecodeBatch(self.columns, sync_interval, pages_for(max_length), model.device)
 
@@ -246,7 +253,27 @@ class ModelRunner:
         for chunk in prefill_chunks(prefills, token_budget):
             tokens = [(prefill.tokens[n], n) for prefill, positions in chunk for n in positions]
             ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
-            self._model.hidden(ids, positions, PrefillAttention(self.cache, chunk, self._kernels))
+            attention = PrefillAttention(self.cache, chunk, self._kernels)
+            self._hidden(ids, positions, attention, partial(getattr, attention, "slots"))
+
+    def _hidden(
+        self, ids: Tensor, positions: Tensor, attention: Attention, slots: Callable[[], Tensor]
+    ) -> Tensor:
+        """Run the model up to its head. A mixture of experts stores its routes in the tokens' `slots`."""
+        if not self._routes:
+            return self._model.hidden(ids, positions, attention)
+        hidden, routes = self._model.hidden_and_routes(ids, positions, attention)
+        self._routes.write(slots(), routes)
+        return hidden
+
+    def routes_of(self, sequence: scheduler.Sequence, kept: int) -> np.ndarray | None:
+        """Return the routes of a sequence whose completion has `kept` tokens, if the model records any."""
+        if not (self._routes and self._model.route_shape):
+            return None
+        found = self._routes.read(sequence.pages, len(sequence.request.prompt.ids) + kept - 1)
+        return found.astype(route_dtype(self._model.expert_count), order="C").reshape(
+            -1, *self._model.route_shape
+        )
 
     def decode(
         self,
@@ -322,7 +349,10 @@ class ModelRunner:
         last_tokens, positions, offsets, limits, seeds, running = batch.integers[:_STATE_ROWS, :size]
         pages = PagedBatch(batch.page_table[:size, :table_width], positions)
         attention = attention_of(self.cache, pages, self._kernels)
-        logits = self._model.head(self._model.hidden(last_tokens, positions, attention))
+        with self._model.experts.dense(self.has_fixed_rows or self._graphs_need_dense):
+            # A sequence that has ended must not overwrite the route of its last position.
+            hidden = self._hidden(last_tokens, positions, attention, lambda: slots_of(pages) * running)
+        logits = self._model.head(hidden)
         if params.greedy:
             best, tokens = processor.scores(logits, offsets).max(1)
             logprobs = best * 0  # a NaN must still show
@@ -348,7 +378,9 @@ class ModelRunner:
         # Triton compiles a kernel anew for other strides, so the cache's sizes are part of the shape.
         shape = (params.processor, params.greedy, size, width, self.sequences, self.max_length, self.pages)
         step = partial(self.step, params, size, width, attention_of=self._attention(has_drafts))
-        return self._recorder.replay_of(step, (*shape, has_drafts), partial(self.batch.load, []))
+        return self._recorder.replay_of(
+            step, (*shape, has_drafts, self.has_fixed_rows), partial(self.batch.load, [])
+        )
 
     def _graph_shape(self, rows: int, pages: int, has_drafts: bool) -> tuple[int, int]:
         size = min(graph_size(rows), self.columns if has_drafts else self.sequences)

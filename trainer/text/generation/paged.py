@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Literal
 
@@ -37,6 +37,7 @@ class EngineConfig:
     batch_invariant: bool = False
     has_fixed_rows: bool = True  # whether any of its batches may, as in an exact run or with tools
     draft_tokens: int | Literal["auto"] = 0
+    records_routes: bool = False  # of a mixture of experts, for the requests that ask
 
 
 class PagedGenerator(LocalGenerator):
@@ -56,11 +57,12 @@ class PagedGenerator(LocalGenerator):
         recorder: Recorder | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.config, self.recorder = InferenceModel(policy, kernels), config, recorder
+        self.model = InferenceModel(policy, kernels, records_routes=config.records_routes)
+        self.config, self.recorder = config, recorder
         self.runner: ModelRunner | None = None
         self.policy, self.kernels, self.preemptions = policy, kernels, 0
-        # An expert's batch is all the tokens that chose it, so no fixed row keeps a sequence apart.
-        self.rounds_because = "a mixture of experts" if _has_experts(policy) else None
+        # Otherwise an expert's batch is all the tokens that chose it, so no fixed row keeps a sequence apart.
+        self.rounds_because = None if self.model.experts.can_be_dense else "experts of an unusual kind"
         self.is_batch_invariant = config.batch_invariant and not self.rounds_because
         weights = {id(each): each.numel() for each in policy.compute_weights().values()}  # some are tied
         weight_bytes = sum(weights.values()) * self.model.dtype.itemsize
@@ -83,7 +85,7 @@ class PagedGenerator(LocalGenerator):
         if not (runner and params and scheduler.running):
             return []
         runner.execute(operations, config.prefill_tokens, one_by_one=scheduler.fixed_rows)
-        batch, ended = scheduler.batch, []
+        batch, ended, runner.has_fixed_rows = scheduler.batch, [], scheduler.fixed_rows
         still_running, steps = self._decode(runner, params, most_drafted)
         for sequence, is_running in zip(batch, still_running, strict=True):
             if sequence is None:
@@ -99,6 +101,8 @@ class PagedGenerator(LocalGenerator):
                     sequence.ids, sequence.logprobs, sequence.ids[-1] in params.processor.stop_ids
                 )
                 drawn = stop.cut(drawn) if stop else drawn
+                if sequence.request.params.records_routes:
+                    drawn = replace(drawn, routes=runner.routes_of(sequence, len(drawn.ids)))
                 scheduler.finish(sequence, len(drawn.ids))
                 self._speculation.drafter.leave(sequence)
                 ended.append((sequence.request, drawn))
@@ -216,13 +220,8 @@ class PagedGenerator(LocalGenerator):
 
 
 def _length(request: Request) -> int:
-    return len(request.prompt.ids) + request.params.max_new_tokens
+    return max(request.max_length, len(request.prompt.ids) + request.params.max_new_tokens)
 
 
 def _tokens_of(sequences: Sequence[scheduling.Sequence]) -> int:
     return sum(len(each.ids) for each in sequences)
-
-
-def _has_experts(policy: LanguageModel) -> bool:
-    names = (name for name, _ in policy.skeleton.named_parameters())
-    return any(word in name for name in names for word in ("expert", "moe", "router"))

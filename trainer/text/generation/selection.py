@@ -170,6 +170,8 @@ def start_engine(
         obstacle = job.model.paged_engine_obstacle
     elif policy.is_seq2seq:
         obstacle = f"{name} is an encoder-decoder"
+    elif policy.is_hybrid:
+        obstacle = f"{name} has recurrent layers"
     elif not policy.execution.shares_prefix:
         obstacle = f"{name} takes the plain path"
     # Rows that were not measured may be longer still, and the engine then grows.
@@ -197,6 +199,7 @@ def _try_the_paged_engine(
         _SYNC_INTERVAL if on_a_gpu or kernels.is_fused else 1,
         has_fixed_rows=context.exact or job.has_turns,
         draft_tokens=job.sampling.draft_tokens,
+        records_routes=any(each.records_routes for each in params),
     )
     if context.exact:
         config = replace(config, max_sequences=exact_decoding_rows(job), batch_invariant=True)
@@ -205,6 +208,7 @@ def _try_the_paged_engine(
         built[0].recorder = CudaGraphRecorder()
         try:
             runner = built[0].prepare()
+            runner.has_fixed_rows = config.has_fixed_rows
             for each in params:  # the largest graph needs the most memory
                 runner.replay_of(each, runner.sequences, pages_for(runner.max_length))
                 if job.sampling.draft_tokens not in (0, "auto"):

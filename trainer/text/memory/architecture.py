@@ -43,6 +43,7 @@ class Architecture:
     attention_chunk: int | None
     long_rope_from: int | None  # the length beyond which LongRoPE takes its second set of factors
     is_recurrent: bool  # in some of its layers
+    has_gated_delta_layers: bool  # as those, which training can give packed rows
     stored_itemsize: int  # of a weight in its files
 
     @classmethod
@@ -90,6 +91,7 @@ class Architecture:
                 _RECURRENT_LAYERS.intersection(map(str, config.get("layer_types") or ()))
                 or size("mamba_d_state", "linear_num_key_heads")
             ),
+            has_gated_delta_layers=bool(size("linear_num_key_heads")),
             stored_itemsize=2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4,
         )
 
@@ -97,7 +99,7 @@ class Architecture:
         """Return why sequences of `longest` tokens cannot be packed, as far as the configuration tells."""
         if self.encoder_layers:
             return "it has an encoder"
-        if self.is_recurrent:
+        if self.is_recurrent and not self.has_gated_delta_layers:
             return "it has recurrent layers"
         if self.attention_chunk and self.attention_chunk < longest:
             return f"it attends within chunks of {self.attention_chunk} tokens"

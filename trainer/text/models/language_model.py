@@ -17,6 +17,7 @@ from trainer.text.models.decoders import Decoder, DecoderOutput, PlainDecoder, S
 from trainer.text.models.experts import router_sums
 from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import LmHead, ModelOutput, is_separable
+from trainer.text.models.hybrid import Unpacker, unpack_for_recurrent_layers
 from trainer.text.models.layout import (
     PADDED_ATTENTION,
     Layout,
@@ -28,6 +29,7 @@ from trainer.text.models.layout import (
 )
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
+from trainer.text.models.routing import follows_routes, routes_in_a_pass
 from trainer.text.models.stored import Nf4Weights, StoredWeights
 from trainer.text.types import Group
 
@@ -108,6 +110,9 @@ class LanguageModel:
         self.version = 0  # counts the changes to the weights
         self._has_long_rope = choose_rope_by_row(self.module)
         self._kernels = load_kernels(execution.kernels, execution.plain_kernels)
+        # Only the model that has sampled should take a group's `routes`, and only a mixture of experts can.
+        self.replays_routes, self._takes_routes = False, bool(follows_routes(self.module))
+        self.is_hybrid = unpack_for_recurrent_layers(self.module)
         if packed and has_llama_blocks(master):
             fuse_llama_layers(self.module, self._kernels)
 
@@ -189,7 +194,9 @@ class LanguageModel:
             return lay_out_seq2seq(self.module, groups)
         if self.execution.shares_prefix:
             fused = self._kernels.fuses("varlen_attention")
-            return pack(groups, self.device, partial(packed_attention, fused=fused))
+            layout = pack(groups, self.device, partial(packed_attention, fused=fused))
+            layout.inputs.update({"unpacker": Unpacker(layout.spans, self.device)} if self.is_hybrid else {})
+            return layout
         return pad(groups, self.device, with_positions=self._has_long_rope)
 
     def _routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
@@ -214,8 +221,15 @@ class LanguageModel:
         predicting, scored = layout.predicting, scored_flags(groups)
         if scored is not None:
             predicting = predicting[to_device(scored.nonzero()[:, 0], self.device)]
-        wanted = not self._head_is_separable
-        output, _ = _forward(self.module, predicting, wanted, **layout.inputs, use_cache=False)
+        wanted, inputs = not self._head_is_separable, layout.inputs
+        width = None if self.execution.shares_prefix else inputs["input_ids"].shape[1]
+        if (
+            self.replays_routes
+            and self._takes_routes
+            and (routes := routes_in_a_pass(groups, width)) is not None
+        ):
+            inputs = inputs | {"routes": to_device(torch.from_numpy(routes), self.device)}
+        output, _ = _forward(self.module, predicting, wanted, **inputs, use_cache=False)
         return output.hidden, output.logits if wanted else None
 
 

@@ -29,6 +29,7 @@ class Layout:
 
     inputs: dict[str, Any]  # the model's keyword arguments
     predicting: Tensor  # [N] for each completion token, the flat position whose output predicts it
+    spans: Sequence[Span] = ()  # of a packed row
 
 
 def pack(
@@ -55,12 +56,13 @@ def pack(
         for tokens in fed:
             predicting += [prompt[-1], *add(tokens, prompt)]
     positions = [position for span in spans for position in range(len(span.prefix), span.keys)]
+    spans = [span for span in spans if span.own]
     inputs = {
         "input_ids": to_device(torch.tensor([ids]), device),
         "position_ids": to_device(torch.tensor([positions]), device),
-        "attention": (attention or TiledAttention)([span for span in spans if span.own], device),
+        "attention": (attention or TiledAttention)(spans, device),
     }
-    return Layout(inputs, to_device(torch.tensor(predicting), device))
+    return Layout(inputs, to_device(torch.tensor(predicting), device), spans)
 
 
 def copies_in_pack(groups: Sequence[Group]) -> list[int]:

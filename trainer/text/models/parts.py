@@ -27,14 +27,14 @@ def all_blocks(model: Any) -> list[nn.Module]:
 def recompute_blocks(model: Any) -> None:
     """Keep only each block's input for the backward pass. transformers' own switch needs dropout on."""
 
-    def forward(block: nn.Module, *arguments: Any, **options: Any) -> Any:
-        plain = partial(type(block).forward, block, **options)
+    def forward(usual: Any, *arguments: Any, **options: Any) -> Any:
+        plain = partial(usual, **options)
         if torch.is_grad_enabled():
             return checkpoint(plain, *arguments, use_reentrant=False)
         return plain(*arguments)
 
     for block in all_blocks(model):
-        block.forward = partial(forward, block)
+        block.forward = partial(forward, block.forward)
 
 
 def _blocks(stack: nn.Module) -> nn.ModuleList:

@@ -1,6 +1,7 @@
 """A model in training: all of it, its top blocks, LoRA adapters, or adapters in its top blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -157,7 +158,7 @@ class _WithoutAdapters:
         for layer in self._layers:
             layer.enable_adapters(False)
         try:
-            return self._model.predict(groups)
+            return self._model.predict([replace(each, routes=None) for each in groups])
         finally:
             for layer in self._layers:
                 layer.enable_adapters(True)

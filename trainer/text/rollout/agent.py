@@ -1,6 +1,7 @@
 """Play rollouts with a user's own agent, which asks the model through rlk's endpoint."""
 
 import asyncio
+import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -21,11 +22,13 @@ from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, Request
+from trainer.text.rollout.partial import PartialRollouts
 from trainer.text.types import AgentOutcome, Completion, Prompt, Trajectory
 from trainer.usercode import runner
 
 Task = tuple[Row, int, Request]  # a rollout's row, its group, and the request with its seed and its limits
 _HAS_BRANCHED = "has branched"  # what the journal is asked of a batch
+_HAS_OVERLAPPED = "has overlapped"  # and, with rounds, of a rollout
 _QUOTED_CHARACTERS = 200
 _Mode = Literal["together", "single chats", "one by one"]
 
@@ -46,6 +49,11 @@ class _Batch:
     branched: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    @property
+    def partial(self) -> PartialRollouts | None:
+        """The generator, if the rollouts are sampled in rounds."""
+        return self.generator if isinstance(self.generator, PartialRollouts) else None
+
     async def generate(self, request: Request) -> Completion:
         """Return a request's completion."""
         if self.mode != "one by one":
@@ -57,7 +65,11 @@ class _Batch:
 class _Session:
     """One rollout's side of the endpoint: its tree, the replies that are under way, and its refusals."""
 
-    def __init__(self, batch: _Batch, tree: Tree, most_refusals: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, batch: _Batch, tree: Tree, number: int, most_refusals: int, say: Callable[[str], None]
+    ) -> None:
+        self._number, self.has_overlapped = number, asyncio.Future[None]()
+        self.ahead: dict[Turn, int] = {}  # the order of the requests that may be sampled before their step
         self._batch, self.tree, self._most_refusals, self._say = batch, tree, most_refusals, say
         self.replies: dict[Turn, asyncio.Future[Reply]] = {}
         self._latest: dict[tuple[str, ...], Turn] = {}  # of each chat, for a retry to get
@@ -73,8 +85,9 @@ class _Session:
         parent, rest, digest = self.tree.locate(chat)
         if is_retry and (earlier := self._latest.get((digest, *chat.stop))):
             return self.replies[earlier]
-        before = self.tree.turns[-1] if self.tree.turns else None
+        is_ahead, before = self._is_ahead(), self.tree.turns[-1] if self.tree.turns else None
         turn, request = self.tree.add(parent, rest)
+        self.ahead |= {turn: len(self.ahead)} if is_ahead else {}
         if (
             self._batch.mode == "single chats"
             and turn.parent is not before
@@ -85,6 +98,20 @@ class _Session:
         self.last_turns = [*(each for each in self.last_turns if not each.reply), turn]
         self.replies[turn] = self._batch.tasks.create_task(self.sample(turn, request, digest))
         return self.replies[turn]
+
+    def _is_ahead(self) -> bool:
+        """Say whether a new request may be sampled in an earlier step's round, or refuse it if it overlaps.
+
+        Which of two overlapping requests reaches a round is a matter of timing, as their weights would be.
+        """
+        partial = self._batch.partial
+        is_ahead = bool(partial and partial.is_ahead(self._number))
+        if partial and is_ahead and self.is_waiting:
+            partial.start_anew(self._number)
+            self.has_overlapped.set_result(None)
+        if self.has_overlapped.done():
+            raise LimitError("the rollout starts anew")
+        return is_ahead
 
     async def sample(self, turn: Turn, request: Request, digest: str = "") -> Reply:
         """Have the generator complete a turn."""
@@ -169,7 +196,7 @@ class AgentHost:
                     return
                 if mode != "one by one":
                     generator.begin(request.number)
-                played, tree = await self._replay(batch, row, request) or await self._run(batch, row, request)
+                played, tree = await self._play_one(batch, row, request)
                 generator.end(request.number)
                 found[request.number] = self._trajectory(played, tree, row, group)
 
@@ -177,20 +204,42 @@ class AgentHost:
         try:
             async with endpoint.serving(), asyncio.TaskGroup() as group:
                 batch = _Batch(generator, group, endpoint, mode)
-                for _ in tasks[: self._settings.max_concurrent or self._job.sampling.max_sequences]:
+                most = self._settings.max_concurrent or self._job.sampling.max_sequences
+                for _ in tasks if batch.partial else tasks[:most]:
                     group.create_task(take_turns(batch))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         return [] if batch.branched.done() else [found[request.number] for _, _, request in tasks]
 
-    async def _run(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree]:
-        """Run the agent until it ends or hangs, and record what it has done."""
+    async def _play_one(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree]:
+        """Replay a rollout, or else run its agent: once more, if its requests overlap while it is ahead."""
+        journal, partial = self._context.journal, batch.partial
+        overlaps = partial and journal.find(request.seed, _HAS_OVERLAPPED, f"the rollout of {row.where}")
+        if partial and overlaps:
+            partial.start_anew(request.number)
+        while not (found := await self._replay(batch, row, request) or await self._run(batch, row, request)):
+            journal.record(request.seed, _HAS_OVERLAPPED, overlaps := True)
+            self._say(
+                "warning: an agent has made several requests at once. Such a rollout starts anew and is "
+                "sampled whole in its own step, so sampling.round_tokens gains it nothing"
+            )
+        if partial and overlaps is None:
+            journal.record(request.seed, _HAS_OVERLAPPED, False)
+        return found
+
+    async def _run(self, batch: _Batch, row: Row, request: Request) -> tuple[_Played, Tree] | None:
+        """Run the agent until it ends or hangs, and record what it has done. Return None if it overlaps."""
         assert self._program is not None, "a replay has raised at its first unknown request"
         session, seconds = self._session(batch, row, request), self._settings.timeout_seconds
         with batch.endpoint.key_for(session) as key:
             seed = randomness.seed_for(request.seed, "agent")
             agent = asyncio.ensure_future(self._program.run(row, batch.endpoint.base_url, key, seed))
-            ends: list[asyncio.Future[Any]] = [agent, session.has_run_away, batch.branched]
+            ends: list[asyncio.Future[Any]] = [
+                agent,
+                session.has_run_away,
+                session.has_overlapped,
+                batch.branched,
+            ]
             try:
                 # Ticks are counted and not the clock, since no request is read while the engine takes a step.
                 tick = min(1.0, seconds / 10)
@@ -202,6 +251,8 @@ class AgentHost:
         # A reply that the agent has not waited for had no part in its reward.
         turns = [each for each in session.tree.turns if each.reply]
         await asyncio.wait([ends[0], *session.replies.values()])
+        if session.has_overlapped.done():
+            return None
         played = self._played(session, turns, agent)
         if not batch.branched.done():
             entry, is_failure = _entry(played), played.outcome.has_failed
@@ -232,7 +283,7 @@ class AgentHost:
 
     def _session(self, batch: _Batch, row: Row, request: Request) -> _Session:
         tree = Tree(self._job, self._dataset, row, request)
-        return _Session(batch, tree, self._settings.max_requests, self._say)
+        return _Session(batch, tree, request.number, self._settings.max_requests, self._say)
 
     def _played(self, session: _Session, turns: list[Turn], agent: "asyncio.Future[Result]") -> _Played:
         """Return what has become of an agent that has ended, or was ended."""
@@ -256,7 +307,8 @@ class AgentHost:
                 str(refusals[0]) if refusals else "it made no request with the URL and the key that it got"
             )
         outcome = AgentOutcome(status, len(turns), len(refusals), masked(error), result.reward)
-        turns = sorted(turns, key=lambda each: (len(each.path), each.seed))
+        # A replay asks in this order, which decides the round of a token that is drawn ahead.
+        turns = sorted(turns, key=lambda each: (session.ahead.get(each, math.inf), len(each.path), each.seed))
         had_no_room = any(isinstance(each, NoRoomError) for each in refusals)
         return _Played(
             turns, self._last(session, turns, result.answer), outcome, masked(result.answer), had_no_room

@@ -4,13 +4,15 @@ import hashlib
 from bisect import bisect_left
 from dataclasses import replace
 
+import numpy as np
+
 from trainer.data.rows import Row
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message, text_of
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Request
 from trainer.text.tools.parsing import Call
-from trainer.text.types import Completion, ToolCall, Trajectory
+from trainer.text.types import Completion, ToolCall, Trajectory, further_routes
 
 # No token has more characters on average in text that means anything, so no more are ever tokenised.
 _MOST_CHARACTERS_IN_A_TOKEN = 32
@@ -53,6 +55,9 @@ class Conversation:
             message["content"] = self._params.stop.before(message["content"])
         self._extend(ids, completion.log_probs, sampled=True)
         self._messages.append(message)
+        known = [] if own.routes is None else [own.routes]
+        if further := further_routes(known, completion):
+            own.routes = np.concatenate([*known, *further])
         self.turns += 1
         own.text, own.finish_reason = message["content"], "stop" if completion.stopped else "length"
         return message.get("tool_calls", []) if self.turns < self._job.sampling.max_turns else []

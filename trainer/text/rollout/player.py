@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeVar
 
-from more_itertools import flatten, map_reduce
+from more_itertools import map_reduce
 
 from trainer.data.rows import Row
 from trainer.engine import randomness
@@ -24,7 +24,7 @@ from trainer.text.rollout.agent import AgentHost
 from trainer.text.rollout.agent_outcomes import BrokenAgentCheck, add_agents_rewards
 from trainer.text.rollout.conversation import Conversation
 from trainer.text.tools.env import BrokenToolCheck, Env
-from trainer.text.types import Completion, Example, ToolCall, Trajectory
+from trainer.text.types import Example, ToolCall, Trajectory
 from trainer.usercode import runner
 from trainer.usercode.rewards import Scored
 
@@ -42,7 +42,6 @@ class Start:
     source: str | None = None
     env: Env | None = None  # if the job has tools
     observation: str | None = None  # what the environment's `reset` has added to the prompt
-    completion: Completion | None = None  # if rounds have drawn it already
 
 
 class Player:
@@ -61,24 +60,25 @@ class Player:
         self._host = AgentHost(job, context, dataset) if job.has_agent else None
         self._broken_agent = BrokenAgentCheck(context, needs_a_reward=needs_rewards and not job.rewards)
         self._broken_tools = BrokenToolCheck(context)
-        self._gate: AbstractAsyncContextManager[object] = nullcontext()
+        self._gates: dict[asyncio.AbstractEventLoop, AbstractAsyncContextManager[object]] = {}
 
     @property
     def has_turns(self) -> bool:
         """Whether its rollouts may have several turns. Those of one turn are played alike in every source."""
         return bool(self._toolbox or self._host)
 
-    def play(self, generator: Generator, starts: Sequence[Start], key: Key, first: int) -> list[Trajectory]:
-        """Play some rollouts at the same time, and return them, or none if told to stop."""
+    async def play(
+        self, generator: Generator, starts: Sequence[Start], key: Key, first: int
+    ) -> list[Trajectory]:
+        """Play some rollouts at the same time, and return them."""
         if self._host:
-            tasks = [(each.row, each.group, each.request) for each in starts]
-            return list(flatten(self._together([self._host.play(generator, tasks)])))
+            return await self._host.play(generator, [(each.row, each.group, each.request) for each in starts])
         if not self._toolbox:
-            return self._together(self._complete(generator, each) for each in starts)
+            return await asyncio.gather(*(self._complete(generator, each) for each in starts))
         if cause := generator.rounds_because:
             self._say_once(f"with {cause}, a batch waits for all its tools, and each turn is prefilled anew")
-        are_reset = self._reset(starts, key, first)
-        return self._together(self._call_tools(generator, each) for each in starts) if are_reset else []
+        await self._reset(starts, key, first)
+        return await asyncio.gather(*(self._call_tools(generator, each) for each in starts))
 
     def scores(
         self, starts: Sequence[Start], rollouts: Sequence[Trajectory], key: Key, first: int
@@ -93,9 +93,9 @@ class Player:
             return scores
         envs = [each.env for each in starts if each.env]
         seeds = (randomness.seed_for(each.request.seed, "reward") for each in starts)
-        values = self._together(
-            (self._gated(env.reward(seed)) for env, seed in zip(envs, seeds, strict=True)), may_stop=False
-        )
+        calls = self._gated(env.reward(seed) for env, seed in zip(envs, seeds, strict=True))
+        # Each call of the user's code has a time limit, so waiting for one counts as progress.
+        values = runner.run(calls, lambda: bool(self._context.ranks.on_progress())) or []
         for env, scored, value in zip(envs, scores, values, strict=True):
             for name in self._toolbox.reward_names:
                 logged = f"{name}_environment" if name in self._rewards.names else name
@@ -141,7 +141,7 @@ class Player:
     async def _complete(self, generator: Generator, start: Start) -> Trajectory:
         """Play a rollout of one turn."""
         request, continues = start.request, self._renderer.is_continued(start.row)
-        completion = start.completion or await generator.generate(request)
+        completion = await generator.generate(request)
         return Trajectory(
             request.prompt,
             completion.ids,
@@ -151,6 +151,7 @@ class Player:
             sampler_logprobs=completion.log_probs,
             finish_reason="stop" if completion.stopped else "length",
             masks=completion.masks,
+            routes=completion.routes,
         )
 
     async def _call_tools(self, generator: Generator, start: Start) -> Trajectory:
@@ -164,27 +165,25 @@ class Player:
             conversation.record(ToolCall(0, f"{env.class_name}.reset", {}, start.observation or ""))
         while calls := conversation.add_turn(await generator.generate(conversation.next_request())):
             seed = randomness.seed_for(start.request.seed, "calls", conversation.turns)
-            results = await self._gated(env.step(calls, conversation.turns, seed))
+            (results,) = await self._gated([env.step(calls, conversation.turns, seed)])
             if not conversation.add_results(calls, results):
                 break
         generator.end(start.request.number)
         return conversation.trajectory
 
-    def _reset(self, starts: Sequence[Start], key: Key, first: int) -> bool:
-        """Give each rollout an environment, and put its text into the prompt. Return False on a stop."""
+    async def _reset(self, starts: Sequence[Start], key: Key, first: int) -> None:
+        """Give each rollout an environment, and put its text into the prompt."""
         assert self._toolbox is not None
         for each in starts:
             place = randomness.seed_for(each.request.seed, each.request.params.greedy)
             each.env = Env(self._toolbox, self._job.tool_use.timeout_seconds, self._context, place)
         # All members of a group reset with the same random numbers, so that they get one task.
         seeds = (randomness.seed_for(self._job.seed, *key, first + each.group, "group") for each in starts)
-        resets = self._together(
-            self._gated(each.env.reset(each.row, seed))
-            for each, seed in zip(starts, seeds, strict=True)
-            if each.env
+        resets = await self._gated(
+            each.env.reset(each.row, seed) for each, seed in zip(starts, seeds, strict=True) if each.env
         )
         encoded: dict[tuple[int, str], Example] = {}
-        for each, (row, observation) in zip(starts, resets, strict=False):
+        for each, (row, observation) in zip(starts, resets, strict=True):
             if observation is not None:
                 if (each.group, observation) not in encoded:
                     (example,) = self._dataset.encode([row], each.request.params.max_new_tokens, None)
@@ -204,24 +203,18 @@ class Player:
                 "warning: `reset` gave the members of one group different prompts, which spoils their "
                 "baseline. Let it draw from `random` or `numpy.random`, or take its task from the row"
             )
-        return bool(resets)
 
-    def _together(self, work: Iterable[Awaitable[T]], *, may_stop: bool = True) -> list[T]:
-        """Await some work at the same time, and return its results, or none if told to stop."""
+    async def _gated(self, work: Iterable[Awaitable[T]]) -> list[T]:
+        """Await calls of the user's code at the same time, as far as `tool_use.max_concurrent` allows."""
+        loop, most = asyncio.get_running_loop(), self._job.tool_use.max_concurrent
+        self._gates = {each: gate for each, gate in self._gates.items() if not each.is_closed()}
+        gate = self._gates.setdefault(loop, asyncio.Semaphore(most) if most else nullcontext())
 
-        async def gather() -> list[T]:
-            most = self._job.tool_use.max_concurrent
-            self._gate = asyncio.Semaphore(most) if most else nullcontext()
-            return await asyncio.gather(*work)
+        async def one(call: Awaitable[T]) -> T:
+            async with gate:
+                return await call
 
-        # Each call of the user's code has a time limit, so asking may count as a heartbeat.
-        found = runner.run(gather(), lambda: self._context.stop_requested() and may_stop)
-        return found or []
-
-    async def _gated(self, work: Awaitable[T]) -> T:
-        """Await calls of the user's code once `tool_use.max_concurrent` allows it."""
-        async with self._gate:
-            return await work
+        return await asyncio.gather(*map(one, work))
 
 
 def _row_for_rewards(rollout: Trajectory) -> Row:

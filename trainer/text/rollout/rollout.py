@@ -1,22 +1,24 @@
 """Turn prompts into scored trajectories, on all ranks. Each source's `Player` plays and scores its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import TypeVar
 
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 
 from trainer.engine import randomness
 from trainer.engine.method import Context
 from trainer.runs.records import DECODE_STEPS, PREEMPTIONS
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
+from trainer.text.data.exchange import gather_trajectories
 from trainer.text.generation.generator import Generator, Request, SamplingParams
 from trainer.text.rewards.batch import RewardBatch
-from trainer.text.rollout.exchange import gather_trajectories
+from trainer.text.rollout.balance import LengthHistory
 from trainer.text.rollout.player import Key, Player, Start
-from trainer.text.types import Completion, Example, Trajectory
+from trainer.text.types import Example, Trajectory
+from trainer.usercode import runner
 
 T = TypeVar("T", Start, Trajectory)
 
@@ -40,6 +42,9 @@ class Rollout:
     def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
         self._job, self._context, self._has_preempted = job, context, False
         self._players = {name: Player(context, each) for name, each in dataset.sources.items()}
+        # An exact run's batches and rows follow from the order of the prompts alone.
+        is_dealt = context.ranks.world_size > 1 and not context.exact and "train" in dataset.examples
+        self.lengths = LengthHistory(dataset.sources, job.sampling.lag) if is_dealt else None
         self.before_sync: Callable[[], None] = lambda: None
 
     def sync_weights(self, generator: Generator) -> None:
@@ -55,20 +60,19 @@ class Rollout:
         group_size: int,
         key: Key,
         first: int = 0,
-        drawn: Mapping[int, Completion] | None = None,
     ) -> UnscoredRollouts:
         """Play this rank's share of the prompts `group_size` times each, or until told to stop.
 
-        `drawn` has, by their seeds, completions that need no generating. This makes no collective call.
+        This makes no collective call.
         """
-        found = UnscoredRollouts(generator, examples, key, first)
-        found.close = lambda: self._give_back(found.starts)
+        found = self.nothing_yet(generator, examples, key, first)
+        shares = self.starts(generator, params, examples, group_size, key, first)
         try:
-            for starts in self.starts(generator, params, examples, group_size, key, first):
-                for each in starts:
-                    each.completion = drawn.get(each.request.seed) if drawn else None
+            for starts in (each for share in shares for each in self.batches(share).values()):
                 found.starts += starts
-                if not (played := self._play(generator, starts, key, first)):
+                # Each call of the user's code has a time limit, so asking may count as a heartbeat.
+                played = runner.run(self.play(generator, starts, key, first), self._context.stop_requested)
+                if not played:
                     break
                 found.rollouts += played
         except BaseException:
@@ -76,6 +80,14 @@ class Rollout:
             raise
         finally:
             generator.release()
+        return found
+
+    def nothing_yet(
+        self, generator: Generator, examples: Sequence[Example], key: Key, first: int = 0
+    ) -> UnscoredRollouts:
+        """Return the record to which this rank's rollouts of some prompts are added."""
+        found = UnscoredRollouts(generator, examples, key, first)
+        found.close = lambda: self.give_back(found.starts)
         return found
 
     def starts(
@@ -88,27 +100,43 @@ class Rollout:
         first: int = 0,
     ) -> Iterator[list[Start]]:
         """Yield this rank's rollouts, in the batches that decode apart. Prompts are numbered from `first`."""
-        numbers = _numbers_by_source(examples)
-        for share, width in self._shares(generator, examples, group_size):
+        dealt = self._dealt(examples, key)
+        numbers = _numbers_by_source(examples, flatten(dealt) if dealt else range(len(examples)))
+        for share, width in self._shares(generator, examples, group_size, dealt):
             starts = []
             for n, member in product(share, range(group_size)):
                 example, number = examples[n], (first + numbers[n]) * group_size + member
-                request = Request(
-                    example.prompt, self.seed(key, first + n, member), params, number, None, width
-                )
+                seed = randomness.seed_for(self._job.seed, *key, first + n, member)  # the same on any rank
+                request = Request(example.prompt, seed, params, number, None, width)
                 starts.append(Start(example.row, n, request, example.source))
             yield starts
 
-    def seed(self, key: Key, prompt: int, member: int) -> int:
-        """Return a rollout's seed, which is the same on any rank and in any batch."""
-        return randomness.seed_for(self._job.seed, *key, prompt, member)
+    def batches(self, starts: Sequence[Start]) -> dict[Player | None, list[Start]]:
+        """Return some rollouts in the batches that decode apart, by their player if they have several turns.
 
-    def has_one_turn(self, start: Start) -> bool:
-        """Say whether a rollout is a single completion, with no tools and no agent."""
-        return not self._players[start.source].has_turns
+        All rollouts of one turn decode together. Each source of several turns has the engine to itself, since
+        its batches are a matter of timing, which must change no other rollout's bits.
+        """
+        players = self._players
+        return map_reduce(
+            starts, lambda each: players[each.source] if players[each.source].has_turns else None
+        )
 
-    def score(self, unscored: UnscoredRollouts) -> list[Trajectory]:
-        """Give this rank's rollouts their rewards, close them, and return all ranks' trajectories."""
+    async def play(
+        self, generator: Generator, starts: Sequence[Start], key: Key, first: int = 0
+    ) -> list[Trajectory]:
+        """Play one of the `batches`, and return its rollouts in their order."""
+        played = await self._players[starts[0].source].play(generator, starts, key, first)
+        for start, trajectory in zip(starts, played, strict=True):
+            for each in (*trajectory.branches, trajectory):
+                each.source = start.source
+        return played
+
+    def score(self, unscored: UnscoredRollouts, *, whole: bool = True) -> list[Trajectory]:
+        """Give this rank's rollouts their rewards, close them, and return all ranks' by their groups.
+
+        `gather_trajectories` explains `whole`.
+        """
         try:
             self._context.stop_point()
             with self._context.phase("reward"):
@@ -121,7 +149,8 @@ class Rollout:
             unscored.close()
         if not unscored.generator.is_remote:
             self._log_counts(unscored.generator)
-        drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples)
+        drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples, whole=whole)
+        drawn.sort(key=lambda each: each.group)
         for name, player in self._players.items():
             player.check(
                 _of(name, unscored.starts), _of(name, drawn), is_training=unscored.key[0] == "sample"
@@ -143,43 +172,39 @@ class Rollout:
         for player in self._players.values():
             player.close()
 
-    def _play(self, generator: Generator, starts: Sequence[Start], key: Key, first: int) -> list[Trajectory]:
-        """Return the rollouts of some starts in their order, or none if told to stop.
+    def give_back(self, starts: Sequence[Start]) -> None:
+        """Close the environments of some rollouts, or keep them for later ones."""
+        for name, player in self._players.items():
+            player.give_back(_of(name, starts))
 
-        All rollouts of one turn decode together. Each source of several turns has the engine to itself, since
-        its batches are a matter of timing, which must change no other rollout's bits.
-        """
-        players, found = self._players, dict[Request, Trajectory]()
-        batches = map_reduce(starts, lambda each: players[each.source].has_turns and players[each.source])
-        for own in batches.values():
-            if not (played := players[own[0].source].play(generator, own, key, first)):
-                return []
-            for start, trajectory in zip(own, played, strict=True):
-                for each in (*trajectory.branches, trajectory):
-                    each.source = start.source
-                found[start.request] = trajectory
-        return [found[each.request] for each in starts]
+    def _dealt(self, examples: Sequence[Example], key: Key) -> list[list[int]] | None:
+        """Return the numbers of each rank's prompts in a training step, if their lengths can be foreseen."""
+        if not self.lengths or key[0] != "sample":
+            return None
+        return self.lengths.deal(int(key[1]), examples, self._context.ranks.world_size)
 
     def _shares(
-        self, generator: Generator, examples: Sequence[Example], group_size: int
+        self,
+        generator: Generator,
+        examples: Sequence[Example],
+        group_size: int,
+        dealt: list[list[int]] | None,
     ) -> list[tuple[Sequence[int], int]]:
         """Return the numbers of this rank's prompts in the batches that decode apart, each with its width."""
         numbers, size = range(len(examples)), max(1, self._job.sampling.max_sequences // group_size)
-        shares = (
-            [self._context.ranks.share(numbers)]
-            if generator.is_batch_invariant
-            else list(self._context.shares(numbers, size))
-        )
+        shares: list[Sequence[int]]
+        if dealt:
+            shares = [dealt[self._context.ranks.rank]]  # the longest start first
+        elif generator.is_batch_invariant:
+            shares = [self._context.ranks.share(numbers)]
+        else:
+            shares = list(self._context.shares(numbers, size))
         # An exact evaluation takes more prompts at a time on more ranks, so there only a batch's own count.
         return [
             (share, max(len(examples[n].ids) for n in (share if self._context.exact else numbers)))
             for share in shares
             if share
         ]
-
-    def _give_back(self, starts: Sequence[Start]) -> None:
-        for name, player in self._players.items():
-            player.give_back(_of(name, starts))
 
     def _log_counts(self, generator: Generator) -> None:
         """Add the ranks' preemptions and the busiest one's passes to the step's record."""
@@ -201,7 +226,7 @@ def _of(source: str | None, items: Iterable[T]) -> list[T]:
     return [each for each in items if each.source == source]
 
 
-def _numbers_by_source(examples: Sequence[Example]) -> dict[int, int]:
+def _numbers_by_source(examples: Sequence[Example], order: Iterable[int]) -> dict[int, int]:
     """Number some prompts source after source, so that a source's rollouts fill a batch's rows evenly."""
-    order = sorted(range(len(examples)), key=lambda n: examples[n].source or "")
+    order = sorted(order, key=lambda n: examples[n].source or "")
     return {n: place for place, n in enumerate(order)}

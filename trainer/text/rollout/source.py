@@ -20,7 +20,6 @@ from torch import Tensor
 
 from trainer.engine.distributed.sharding import local, local_shard
 from trainer.engine.method import Context, Stateful
-from trainer.errors import InputError
 from trainer.rl.maths import bounded_exp, importance_weights
 from trainer.text.data.packing import groups_of
 from trainer.text.generation.generator import Generator
@@ -29,10 +28,8 @@ from trainer.text.loader import ModelLoader
 from trainer.text.models.mixed_precision import has_a_centred_head
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.rollout.rollout import Rollout, UnscoredRollouts
-from trainer.text.rollout.rounds import Round, Rounds
+from trainer.text.rollout.rounds import Rounds
 from trainer.text.types import Trajectory, has_equal_rewards
-
-Sampled = tuple[UnscoredRollouts, Round | None]
 
 
 class RolloutSource:
@@ -51,12 +48,8 @@ class RolloutSource:
         self._lag = _Lag(engine, policy, context) if engine and sampling.overlaps else None
         self.parts: dict[str, Stateful] = {"lagged": self._lag} if self._lag else {}
         self._rounds = Rounds(loader, context, rollout) if sampling.round_tokens else None
-        if self._rounds:
-            if not engine:
-                raise InputError(
-                    "sampling.round_tokens: needs the paged engine, which this job lacks, or vLLM"
-                )
-            self.parts["rounds"] = self._rounds
+        self.parts |= {"rounds": self._rounds} if self._rounds else {}
+        self.parts |= {"lengths": rollout.lengths} if rollout.lengths else {}
         sources = loader.dataset.sources.items()
         self._curricula = {name: each.curriculum for name, each in sources if each.curriculum}
         self.parts |= {f"curriculum_{name or 'train'}": each for name, each in self._curricula.items()}
@@ -71,21 +64,26 @@ class RolloutSource:
         refill: int = 0,
         greedy: bool = False,
         hook: LogitsHook | None = None,
+        whole: bool = True,
     ) -> list[Trajectory]:
         """Return all ranks' scored trajectories of a step, as `TextMethod.sample` describes them."""
         generator, context = self._loader.generator(hook or self._policy), self._context
         generate = partial(self._generate, generator, step, group_size, refill, greedy)
         with context.phase("sample"):
             if self._lag:
-                unscored, own_round = self._lag.take(step, (step, group_size, refill, greedy), generate)
+                unscored = self._lag.take(step, (step, group_size, refill, greedy), generate)
             else:
                 generator.sync_weights()
-                unscored, own_round = generate()
-        drawn = self._rollout.score(unscored)
-        if self._rounds and own_round:
-            self._rounds.keep(step, own_round)
-        if self._rounds:
-            self._rounds.add_versions(step, drawn, group_size, unscored.first)
+                unscored = generate()
+        drawn = self._rollout.score(unscored, whole=whole)
+        if self._rounds and not (refill or greedy):
+            self._rounds.keep()
+        elif self._rounds:
+            for each in drawn:
+                each.policy_versions = [(max(0, step - 1 - self._job.sampling.overlaps), each.sampled_count)]
+        if self._rollout.lengths and not (refill or greedy):
+            tokens = [sum(each.sampled_count for each in group) for group in groups_of(drawn)]
+            self._rollout.lengths.observe(step, unscored.examples, tokens)
         for name, curriculum in self._curricula.items() if group_size > 1 and not greedy else ():
             groups = zip(unscored.examples, groups_of(drawn), strict=True)
             own = [
@@ -129,7 +127,7 @@ class RolloutSource:
 
     def age_metrics(self, trained: Sequence[Trajectory]) -> dict[str, float]:
         """With rounds, return by how many steps the weights that drew a token are behind, on average."""
-        if not (runs := [run for each in trained for run in each.policy_versions]):
+        if not (runs := [run for each in trained for run in each.policy_versions if run[1]]):
             return {}
         versions, lengths = zip(*runs, strict=True)
         return {"policy_age": self._context.steps_done - fmean(versions, lengths)}
@@ -146,27 +144,24 @@ class RolloutSource:
         """Drop the rollouts that are ahead, and close the environments and the engine."""
         if self._lag:
             self._lag.close()
+        if self._rounds:
+            self._rounds.close()
         self._rollout.close()
         if self._loader.engine:
             self._loader.engine.close()
 
     def _generate(
         self, generator: Generator, step: int, group_size: int, refill: int, greedy: bool
-    ) -> Sampled:
+    ) -> UnscoredRollouts:
+        if self._rounds and not (refill or greedy):
+            return self._rounds.draw(generator, step, group_size)
         examples, params = (
             self._loader.dataset.batch(step, refill),
             replace(self._loader.sampling, greedy=greedy),
         )
         with self._context.journal.of_step(step):  # with a lag, the step before is still training
-            rounds = None if refill or greedy else self._rounds
-            own_round, first = (
-                rounds.draw(generator, step, group_size) if rounds else None,
-                refill * len(examples),
-            )
-            due = own_round.due if own_round else None
-            return self._rollout.generate(
-                generator, params, examples, group_size, ("sample", step), first, due
-            ), own_round
+            first = refill * len(examples)
+            return self._rollout.generate(generator, params, examples, group_size, ("sample", step), first)
 
 
 class _Lag:
@@ -179,11 +174,11 @@ class _Lag:
         # A server sees a whole model only as it is rounded, unless something is added to it first.
         dtype = torch.float32 if policy.lora or has_a_centred_head(policy.master) else context.dtype
         self._older = {name: each.to(dtype, copy=True) for name, each in policy.state_dict().items()}
-        self._ahead: tuple[object, Future[Sampled]] | None = None
+        self._ahead: tuple[object, Future[UnscoredRollouts]] | None = None
         self._served: tuple[int, int | None] | None = None  # a step, and the version that samples it
         self._kept_at = 0
 
-    def take(self, step: int, key: object, generate: Callable[[], Sampled]) -> Sampled:
+    def take(self, step: int, key: object, generate: Callable[[], UnscoredRollouts]) -> UnscoredRollouts:
         """Return the rollouts that were started under `key`, or `generate` them by the step's weights."""
         self.wait()
         if self._ahead and self._ahead[0] == key:
@@ -195,11 +190,11 @@ class _Lag:
             self._served = step, self._generator.synced_version
         return generate()
 
-    def start(self, step: int, key: object, generate: Callable[[], Sampled]) -> None:
+    def start(self, step: int, key: object, generate: Callable[[], UnscoredRollouts]) -> None:
         """Give the engine the present weights, and begin to `generate` the rollouts of the next `step`."""
         self.wait()
         self._generator.sync_weights()
-        self._served, future = (step, self._generator.synced_version), Future[Sampled]()
+        self._served, future = (step, self._generator.synced_version), Future[UnscoredRollouts]()
 
         def work() -> None:
             try:
@@ -226,7 +221,7 @@ class _Lag:
         """Drop the rollouts that are ahead. After a stop they end by themselves."""
         self.wait()
         if self._ahead and not self._ahead[1].exception():
-            self._ahead[1].result()[0].close()
+            self._ahead[1].result().close()
 
     def state_dict(self) -> Mapping[str, Tensor]:
         return self._older
