@@ -44,7 +44,7 @@ def test_every_key_has_a_sentence():
             "settled",
             "train.micro_batch_size train.threads train.device model.kernels sampling.engine "
             "sampling.cuda_graphs train.shard_size train.halve_micro_batch_at train.sharding "
-            "sampling.batch_size sampling.kv_cache_gib",
+            "sampling.batch_size sampling.kv_cache_gib train.context_parallel train.expert_parallel",
         ),
         ("length", "train.steps train.epochs"),
     ],

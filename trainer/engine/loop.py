@@ -294,10 +294,8 @@ class Loop:
                 self._on_main(partial(self._writer.keep_predictions, split, chosen, report))
                 after = report.metrics
             metrics[split] = {"before": self._logged(split, self._first_step), "after": after}
-        self._method.gather_export()
-        return Outcome(
-            self.step, chosen, self._on_main(partial(self._writer.export, chosen, metrics)), metrics
-        )
+        run_on_main = self._context.shards.run_on_main if self._context.shards else self._on_main
+        return Outcome(self.step, chosen, run_on_main(partial(self._writer.export, chosen, metrics)), metrics)
 
 
 class UnscoredCheck:

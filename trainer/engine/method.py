@@ -309,9 +309,6 @@ class Method(ABC):
     def close(self) -> None:  # noqa: B027
         """End any work in the background, once the stage has finished or has saved after a stop."""
 
-    def gather_export(self) -> None:  # noqa: B027
-        """Bring to rank 0 what `export` needs of a sharded model. Every rank calls this just before."""
-
     @abstractmethod
     def export(self, folder: Path) -> None:
         """Write the trained model, with its weights as safetensors. Only rank 0 calls this."""
@@ -321,7 +318,6 @@ class Method(ABC):
         """Write what `export` would have written at a checkpoint, in a process that does not train."""
         method = cls(job, context)
         load(method.parts)
-        method.gather_export()
         method.export(folder)
 
     @classmethod

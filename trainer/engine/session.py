@@ -27,6 +27,7 @@ from trainer.runs.control import input_files
 from trainer.runs.control.attempt import Attempt, Mark, throttled
 from trainer.runs.directory import RunDirectory
 from trainer.runs.lock import (
+    DEGREES,
     OF_THE_RANKS,
     PLANNED,
     Environment,
@@ -250,6 +251,7 @@ class Session:
             size = "all" if job.train.shard_size == "auto" else job.train.shard_size
             sharding = job.train.sharding.replace("auto", "none")
             context.settled |= {"train.sharding": sharding, "train.shard_size": size}
+            context.settled |= dict.fromkeys(DEGREES, 1)
             if sharding == "fsdp":
                 context.shard(size)
         return context
@@ -287,11 +289,13 @@ class Session:
         pins = [*(self._lock.requirements or ()), *(stage.plugin for stage in self._lock.stages)]
         installed = {pin.partition("==")[0] for pin in pins if pin}
         compilers = {"triton"} & set(context.settled.values())
+        # A degree of 1 is left out, as it is in the locks from before there were any.
+        ignored = {*_NO_PART_OF_THE_BITS, *(name for name in DEGREES if context.settled.get(name) == 1)}
         return Environment(
             ranks=self._ranks.world_size,
             nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
             hardware=self._ranks.gather(hardware.describe(context.device))[0],
-            settings=auto.train | {k: v for k, v in context.settled.items() if k not in _NO_PART_OF_THE_BITS},
+            settings=auto.train | {k: v for k, v in context.settled.items() if k not in ignored},
             software=provenance.software({*method.libraries, *installed, *compilers}) | context.software,
         )
 

@@ -20,24 +20,21 @@ from trainer.spec.yaml_io import Key, dotted
 
 FORMAT = 1
 
+DEGREES = ("train.context_parallel", "train.expert_parallel")
+_LAYOUT = ("train.sharding", "train.shard_size", *DEGREES)
 # The settings that the planner chooses before a model loads.
-PLANNED = (
-    "train.sharding",
-    "train.shard_size",
-    "model.gradient_checkpointing",
-    "sampling.batch_size",
-    "sampling.kv_cache_gib",
-)
+PLANNED = (*_LAYOUT, "model.gradient_checkpointing", "sampling.batch_size", "sampling.kv_cache_gib")
 # Settings that stored jobs may hold, and that no longer have any effect.
 RETIRED = ("sampling.noise", "train.packing", "model.keyed_dropout")
 # The facts of an environment, by their dotted names, on which the bits of an exact run do not depend.
 OF_THE_RANKS = re.compile(r"(.*: )?(ranks|nodes|hardware\.nccl\..*|settings\.shard_size)")
-_LAYOUT, _MICRO_BATCH = PLANNED[:2], ("train.micro_batch_size", "train.micro_batch_tokens")
+_MICRO_BATCH = ("train.micro_batch_size", "train.micro_batch_tokens")
 # The keys beside a `revision` that say what it is a revision of.
 _REVISION_OF = ("name", "model", "dataset", "reasoning_gym", "settings", "size")
 # A choice that was made to fit the memory is made again when one of these settings changes.
 _CHOSEN_FOR = {
     "train.shard_size": ("train.sharding",),
+    "train.expert_parallel": ("train.sharding", "train.shard_size"),
     "train.micro_batch_size": _LAYOUT,
     "train.halve_micro_batch_at": (*_LAYOUT, *_MICRO_BATCH),
     "model.gradient_checkpointing": (*_LAYOUT, *_MICRO_BATCH),

@@ -139,6 +139,16 @@ class TrainSettings(Section):
         "nodes, and runs from before this key keep `all`.",
         on_resume="settled",
     )
+    context_parallel: Count | Literal["auto"] = setting(
+        "auto",
+        "The number of ranks that share the tokens of each pass. `auto` leaves that to the planner.",
+        on_resume="settled",
+    )
+    expert_parallel: Count | Literal["auto"] = setting(
+        "auto",
+        "The number of ranks among which a mixture's experts are split. `auto` leaves that to the planner.",
+        on_resume="settled",
+    )
     deterministic: bool = setting(
         True, "Whether to use torch's deterministic algorithms on a GPU.", on_resume="rounding"
     )

@@ -146,9 +146,6 @@ class TextMethod(Method):
     def evaluate(self, split: str) -> StepOutput:
         return self.evaluator.evaluate(self.policy, split)
 
-    def gather_export(self) -> None:
-        self.policy.gather_export()
-
     def export(self, folder: Path) -> None:
         self.policy.export(folder, self.dataset.renderer, self.job.sampling)
 

@@ -59,19 +59,31 @@ def write_tensors(tensors: Mapping[str, Tensor | Rows], path: Path) -> str:
 
 def _content(entries: Mapping[str, Tensor | Rows]) -> Iterator[memoryview]:
     tensors = {key: each.tensor if isinstance(each, Rows) else each for key, each in entries.items()}
-    keys = sorted(tensors, key=lambda key: (-tensors[key].itemsize, key))  # the widest first stay aligned
     places = {key: f"{each.start}/{each.total}" for key, each in entries.items() if isinstance(each, Rows)}
-    header: dict[str, object] = {"__metadata__": places} if places else {}
-    end = 0
+    header, offsets = file_header(tensors, places)
+    yield memoryview(header)
+    for key in offsets:
+        yield from chunks_of(tensors[key])
+
+
+def file_header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """Return the header of a safetensors file, and where in the file each tensor starts, in their order."""
+    keys = sorted(tensors, key=lambda key: (-tensors[key].itemsize, key))  # the widest first stay aligned
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    starts, end = {}, 0
     for key in keys:
-        tensor = tensors[key]
+        tensor, starts[key] = tensors[key], end
         offsets = [end, end := end + tensor.nbytes]
         header[key] = {"dtype": _name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield memoryview(len(text).to_bytes(8, "little") + text)
-    for key in (key for key in keys if tensors[key].numel()):
-        for chunk in tensors[key].detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK_BYTES):
+    return len(text).to_bytes(8, "little") + text, {key: 8 + len(text) + each for key, each in starts.items()}
+
+
+def chunks_of(tensor: Tensor) -> Iterator[memoryview]:
+    """Yield a tensor's bytes from any device, so few at a time that the host never holds them all."""
+    if tensor.numel():
+        for chunk in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK_BYTES):
             yield chunk.cpu().numpy().data
 
 

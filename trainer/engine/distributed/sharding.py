@@ -2,9 +2,9 @@
 
 import ctypes
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from trainer.engine.distributed.ranks import Ranks
 
+T = TypeVar("T")
 _MESSAGE = 2**24
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4  # from malloc.h
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
@@ -36,6 +37,8 @@ class Shards:
         if ranks.device.type == "cpu":
             _return_large_blocks()
         self.whole_copies: dict[object, nn.Module] = {}  # of the models that have decoded since the last pass
+        self._models: list[Mapping[str, Tensor]] = []
+        self._is_alone = False  # whether this is rank 0 within `run_on_main`
 
     def shard(
         self, module: nn.Module, dtype: torch.dtype | None = None, *, stays_gathered: bool = False
@@ -54,6 +57,38 @@ class Shards:
             module.register_forward_pre_hook(
                 partial(_divert_gradients, {name: module.get_parameter(name) for name in own})
             )
+
+    def register(self, weights: Mapping[str, Tensor]) -> int:
+        """Note a sharded model's weights, and return the number by which `gather` knows the model."""
+        self._models.append(weights)
+        return len(self._models) - 1
+
+    def gather(self, model: int, names: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
+        """Return some of a model's weights whole. Every rank must call this, or be in `run_on_main`."""
+        if self._is_alone:
+            self.ranks.gather((model, names, dtype))
+        return list(full_tensors(rounded(self._models[model][name], dtype) for name in names))
+
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        """Do as `Ranks.run_on_main` does, while the other ranks send the weights that `work` gathers."""
+        result = None
+        if self.ranks.is_main:
+            self._is_alone = True
+            try:
+                result = work()
+            finally:
+                self._is_alone = False
+            self.ranks.gather(None)
+        else:
+            while request := self.ranks.gather(None)[0]:
+                self.gather(*request)
+        found: T = self.ranks.gather(result)[0]  # type: ignore[assignment]
+        return found
+
+
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an fp32 weight's value in `dtype`, and that of a weight in 16 bits as it is."""
+    return weight.detach().to(dtype if weight.dtype == torch.float32 else weight.dtype)
 
 
 def _divert_gradients(masters: Mapping[str, Tensor], module: nn.Module, inputs: object) -> None:

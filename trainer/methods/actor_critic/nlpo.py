@@ -98,10 +98,6 @@ class Nlpo(ActorCritic):
     def evaluate(self, split: str) -> StepOutput:
         return self.evaluator.evaluate(self._masked(), split)
 
-    def gather_export(self) -> None:
-        super().gather_export()
-        self.mask_model.gather_export()
-
     def export(self, folder: Path) -> None:
         super().export(folder)
         self.mask_model.save(folder / MASK_FOLDER)

@@ -24,7 +24,7 @@ _WORTH_THE_TROUBLE = 1.05
 _MOST_SEQUENCES = 512  # beyond which a decode step is bound by its operations, and gains nothing
 # An exact run is planned for the first of these numbers of ranks that holds it, whatever the real one is.
 _EXACT_RANKS = (8, 16, 32, 64, 128, 256, 512)
-_SHARDING, _SHARD_SIZE, _RECOMPUTE, _DECODE_BATCH, _CACHE = PLANNED
+_SHARDING, _SHARD_SIZE, _CONTEXT, _EXPERT, _RECOMPUTE, _DECODE_BATCH, _CACHE = PLANNED
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from torch import nn
+from transformers import AutoModelForImageTextToText, GenerationConfig
 
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.model import ExportSettings
 from trainer.text.models.lora import expert_weights, name_targets_in_full
-from trainer.text.models.parts import is_multimodal, put_text_side
+from trainer.text.models.mixed_precision import copy_of
+from trainer.text.models.parts import is_multimodal, put_text_side, text_side
+from trainer.text.models.stored import MustLoadWholeError, StoredWeights
+from trainer.text.models.streaming import ReadWeights, WeightStream, saved_dtype, write_weights
 
 ADAPTER_FOLDER = "adapter"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU = torch.device("cpu")
 _PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
 # This marks generation settings as those of a run, which a later run's export replaces by its own.
 _FROM_TRAINING = "_from_rlk_training"
@@ -31,17 +36,26 @@ class Exporter:
     start: PretrainedSource | None = None
     say: Callable[[str], None] = print
 
-    def save_weights(self, model: Any, adapted: Any, folder: Path, *, with_embeddings: bool) -> None:
-        """Save an fp32 copy of a model, which this uses up. `adapted` is its peft wrapper, if it has one."""
-        model = self._in_its_own_class(model)
+    def save(
+        self, model: Any, adapted: Any, read: ReadWeights, folder: Path, *, with_embeddings: bool
+    ) -> None:
+        """Save a copy of a model, whose weights on the meta device come from `read`.
+
+        `adapted` is its peft wrapper, if it has one, and must hold the values of all that is trained.
+        """
+        model = self.in_its_own_class(model)
         if adapted:
             adapted.base_model.model = model
             if is_multimodal(model.config) or expert_weights(model.named_modules()):
                 name_targets_in_full(adapted)
             adapted.save_pretrained(folder / ADAPTER_FOLDER, save_embedding_layers=with_embeddings)
-            model = adapted.merge_and_unload()
-        convert(model, _DTYPES[self.settings.dtype])
-        model.save_pretrained(folder)
+        self.save_stream(WeightStream(model, read), folder)
+
+    def save_stream(self, stream: WeightStream, folder: Path) -> None:
+        """Save a stream's weights, and its model's configuration and code."""
+        dtype = _DTYPES[self.settings.dtype]
+        save_all_but_weights(stream.model, dtype, folder)
+        write_weights(stream.layout(dtype), stream.tensors(dtype, _CPU), folder)
 
     def save_processor(self, folder: Path) -> None:
         """Copy the starting checkpoint's processor. The tokenizer must have been saved already."""
@@ -70,7 +84,7 @@ class Exporter:
         # `save_pretrained` refuses what many published files hold, such as a temperature without sampling.
         own.to_json_file(folder / "generation_config.json")
 
-    def _in_its_own_class(self, model: Any) -> Any:
+    def in_its_own_class(self, model: Any) -> Any:
         """Put a text model back beside the towers that transformers left out when it loaded it."""
         start = self.start
         if not start or start.random_weights or is_multimodal(model.config):
@@ -78,7 +92,7 @@ class Exporter:
         if not is_multimodal(start.config()):
             return model
         try:
-            whole = start.lineage()[-1].multimodal_model(_DTYPES[self.settings.dtype])
+            whole = _with_towers(start.lineage()[-1], _DTYPES[self.settings.dtype])
         except InputError as error:
             self.say(f"warning: the export holds the text model alone, as {type(model).__name__}: {error}")
             return model
@@ -93,11 +107,32 @@ def _makes_choices(config: GenerationConfig) -> bool:
     return _FROM_TRAINING not in names and any(is_choice)
 
 
+def _with_towers(source: PretrainedSource, dtype: torch.dtype) -> Any:
+    """Return a multimodal model on the CPU, of which only the parts beside the text side need have values."""
+    try:
+        stored = StoredWeights(source)
+        whole = stored.structure(_CPU, source.model(AutoModelForImageTextToText, "meta"))
+    except MustLoadWholeError:
+        return source.multimodal_model(dtype)
+    text, named = set(text_side(whole).parameters()), whole.named_parameters(remove_duplicate=False)
+    for weight, value in stored.read({name: each for name, each in named if each not in text}):
+        weight.data = value
+    return whole
+
+
+def save_all_but_weights(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Save the configuration and any code of a model whose weights will be stored in `dtype`."""
+    types = {weight: saved_dtype(model, name, dtype) for name, weight in model.named_parameters()}
+    blank = copy_of(
+        model, lambda each: nn.Parameter(torch.empty_like(each, dtype=types[each], device="meta"))
+    )
+    for name in blank.config.sub_configs:
+        if part := getattr(blank.config, name, None):
+            part.dtype = dtype
+    blank.save_pretrained(folder, state_dict={})
+
+
 def convert(model: Any, dtype: torch.dtype) -> None:
     """Convert the weights, but for those that transformers would load in fp32 anyway. Buffers stay."""
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, weight in model.named_parameters():
-        weight.data = weight.data.to(torch.float32 if any(part in name for part in exact) else dtype)
-    for name in model.config.sub_configs:
-        if part := getattr(model.config, name, None):
-            part.dtype = dtype
+        weight.data = weight.data.to(saved_dtype(model, name, dtype))

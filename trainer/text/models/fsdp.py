@@ -4,7 +4,7 @@ A pass gathers one block at a time. Decoding gathers the whole model once, into 
 the ranks need not keep in step however long their completions are.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet
 
@@ -32,7 +32,7 @@ class _Root(nn.Module):
 
 
 class FsdpModel:
-    """A model sharded by FSDP2. Every rank must call `run`, `to_decode` and `gather_export` in one order."""
+    """A model sharded by FSDP2. Every rank must call `run`, `to_decode` and `whole_weights` in one order."""
 
     _all: ClassVar[WeakSet["FsdpModel"]] = WeakSet()
 
@@ -63,8 +63,7 @@ class FsdpModel:
                 weight.data = torch.empty(0)
         self.weights = dict(self.module.named_parameters())
         self._full_copies = shards.whole_copies
-        self._exported: dict[str, nn.Parameter] = {}
-        self._is_main = shards.ranks.is_main
+        self._shards, self._number = shards, shards.register(self.weights)
         self._all.add(self)
 
     def run(self, work: Callable[[], T]) -> T:
@@ -93,17 +92,9 @@ class FsdpModel:
         shards = {self.master.get_parameter(name): weight for name, weight in self.weights.items()}
         return {name: shards[each] for name, each in self.master.named_parameters(remove_duplicate=False)}
 
-    def gather_export(self) -> None:
-        """Bring the whole weights to rank 0's CPU, for `to_export`."""
-        gathered = zip(
-            self.weights, full_tensors(weight.detach() for weight in self.weights.values()), strict=True
-        )
-        self._exported = {name: nn.Parameter(weight.cpu()) for name, weight in gathered if self._is_main}
-
-    def to_export(self) -> dict[str, nn.Parameter]:
-        """Return the weights that `gather_export` gathered, and forget them."""
-        exported, self._exported = self._exported, {}
-        return exported
+    def whole_weights(self, names: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
+        """Gather some weights, with those in fp32 rounded to `dtype`."""
+        return self._shards.gather(self._number, names, dtype)
 
     def freeze(self) -> None:
         """Do nothing, since a sharded model holds only its shards anyway."""

@@ -5,7 +5,7 @@ the copy is converted once a step, and adds each gradient to its fp32 weight as 
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from trainer.engine.distributed.sharding import take_gradient
+from trainer.engine.distributed.sharding import rounded, take_gradient
 from trainer.text.models.cpu import prepack
 from trainer.text.models.layout import PACKED_ATTENTION
 
@@ -112,9 +112,9 @@ class MixedPrecisionModel:
         """Return the compute copy's weights, a tied weight under each of its names."""
         return dict(self.module.named_parameters(remove_duplicate=False))
 
-    def to_export(self) -> dict[str, nn.Parameter]:
-        """Return the master weights by name."""
-        return self.weights
+    def whole_weights(self, names: Sequence[str], dtype: torch.dtype) -> list[Tensor]:
+        """Return some master weights, with those in fp32 rounded to `dtype`."""
+        return [rounded(self.weights[name], dtype) for name in names]
 
     def freeze(self) -> None:
         """Drop the fp32 weights, and keep only the compute copy."""
@@ -140,10 +140,10 @@ class MixedPrecisionModel:
 
     def _convert(self, master: nn.Parameter) -> nn.Parameter:
         """Round a constant weight. Only the export reads its master, which goes to the CPU unless exact."""
-        rounded = master.detach().to(self._dtype)
+        working = master.detach().to(self._dtype)
         if master.dtype != self._dtype:
-            master.data = rounded if torch.equal(rounded.float(), master) else master.data.cpu()
-        return nn.Parameter(rounded, requires_grad=False)
+            master.data = working if torch.equal(working.float(), master) else master.data.cpu()
+        return nn.Parameter(working, requires_grad=False)
 
     def _tune(self) -> None:
         embedding = self.module.get_input_embeddings()

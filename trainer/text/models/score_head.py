@@ -51,13 +51,14 @@ def save_classifier(
     trunk: TrainableModel, head: Tensor, renderer: Renderer, settings: ExportSettings, folder: Path
 ) -> None:
     """Save a trunk and its [1, H] head as a sequence classifier with one label. Adapters are merged."""
-    model, tokenizer = trunk.merged(), copy.deepcopy(renderer.tokenizer)
-    classifier = _blank_classifier(model.config, renderer.source)
-    setattr(classifier, classifier.base_model_prefix, model.base_model)
+    stream, tokenizer = trunk.text_stream(), copy.deepcopy(renderer.tokenizer)
+    classifier = _blank_classifier(stream.model.config, renderer.source)
+    setattr(classifier, classifier.base_model_prefix, stream.model.base_model)
     classifier.score.weight = nn.Parameter(head.detach().to("cpu", torch.float32, copy=True))
     tokenizer.pad_token_id = classifier.config.get_text_config().pad_token_id = padding_id(tokenizer)
     setattr(classifier.config, MARK, True)
-    Exporter(settings).save_weights(classifier, None, folder, with_embeddings=False)
+    stream.model = classifier
+    Exporter(settings).save_stream(stream, folder)
     tokenizer.save_pretrained(folder)
 
 

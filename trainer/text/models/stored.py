@@ -55,8 +55,7 @@ class StoredWeights:
         for path in _weight_files(source.folder()):
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    block = _BLOCK.match(key)
-                    self._blocks[block[1] if block else key][key] = path
+                    self._blocks[block_of(key)][key] = path
                     if len(file.get_slice(key).get_shape()) > 1:
                         types.add(_MATRIX_TYPES.get(file.get_slice(key).get_dtype()))
         types.discard(None)
@@ -64,9 +63,12 @@ class StoredWeights:
         self._names_in: dict[str, set[str]] = {}
         self._weights: set[str] = set()
 
-    def structure(self, device: torch.device) -> Any:
-        """Return the model on a device, with its buffers and with stand-ins for its weights."""
-        model = self._source.language_model(torch.device("meta"))
+    def structure(self, device: torch.device, model: Any = None) -> Any:
+        """Return the model on a device, with its buffers and with stand-ins for its weights.
+
+        `model` is one on the meta device, if it is to be of another class than the source's language model.
+        """
+        model = model or self._source.language_model(torch.device("meta"))
         with init_empty_weights(include_buffers=False):  # which computes such buffers as rotary frequencies
             self._blank = blank = type(model)(model.config)
         blank.tie_weights()
@@ -117,20 +119,13 @@ class StoredWeights:
         named = model.named_parameters(remove_duplicate=False)
         return {weight for name, weight in named if merged_name(name) in self._weights}
 
-    @torch.no_grad()
-    def unround(self, model: nn.Module, held: Mapping[Tensor, Tensor]) -> None:
-        """Give frozen weights of an fp32 copy their stored values, where they were `held` rounded."""
-        named = model.named_parameters(remove_duplicate=False)
-        wanted = {
-            name: each
-            for name, each in named
-            if each in held and held[each].dtype != torch.float32
-            if each.ndim < 2 or held[each].dtype != self.dtype
-        }
-        for weight, value in self.read(wanted):
-            if not torch.equal(value.to(held[weight].dtype), held[weight].cpu()):
-                raise RlkError(f"the weights of {self._source.name} have changed since training started")
-            weight.copy_(value)
+    def unrounded(self, held: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        """Return the stored value of each frozen weight that has lost bits by being `held` in 16."""
+        wanted = {name: each for name, each in held.items() if each.ndim < 2 or each.dtype != self.dtype}
+        found = dict(self.read(wanted))
+        if not all(torch.equal(value.to(each.dtype), each.cpu()) for each, value in found.items()):
+            raise RlkError(f"the weights of {self._source.name} have changed since training started")
+        return found
 
     def _only_one(self, stored: Sequence[str], name: str) -> str:
         """Return the name to read a weight by. Some files store a tied weight under each of its names."""
@@ -164,6 +159,11 @@ class StoredWeights:
         for name in found:
             _set(blank, name, before[name])
         return found
+
+
+def block_of(name: str) -> str:
+    """Return the name of the numbered block that a weight lies in, or else the weight's own."""
+    return block[1] if (block := _BLOCK.match(name)) else name
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -223,12 +223,13 @@ class Nf4Weights:
             layer = module.get_submodule(name)
             layer.forward = partial(_forward, layer, packed, state)
 
-    def dequantized(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each weight by name, with the value that training has computed with."""
+    def dequantized(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield those of the named weights that are in NF4, with the values that training computes with."""
         from bitsandbytes.functional import dequantize_4bit
 
         for name, (packed, state) in self._packed.items():
-            yield f"{name}.weight", self._as_linear(name, dequantize_4bit(packed, state))
+            if f"{name}.weight" in names:
+                yield f"{name}.weight", self._as_linear(name, dequantize_4bit(packed, state))
 
     def _as_linear(self, name: str, matrix: Tensor) -> Tensor:
         return matrix.T if isinstance(self._layers[name], Conv1D) else matrix

@@ -1,7 +1,8 @@
 """A model in training: all of it, its top blocks, LoRA adapters, or adapters in its top blocks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from trainer.text.config.model import TextModelSettings
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
 from trainer.text.models.export import Exporter
-from trainer.text.models.fsdp import FsdpModel
 from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict
 from trainer.text.models.lora import adapted_weights, with_adapters
 from trainer.text.models.mixed_precision import copy_of
 from trainer.text.models.parts import decoder_blocks, recompute_blocks, text_side, train_embeddings
 from trainer.text.models.stored import StoredWeights
+from trainer.text.models.streaming import ReadWeights, WeightStream
 from trainer.text.types import Group
 
 
@@ -84,10 +85,25 @@ class TrainableModel(LanguageModel):
         """Return the starting model at no cost in memory, if there are adapters to switch off."""
         return _WithoutAdapters(self) if self._adapted and not self._trains_embeddings else None
 
-    def gather_export(self) -> None:
-        """Bring a sharded model's weights to rank 0, which may then `save` it. Every rank must call this."""
-        if isinstance(self._precision_wrapper, FsdpModel):
-            self._precision_wrapper.gather_export()
+    def stream_weights(
+        self, dtype: torch.dtype, *, with_adapters: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield the export's tensors by their stored names, whole and on the device, a block at a time.
+
+        Every rank must take them all. A tensor may share its memory with a weight, so do not change it.
+        """
+        return self.export_stream.tensors(dtype, self.device, with_adapters=with_adapters)
+
+    @cached_property
+    def export_stream(self) -> WeightStream:
+        """The model in the class of its export, with the weights that it has whenever they are read."""
+        model, _, read = self._without_values()
+        return WeightStream(self._exporter.in_its_own_class(model), read)
+
+    def text_stream(self) -> WeightStream:
+        """Return a new stream of the model in the class that trains, which the caller may change."""
+        model, _, read = self._without_values()
+        return WeightStream(model, read)
 
     def export(self, folder: Path, renderer: Renderer, sampling: SamplingSettings) -> None:
         """Save the model with its tokenizer, its processor and its generation settings."""
@@ -99,51 +115,64 @@ class TrainableModel(LanguageModel):
 
     def save(self, folder: Path) -> None:
         """Save a plain transformers model. Adapters are merged into its weights, and also saved apart."""
-        model, adapted = self._copy_to_export(self._precision_wrapper.to_export(), torch.float32)
-        self._exporter.save_weights(model, adapted, folder, with_embeddings=self._trains_embeddings)
+        model, adapted, read = self._without_values(but=self._saved if self._adapted else ())
+        self._exporter.save(model, adapted, read, folder, with_embeddings=self._trains_embeddings)
 
     @property
     def adapter_config(self) -> Any:
         """peft's configuration, if the adapters are all that is trained, and else None."""
         return self._adapted.active_peft_config if self._adapted and not self._trains_embeddings else None
 
-    def merged(
-        self,
-        weights: Mapping[str, Tensor] | None = None,
-        dtype: torch.dtype = torch.float32,
-        *,
-        with_adapters: bool = True,
-    ) -> Any:
-        """Return a plain transformers model on the CPU with these whole weights, which it may share.
+    def merged(self, weights: Mapping[str, Tensor], dtype: torch.dtype, *, with_adapters: bool = True) -> Any:
+        """Return a plain transformers model on the CPU with these whole weights."""
+        names = {each: name for name, each in self.master.named_parameters()}
+        copy = copy_of(
+            self._adapted or self.master,
+            lambda each: nn.Parameter(weights[names[each]].detach().to("cpu", torch.float32, copy=True)),
+        )
+        return copy if not self._adapted else copy.merge_and_unload() if with_adapters else copy.unload()
 
-        By default they are those of `gather_export`. Adapters are merged in fp32 whatever `dtype` is.
+    def _without_values(self, but: Collection[str] = ()) -> tuple[Any, Any, ReadWeights]:
+        """Return a copy on the meta device, its peft wrapper if any, and the means to read its weights.
+
+        The weights that `but` names have their values, in fp32 on the CPU.
         """
-        weights = weights or self._precision_wrapper.to_export()
-        model, adapted = self._copy_to_export(weights, torch.float32 if self._adapted else dtype)
-        if not adapted:
-            return model
-        return adapted.merge_and_unload() if with_adapters else adapted.unload()
+        own, held = (
+            {each: name for name, each in self.master.named_parameters()},
+            dict(self.named_parameters()),
+        )
+        values = dict(zip(but, self._read(list(but), torch.float32, torch.device("cpu")), strict=True))
+        names: dict[Tensor, str] = {}
 
-    def _copy_to_export(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Any, Any]:
-        """Return a copy of the model on the CPU, and its peft wrapper if it has adapters."""
-        names = {id(weight): name for name, weight in self.master.named_parameters()}
-        held: dict[Tensor, Tensor] = {}
-
-        def exported(pattern: nn.Parameter) -> nn.Parameter:
-            # Merging changes weights in place, and a GPU may have no room for a second copy.
-            own = weights[names[id(pattern)]].detach()
-            weight = nn.Parameter(own.to("cpu", dtype, copy=bool(self._adapted)), pattern.requires_grad)
-            if not (self._nf4 and pattern in self._nf4.weights):
-                held[weight] = own
+        def stand_in(pattern: nn.Parameter) -> nn.Parameter:
+            name = own[pattern]
+            value = values[name] if name in values else torch.empty(held[name].shape, device="meta")
+            names[weight := nn.Parameter(value, pattern.requires_grad)] = name
             return weight
 
-        copy = copy_of(self._adapted or self.master, exported)
-        model, adapted = (copy.get_base_model(), copy) if self._adapted else (copy, None)
-        if self._stored and dtype == torch.float32:
-            self._stored.unround(model, held)
-        for name, value in self._nf4.dequantized() if self._nf4 else ():
-            model.get_parameter(name).data = value.to("cpu", torch.float32).contiguous()
-        return model, adapted
+        def read(weights: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> dict[Tensor, Tensor]:
+            return dict(
+                zip(weights, self._read([names[each] for each in weights], dtype, device), strict=True)
+            )
+
+        copy = copy_of(self._adapted or self.master, stand_in)
+        return (copy.get_base_model(), copy, read) if self._adapted else (copy, None, read)
+
+    def _read(self, names: Sequence[str], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Return whole weights. A frozen one has its stored value, and one in NF4 the value that computes."""
+        in_4_bits = dict(self._nf4.dequantized(set(names))) if self._nf4 else {}
+        others = [name for name in names if name not in in_4_bits]
+        values = dict(zip(others, self._precision_wrapper.whole_weights(others, dtype), strict=True))
+        if self._stored and (coarse := {name: each for name, each in values.items() if each.dtype != dtype}):
+            # The files may know a tied weight by another of its names.
+            by_weight = {self.master.get_parameter(name): each for name, each in coarse.items()}
+            named = self.master.named_parameters(remove_duplicate=False)
+            exact = self._stored.unrounded(
+                {name: by_weight[each] for name, each in named if each in by_weight}
+            )
+            values = {name: exact.get(each, each) for name, each in values.items()}
+        values |= in_4_bits
+        return [values[name].to(device).to(dtype).contiguous() for name in names]
 
 
 class _WithoutAdapters:
