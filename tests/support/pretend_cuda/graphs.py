@@ -122,6 +122,9 @@ class Graph:
             args, kwargs, allocated = tree_map_only(torch.Tensor, self._address, (args, kwargs, allocated))
         self._launches.append((work, args, kwargs, allocated))
 
+    def owns(self, tensors):
+        return all(id(storage_of(each)) in self._owned for each in tensors)
+
     def replay(self):
         if not self._pool or state.capture is self:
             refuse("a graph is replayed that holds no finished capture")

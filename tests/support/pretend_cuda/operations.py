@@ -61,7 +61,8 @@ class Operations(TorchDispatchMode):
         capture = graphs.state.capture if place != CPU else None
         if capture and written and torch.Tag.inplace_view not in operation.tags:
             capture.add(work, args, kwargs)
-            return _unwritten_result(operation, written)
+            # A graph's own memory is written now too, since a later operation may index by it.
+            return work(*args, **kwargs) if capture.owns(written) else _unwritten_result(operation, written)
         result = work(*args, **kwargs)
         known = {id(storage_of(each)) for each in inputs}
         allocated = [each for each in tensors_in(result) if id(storage_of(each)) not in known]
