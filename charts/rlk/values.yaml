@@ -16,11 +16,11 @@ procsPerNode: 0  # 0 is one for each GPU, or 1
 gpusPerNode: 0
 gpuResource: nvidia.com/gpu
 
-# The servers of `sampling.engine: vllm` in each pod. Their GPUs come on top of gpusPerNode.
+# The servers of `sampling.engine: vllm` that have GPUs of their own, on top of gpusPerNode.
 vllm:
   servers: 0
   gpus: 1  # of each
-  image: vllm/vllm-openai:v0.32.0
+  image: vllm/vllm-openai:v0.36.0
   cpu: "3"
   memory: 16Gi
 

@@ -1,7 +1,7 @@
 """Keep one `vllm serve` running on a Unix socket: `vllm_keeper.py SOCKET [--until-eof]`.
 
 The trainer says what to serve in SOCKET.json, once it has written the weights. A server that exits is started
-again, on the newest weights. This runs in vLLM's own image, so it uses the standard library alone.
+again, unless `restarts` is false there. This runs in vLLM's own image, so it uses the standard library alone.
 """
 
 import contextlib
@@ -26,7 +26,8 @@ def asked(socket: str) -> dict | None:
 
 
 def needs_another_server(now: dict | None, before: dict) -> bool:
-    return now is None or now | {"model": None} != before | {"model": None}
+    changeable = {"model": None, "restarts": None}
+    return now is None or now | changeable != before | changeable
 
 
 def say(log: str, line: bytes) -> None:
@@ -75,7 +76,7 @@ def main() -> None:
     if "--until-eof" in sys.argv:  # the pipe closes however the supervisor ends
         threading.Thread(target=lambda: (os.read(0, 1), ending.set()), daemon=True).start()
     while not ending.wait(POLL_SECONDS):
-        if wanted := asked(socket):
+        if (wanted := asked(socket)) and wanted.get("restarts", True):
             serve(socket, wanted, ending)
             ending.wait(PAUSE_SECONDS)
 

@@ -34,8 +34,8 @@ def test_a_pushed_image_is_pinned_and_another_build_is_noticed(project, tmp_path
 
 
 def test_the_image_takes_every_extra_for_users_unless_some_are_named():
-    def listed(extras):
-        command = [sys.executable, "images/dependencies.py", extras]
+    def listed(*extras):
+        command = [sys.executable, "images/dependencies.py", *extras]
         done = subprocess.run(command, cwd=assets.ROOT, capture_output=True, text=True)
         return done.stdout + done.stderr
 
@@ -46,4 +46,6 @@ def test_the_image_takes_every_extra_for_users_unless_some_are_named():
         False,
     ]
     assert [name in listed("metrics") for name in ("torch>", "nltk", "diffusers")] == [True, True, False]
+    assert "fla-core" in listed("all") and "vllm" not in listed("all"), "vLLM has an environment of its own"
+    assert [listed(each, "--vllm") for each in ("all", "math,vllm", "metrics")] == ["vllm==0.36.0"] * 2 + [""]
     assert listed("metrics,dev").startswith("there is no extra dev; choose from")

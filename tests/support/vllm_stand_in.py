@@ -4,17 +4,28 @@ As a program it takes the same command line. It imports nothing of the tests, so
 """
 
 import argparse
+import base64
 import copy
+import io
 import json
+import math
+import pickle
+import socket
 import socketserver
+import tempfile
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+_NCCL_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
+_LOADING = threading.Lock()  # transformers changes torch's defaults while it builds a model
 
 
 class RefusalError(Exception):
@@ -24,24 +35,81 @@ class RefusalError(Exception):
 class Engine:
     """`faults` is called with each request's path, body and answer, and returns the answer to send."""
 
-    def __init__(self, folder, length=None):
-        self.models, self.tokenizer = {}, AutoTokenizer.from_pretrained(folder)
-        self.in_place, self.adapters_read = {}, 0
-        self.reload(folder)
-        self.length = length or self.models["policy"].config.max_position_embeddings
+    def __init__(self, folder, length=None, arguments=()):
+        self.folder, self.arguments, self.tokenizer = folder, arguments, AutoTokenizer.from_pretrained(folder)
+        self.config = AutoConfig.from_pretrained(folder)
+        self.backend = json.loads(_option(arguments, "weight-transfer-config") or "{}").get("backend")
+        self.returns_routes, self.rotates_experts = "--enable-return-routed-experts" in arguments, False
+        self.in_place, self.adapters_read, self.asked = {}, 0, []
+        self.start_again()
+        self.length = length or self.config.max_position_embeddings
         self.faults, self.lock, self.is_processed = lambda path, body, answer: answer, threading.Lock(), True
 
+    def start_again(self):
+        """Become what a new process would be."""
+        self.models, self.tensors, self.label, self.sleeping = {}, {}, "default", set()
+        self._transfer, self._is_updating, self._is_paused = None, False, False
+        if "--load-format=dummy" not in self.arguments:
+            self.reload(self.folder)
+
     def reload(self, folder):
-        self.models["policy"] = AutoModelForCausalLM.from_pretrained(folder).eval()
+        files = Path(folder).glob("*.safetensors")
+        self.tensors = {name: each.clone() for file in files for name, each in load_file(file).items()}
+        self._load(AutoConfig.from_pretrained(folder))
+
+    def _load(self, config):
+        with _LOADING:
+            kind, copies = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], copy.deepcopy(self.tensors)
+            model, found = kind.from_pretrained(
+                None, config=config, state_dict=copies, output_loading_info=True
+            )
+        _require(not found["missing_keys"], f"the update did not load {found['missing_keys']}")
+        self.models["policy"] = model.eval()
 
     def answer(self, path, body):
+        self.asked.append(path)
         match path:
             case "/health":
                 return ""
             case "/version":
                 return {"version": "0.0.0"}
             case "/v1/models":
-                return {"data": [{"id": name} for name in self.models]}
+                return {
+                    "data": [{"id": name, "root": str(self.folder)} for name in {"policy": 0} | self.models]
+                }
+            case "/weight_info":
+                return {"weight_version": self.label}
+            case "/pause?mode=abort" | "/resume":
+                self._is_paused = path != "/resume"
+                return {}
+            case "/sleep?level=1" | "/sleep?level=2":
+                self.sleeping = {"weights", "kv_cache"}
+                self.models = self.models if path.endswith("1") else {}
+                return {}
+            case "/wake_up?tags=weights" | "/wake_up?tags=kv_cache":
+                self.sleeping = self.sleeping - {path.partition("=")[2]}
+                return {}
+            case "/init_weight_transfer_engine" if self.backend:
+                receiver = _Patches if self.backend == "sparse_disk" else _Broadcasts
+                self._transfer = receiver(self, **body["init_info"])
+                return {}
+            case "/start_weight_update":
+                _require(
+                    not self._is_updating and "weights" not in self.sleeping, "it cannot start an update"
+                )
+                self._is_updating = True
+                return {}
+            case "/update_weights":
+                _require(self._is_updating and self._transfer, "no update has been started")
+                self._transfer.receive(**body["update_info"])
+                return {}
+            case "/finish_weight_update":
+                _require(self._is_updating, "no update has been started")
+                self._load(self.config)
+                self._is_updating, self.label = False, body["weight_version"]
+                return {}
+            case "/v1/completions" if self.sleeping or self._is_paused:
+                raise RefusalError(503, "it is paused")
             case "/reset_prefix_cache":
                 return {"success": True}
             case "/collective_rpc" if body["method"] == "reload_weights":
@@ -86,7 +154,8 @@ class Engine:
             raise RefusalError(400, f"The context of {self.length} tokens leaves too little room.")
         generator = torch.Generator().manual_seed(body["seed"])
         while reason is None and len(ids) < most:
-            logits = model(torch.tensor([prompt + ids])).logits[0].float()
+            with self._routing(model) as routes:
+                logits = model(torch.tensor([prompt + ids])).logits[0].float()
             scores = self._processed(
                 logits[-1].clone(), body, stops if len(ids) < body.get("min_tokens", 0) else []
             )
@@ -104,7 +173,11 @@ class Engine:
                 else next((each for each in body.get("stop", ()) if each in text), None)
             )
         given = zip(prompt[1:], logits.log_softmax(-1), strict=False)
+        np.save(file := io.BytesIO(), np.stack(routes, 1).astype(np.uint8) if routes else [])
+        spans = [{"version": self.label, "start": 0, "end": len(ids)}]
         return {
+            "routed_experts": base64.b64encode(file.getvalue()).decode() if self.returns_routes else None,
+            "weight_versions": spans if body.get("return_weight_versions") else None,
             "token_ids": ids,
             "prompt_token_ids": prompt,
             "logprobs": {"token_logprobs": logprobs},
@@ -115,6 +188,24 @@ class Engine:
                 *({str(token): {"logprob": row[token].item()}} for token, row in given),
             ],
         }
+
+    @contextmanager
+    def _routing(self, model):
+        """Collect the experts that each router chooses. With `rotates_experts` it takes each one's neighbour."""
+
+        def hook(router, inputs, output):
+            logits, weights, chosen = output
+            if self.rotates_experts:
+                chosen = (chosen + 1) % logits.shape[-1]
+                weights = logits.gather(-1, chosen).softmax(-1)
+            routes.append(chosen.numpy())
+            return logits, weights, chosen
+
+        routes = []
+        with ExitStack() as hooks:
+            for router in (each for name, each in model.named_modules() if name.endswith("mlp.gate")):
+                hooks.enter_context(router.register_forward_hook(hook))
+            yield routes
 
     def _processed(self, logits, body, banned):
         logits[banned] = -torch.inf
@@ -127,6 +218,107 @@ class Engine:
         chances, order = logits.softmax(-1).sort()
         logits[order[:-1][chances.cumsum(0)[:-1] <= 1 - body.get("top_p", 1)]] = -torch.inf
         return logits.log_softmax(-1)
+
+
+class _Patches:
+    """The backend `sparse_disk`, which patches a copy of the files that the server has started from."""
+
+    def __init__(self, engine, patch_dir, base_version):
+        self._engine, self._folder, self._version = engine, Path(patch_dir), base_version
+        _require(Path(engine.folder).is_dir(), "its checkpoint is gone")
+        engine.reload(engine.folder)
+
+    def receive(self, version):
+        _require(version >= self._version, "versions only move forward")
+        for number in range(self._version + 1, version + 1):
+            with safe_open(self._folder / f"patch-{number:012d}.safetensors", "pt") as file:
+                starts = {}
+                for entry in json.loads(file.metadata()["patches"]):
+                    start = starts.get(entry["group"], 0)
+                    starts[entry["group"]] = end = start + entry["count"]
+                    indices, values = (
+                        file.get_tensor(f"{entry['group']}.{n}") for n in ("indices", "values")
+                    )
+                    self._engine.tensors[entry["name"]].view(-1)[indices[start:end]] = values[start:end]
+        self._version = version
+
+
+class _Broadcasts:
+    """The backend `nccl`, as the one worker of a server, on tests/support/nccl_stand_in.py."""
+
+    def __init__(self, engine, nccl_unique_id_b64, rank_offset, world_size, packed):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(base64.b64decode(nccl_unique_id_b64).rstrip(b"\0"))
+        self._engine, self._file = engine, connection.makefile("rb")
+        calls = [pickle.load(self._file), pickle.load(self._file)]
+        is_joined = calls == [("join", world_size, 0), ("all_reduce", 1, _NCCL_TYPES["float32"], 0)]
+        _require(is_joined and (rank_offset, world_size, packed) == (1, 2, False), "NCCL would hang")
+
+    def receive(self, names, dtype_names, shapes):
+        for name, kind, shape in zip(names, dtype_names, shapes, strict=True):
+            *call, content = pickle.load(self._file)
+            _require(call == ["broadcast", math.prod(shape), _NCCL_TYPES[kind], 0], "NCCL would hang")
+            self._engine.tensors[name] = torch.frombuffer(
+                bytearray(content), dtype=getattr(torch, kind)
+            ).view(shape)
+
+
+def _require(condition, failure):
+    if not condition:
+        raise RefusalError(500, failure)
+
+
+def _option(arguments, name):
+    return next((each.partition("=")[2] for each in arguments if each.startswith(f"--{name}=")), None)
+
+
+class Keepers:
+    """This stands in for rlk's keepers and their processes, with threads. `engines` are all that have started.
+
+    `fault` is called with the engine, the path and the body before each answer. A server does not start with a
+    transfer backend that is not among `backends`, and cannot join one that is `refused`.
+    """
+
+    def __init__(self):
+        self.engines, self.backends, self.refused = [], ("nccl", "sparse_disk"), None
+        self.fault = lambda engine, path, body: None
+
+    @contextmanager
+    def local_servers(self, servers, gpus):
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+            sockets = [f"{folder}/{number}.sock" for number in range(servers.count)]
+            for address in sockets:
+                server = _server(socketserver.ThreadingUnixStreamServer, address, _Kept(self, address))
+                threading.Thread(
+                    target=running.enter_context(server).serve_forever, args=(0.01,), daemon=True
+                ).start()
+                running.callback(server.shutdown)
+            yield {"RLK_VLLM_SOCKETS": ",".join(sockets), "RLK_VLLM_GPUS": str(servers.gpus_each)}
+
+
+class _Kept:
+    """The server at one socket, which becomes another when the command for it changes."""
+
+    def __init__(self, keepers, address):
+        self._keepers, self._file, self._of, self._engine = keepers, Path(f"{address}.json"), None, None
+        self.lock, self.faults = threading.Lock(), lambda path, body, answer: answer
+
+    def answer(self, path, body):
+        wanted, keepers = json.loads(self._file.read_text()), self._keepers
+        if wanted["of"] != self._of:
+            engine = Engine(wanted["model"], None, wanted["arguments"])
+            if engine.backend and engine.backend not in keepers.backends:
+                error = f"ValueError: Invalid weight transfer backend: {engine.backend}"
+                Path(wanted["log"]).write_text(f"rlk: starting {wanted['model']}\n{error}\n")
+                raise ConnectionError
+            self._of, self._engine = wanted["of"], engine
+            keepers.engines.append(engine)
+        self._engine.folder = wanted["model"] if self._engine.label != "default" else self._engine.folder
+        _require(
+            (path, self._engine.backend) != ("/init_weight_transfer_engine", keepers.refused), "NCCL error"
+        )
+        keepers.fault(self._engine, path, body)
+        return self._engine.answer(path, body)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -177,8 +369,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for name in ("command", "model", "--uds", "--max-model-len"):
         parser.add_argument(name)
-    given, _ = parser.parse_known_args()
+    given, others = parser.parse_known_args()
     torch.set_num_threads(1)
-    engine = Engine(given.model, int(given.max_model_len.replace("auto", "0")))
+    engine = Engine(given.model, int(given.max_model_len.replace("auto", "0")), others)
     print("the stand-in is ready", flush=True)
     _server(socketserver.ThreadingUnixStreamServer, given.uds, engine).serve_forever()

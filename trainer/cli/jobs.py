@@ -107,7 +107,8 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *,
     import hashlib
 
     from trainer.cluster import settings
-    from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
+    from trainer.cluster.sizes import JobSizes
+    from trainer.launch.machines import USUAL_GPU_GIB, Machines, separate_servers
     from trainer.launch.prepare import checked_data, training_rows
     from trainer.runs.lock import method_title
     from trainer.runs.reporting.console import printable
@@ -115,12 +116,14 @@ def _check(job: "Job", gpus: int | None, gpu_memory: float | None, show: int, *,
     from trainer.spec.secrets import redact
 
     cluster = settings.load(job)
-    count = gpus or max(
-        size if isinstance(size := each.train.shard_size, int) else 1 for each in job.stages()
-    )
+    trains = [each.train for each in job.stages()]
+    groups = [
+        size for each in trains for size in (each.shard_size, each.context_parallel, each.expert_parallel)
+    ]
+    count = gpus or math.lcm(*(size for size in groups if isinstance(size, int)))
     per_node = max(each for each in range(1, cluster.gpus_per_node + 1) if count % each == 0)
-    servers = job.servers(per_node) if gpus else Servers()
     gib = gpu_memory or cluster.gpu_memory_gib or USUAL_GPU_GIB
+    servers = separate_servers(job, count // per_node, per_node, gib) if gpus else Servers()
     every = [checked_data(stage) for stage in job.stages()]
     machines = Machines(count // per_node, per_node - servers.gpus, gib, servers)
     sizes, data = JobSizes.of(job, machines, list(map(training_rows, every))), every[-1]

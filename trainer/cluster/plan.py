@@ -6,15 +6,17 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from trainer.cluster import backends, image
 from trainer.cluster.kube import helm
-from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Machines
+from trainer.cluster.sizes import JobSizes
 from trainer.errors import InputError
 from trainer.launch import plugins
+from trainer.launch.machines import USUAL_GPU_GIB, Machines, as_it_was_served, separate_servers
 from trainer.launch.prepare import Launch
 from trainer.launch.replay import journals_as_an_input
 from trainer.launch.submission import Submission
@@ -156,10 +158,12 @@ class RunPlan:
             self.shape.nodes, self.procs_per_node, gpu_gib if self.shape.gpus else None, self.servers
         )
 
-    @property
+    @cached_property
     def servers(self) -> Servers:
-        """The vLLM servers in each pod."""
-        return self.local_job.servers(self.shape.gpus_per_node) if self.has_servers else Servers()
+        """The vLLM servers that are sidecars of each pod. Colocated ones are started by the ranks."""
+        job, shape = as_it_was_served(self.local_job, self.submission.pins), self.shape
+        gib = self.settings.gpu_memory_gib or USUAL_GPU_GIB
+        return separate_servers(job, shape.nodes, shape.gpus_per_node, gib) if self.has_servers else Servers()
 
     @property
     def trainer_gpus(self) -> int:

@@ -19,9 +19,10 @@ from trainer.cluster.kube.api import Api, ApiError
 from trainer.cluster.kube.volume import gpus_of, with_fs_group
 from trainer.cluster.plan import RunPlan, claim_of
 from trainer.cluster.run import ClusterRun, Say
-from trainer.cluster.sizes import USUAL_GPU_GIB, JobSizes, Rows
+from trainer.cluster.sizes import JobSizes
 from trainer.errors import InputError, RlkError
 from trainer.launch import plugins
+from trainer.launch.machines import USUAL_GPU_GIB, Rows
 from trainer.launch.prepare import training_rows
 from trainer.launch.submission import OTHER_VOLUMES
 from trainer.spec.cluster import ClusterSettings, Manifest

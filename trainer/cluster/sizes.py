@@ -1,33 +1,28 @@
 """Plan all stages of a job before it starts, and size its pods, its volume and its grace period by that."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainer.data.indexed import largest
 from trainer.errors import InputError
 from trainer.launch import hub
+from trainer.launch.machines import Machines, Rows, sizing_of
 from trainer.runs import changes
 from trainer.spec import refs
-from trainer.spec.cluster import LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS, ClusterSettings, Servers
+from trainer.spec.cluster import LEAST_CLAIM_GIB, LEAST_GRACE_SECONDS, ClusterSettings
 from trainer.spec.fields import CodeRef, Ref, walk
 from trainer.spec.job import Job
 from trainer.spec.sections import checked_shard_size
-from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS
-from trainer.text.config.job import PromptJob, TextJob
-from trainer.text.config.pairs import PairJob
+from trainer.text.config.job import TextJob
 from trainer.text.memory import disk, planner, report, speed
-from trainer.text.memory.architecture import Architecture, ModelFiles
+from trainer.text.memory.architecture import Architecture
 from trainer.text.memory.planner import Plan
 from trainer.text.memory.remedies import remedies
 from trainer.text.memory.report import Choice
-from trainer.text.memory.sizing import GIB, Sizing
+from trainer.text.memory.sizing import GIB
 
-Rows = Sequence[Mapping[str, Any]]
-
-USUAL_GPU_GIB = 80
 # What a pod requests at least. The smallest cloud machines have 16 GiB for a GPU.
 _GIB_PER_GPU_RANK, _GIB_PER_CPU_RANK = 8, 2
 # A claim has room beyond the estimate for logs, samples, packages and the file system's own use.
@@ -35,21 +30,6 @@ _CLAIM_FACTOR, _CLAIM_SPARE_GIB = 1.2, 20
 _VOLUME_BYTES_PER_SECOND = 1e9
 _SAVE_OVER_WRITE = 1.6  # the most that a save was measured to take, as a multiple of the bare write
 _LEAVING_SECONDS = 30
-_BYTES_PER_TOKEN, _TEMPLATE_TOKENS, _UNSEEN_ROW_TOKENS = 3, 40, 512
-
-
-@dataclass(frozen=True)
-class Machines:
-    """The nodes that a job runs on. With no `gpu_gib` its ranks run on CPUs."""
-
-    nodes: int
-    ranks_per_node: int
-    gpu_gib: float | None
-    servers: Servers = Servers()  # noqa: RUF009 - it is frozen
-
-    @property
-    def ranks(self) -> int:
-        return self.nodes * self.ranks_per_node
 
 
 @dataclass(frozen=True)
@@ -82,7 +62,7 @@ class JobSizes:
             if model and isinstance(stage, TextJob):
                 _check_context(stage, model)
                 own = rows[number] if rows else None
-                plan = planner.plan(_sizing(stage, model, machines, own))
+                plan = planner.plan(sizing_of(stage, model, machines, own))
                 stages.append(Stage("first." * (len(every) - 1 - number), plan, _steps(stage, own)))
         return cls(job, machines, stages)
 
@@ -265,41 +245,6 @@ def _check_context(job: TextJob, model: Architecture) -> None:
             f"sampling.max_new_tokens is {new}, but {job.model.name} has {limit} positions for a prompt and "
             "its completion; lower it, or use a model with a longer context"
         )
-
-
-def _sizing(job: TextJob, model: Architecture, machines: Machines, rows: Rows | None) -> Sizing:
-    device = "cuda" if machines.gpu_gib and job.train.device != "cpu" else "cpu"
-    precision = job.train.precision.replace("auto", "bf16" if device == "cuda" else "fp32")
-    return Sizing(
-        job,
-        model,
-        min(_longest(job, rows), model.positions or 2**20),
-        machines.ranks,
-        device,
-        itemsize=2 if precision == "bf16" else 4,
-        capacity=(machines.gpu_gib or USUAL_GPU_GIB) * GIB,  # a pod without GPUs asks for what it needs
-        ranks_per_node=machines.ranks_per_node,
-        files=ModelFiles.of(job, hub.read_config),
-        servers=machines.servers if job.sampling.engine == "vllm" else Servers(),
-    )
-
-
-def _longest(job: TextJob, rows: Rows | None) -> int:
-    """Guess the longest sequence's tokens from its bytes, since no tokenizer is loaded."""
-    tokens = _UNSEEN_ROW_TOKENS
-    if rows:
-        read = (
-            row.get("prompt") if isinstance(job, PromptJob) else set(map(str, row.values()))
-            for row in largest(rows)
-        )
-        size = max(len(str(each).encode(errors="replace")) for each in read)
-        tokens = size // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
-    if isinstance(job, PromptJob):
-        written = max(job.sampling.max_new_tokens, job.evaluation.lengths(job.sampling)[1])
-        if any(each.has_agent for each in job.sources().values()):
-            return (job.data.max_prompt_tokens or tokens + UNSEEN_PROMPT_TOKENS) + written
-        return min(tokens, job.data.max_prompt_tokens or tokens) + written
-    return min(tokens, job.data.max_tokens or tokens) if isinstance(job, PairJob) else tokens
 
 
 def _steps(job: Job, rows: Rows | None) -> int | None:

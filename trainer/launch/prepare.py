@@ -89,11 +89,17 @@ def training_rows(data: Mapping[str, Sequence[T]]) -> Sequence[T] | None:
 
 def at_its_commits(launch: Launch, run: RunDirectory | None) -> Job:
     """Return the job with the hub commits that its run has pinned, so that checking it needs no hub."""
+    job, pins = with_its_pins(launch, run)
+    return pins.revisions().apply(job)
+
+
+def with_its_pins(launch: Launch, run: RunDirectory | None) -> tuple[Job, Pins]:
+    """Return the job as its run was started, if it was, and the pins that hold for it."""
     job, pins = launch.job, launch.pins
     if run and run.lock.is_file():
         old = Lock.read(run.lock).with_defaults(methods.SCHEMAS, run.lock)
         job, pins = upgrade.as_it_was_started(job, launch.origin.typed, old)[0], old.pins_for(job)
-    return pins.revisions().apply(job)
+    return job, pins
 
 
 def prepare(launch: Launch, run: RunDirectory, console: Console) -> bool:

@@ -23,6 +23,7 @@ _NOT_IN_POD = {
 }
 # The variable through which the ranks learn the sockets of their node's servers, with commas between them.
 SOCKETS = "RLK_VLLM_SOCKETS"
+SERVER_GPUS = "RLK_VLLM_GPUS"  # and the number of each one's GPUs
 
 
 def _as_text(value: Any) -> Any:
@@ -59,7 +60,10 @@ class VolumeSettings(Section):
 
 
 class VllmContainerSettings(Section):
-    image: str = setting("vllm/vllm-openai:v0.32.0", "The servers' image, which has `vllm` and `python3`.")
+    image: str = setting(
+        "vllm/vllm-openai:v0.36.0",
+        "The image of servers that are not colocated, which has `vllm` and `python3`.",
+    )
     cpu: Quantity | None = setting(None, "Each server's CPU request; null is 3 for each GPU, or 1.")
     memory: Quantity | None = setting(
         None, "Each server's memory request; null is 16Gi for each GPU, or 4Gi."
@@ -174,6 +178,7 @@ class Servers:
 
     count: int = 0
     gpus_each: int = 0
+    are_colocated: bool = False  # on the GPUs of the ranks, which then start them
 
     @classmethod
     def within(cls, gpus: int, count: int | None, gpus_each: int) -> "Servers":
@@ -184,11 +189,12 @@ class Servers:
         if servers.gpus >= gpus:
             raise InputError(
                 f"sampling.engine: vLLM takes {servers.gpus} of a node's {gpus} GPUs, which leaves none to "
-                "train on; use more GPUs, lower sampling.vllm.servers, or give a sampling.url"
+                "train on; use more GPUs, lower sampling.vllm.servers, set sampling.vllm.colocate, "
+                "or give a sampling.url"
             )
         return servers
 
     @property
     def gpus(self) -> int:
-        """The number of GPUs that a node's servers take together."""
-        return self.count * self.gpus_each
+        """The number of GPUs that a node's servers take away from its ranks."""
+        return 0 if self.are_colocated else self.count * self.gpus_each

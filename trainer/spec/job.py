@@ -127,6 +127,9 @@ class Job(Section):
     def _can_be_sharded(self) -> Self:
         if self.train.sharding == "fsdp" and not self.may_shard:
             raise ValueError(f"train.sharding: the method {self.method} keeps its model whole on each rank")
+        for name in ("context_parallel", "expert_parallel"):
+            if getattr(self.train, name) not in ("auto", 1) and not self.has_planner:
+                raise ValueError(f"train.{name}: the method {self.method} needs each pass on one rank")
         if self.train.micro_batch_tokens and not self.may_pack:
             raise ValueError(
                 f"train: the method {self.method} does not pack by tokens; use train.micro_batch_size"
@@ -197,7 +200,7 @@ class Job(Section):
         return (f"data.{split}", "rewards")
 
     def own_servers(self, gpus: int) -> Servers:
-        """Return the generation servers that this stage needs on a node with so many GPUs."""
+        """Return the generation servers that need GPUs of their own for this stage, of a node's so many."""
         return Servers()
 
     def servers(self, gpus: int) -> Servers:

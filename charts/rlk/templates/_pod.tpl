@@ -136,6 +136,7 @@ spec:
 {{- $sockets = append $sockets (include "rlk.vllmSocket" $number) }}
 {{- end }}
 {{- $_ = set $env "RLK_VLLM_SOCKETS" (join "," $sockets) }}
+{{- $_ = set $env "RLK_VLLM_GPUS" (int64 $.Values.vllm.gpus | toString) }}
 {{- end }}
 {{- with .Values.timeLimitSeconds }}
 {{- $_ = set $env "RLK_TIME_LIMIT_SECONDS" (int64 . | toString) }}

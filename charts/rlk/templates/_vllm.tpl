@@ -12,6 +12,8 @@
   command: [python3, -Ic, {{ .root.Files.Get "vllm_keeper.py" | toJson }}, {{ include "rlk.vllmSocket" .number }}]
   env:
     {{- $env := dict "HOME" "/tmp" "USER" "rlk" "VLLM_CACHE_ROOT" "/data/cache/vllm" }}
+    {{- /* NCCL would take the trainer for a process of its own host, and look for GPUs that it cannot see. */}}
+    {{- $_ := set $env "NCCL_HOSTID" (printf "vllm-%d" (int .number)) }}
     {{- range $name, $value := $values.env }}
     {{- $_ := set $env $name (replace "$" "$$" $value) }}
     {{- end }}

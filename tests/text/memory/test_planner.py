@@ -18,6 +18,8 @@ from trainer.text.memory.speed import too_small
 GIB = 2**30
 GRPO = [*LARGE, "algorithm={variant: grpo, k: 8}", "data.val=null", "train.eval_every=null"]
 
+APART = "sampling={engine: vllm, vllm: {colocate: false"
+
 pytestmark = pytest.mark.usefixtures("large")
 
 
@@ -123,8 +125,9 @@ def test_an_exact_runs_plan_is_the_same_on_any_number_of_gpus(setting):
     [
         (["train.sharding=none"], 8, ["--set train.sharding=fsdp", "--set model.lora.r=8"]),
         ([], 1, ["--gpus 4", "--set model.lora.r=8"]),
-        (["model.name=./32b"], 8, ["--set sampling.engine=vllm --set model.lora.r=8"]),
-        (["model.name=./32b", "model.lora.r=8", "sampling.engine=vllm"], "8 40", ["sampling.vllm.gpus=2"]),
+        (["model.name=./32b"], 8, ["--gpus 16", "--set model.lora.r=8"]),
+        (["model.name=./32b", "model.lora.r=8", "sampling.engine=paged"], "8 40", ["sampling.engine=vllm"]),
+        (["model.name=./32b", "model.lora.r=8", f"{APART}, gpus: 1}}}}"], "8 40", ["sampling.vllm.gpus=4"]),
     ],
 )
 def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(settings, gpus, expected):
@@ -152,12 +155,96 @@ def test_a_job_that_is_only_close_or_has_no_gpus_named_gets_a_warning():
 
 
 def test_vllms_servers_are_estimated():
-    said = check("sampling.engine=vllm", "sampling.vllm.args=[--gpu-memory-utilization=0.5]").stdout
+    said = check(f"{APART}}}}}", "sampling.vllm.args=[--gpu-memory-utilization=0.5]").stdout
     # Of 40 GiB, 2 go to activations and 14.2 to the weights.
     assert "on each node 4 x 1 GPUs; a server has 14.2 GiB of weights, and 23.8 GiB of KV cache" in said
     assert "on each of 4 GPUs" in said and "kv_cache_gib" not in said
     with pytest.raises(InputError, match="kv_cache_gib has no effect on vLLM"):
         load("rloo.yaml", "sampling={engine: vllm, kv_cache_gib: 1}")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "gpus", "experts"),
+    [("gsm8k-grpo-32b", "32b", 32, 1), ("gsm8k-grpo-30b-a3b", "30b-a3b", 16, 8)],
+)
+def test_the_largest_recipes_fit_and_render_with_no_setting_about_memory(recipe, model, gpus, experts):
+    settings = [f"model.name=./{model}", "data.train=prompts.txt", "data={val: null, columns: null}"]
+    settings += ["rewards=[{type: regex, pattern: a}]", "train.eval_every=null"]
+    found = json.loads(
+        rlk_here("check", recipe, f"--gpus={gpus}", "--json", *(f"--set={s}" for s in settings)).stdout
+    )
+    plan = found["plan"]
+    assert found["memory"]["fits"] and found["memory"]["host_gib"] < 300
+    assert "weights on each GPU, with which the job would need" in found["reasons"]["sampling.engine"]
+    assert [plan[f"sampling.vllm.{key}"] for key in ("colocate", "servers", "gpus", "weights")] == [
+        True,
+        2,
+        4,
+        "nccl",
+    ]
+    assert (plan["sampling.engine"], plan["train.expert_parallel"]) == ("vllm", experts)
+    replicas = render(*settings, job=recipe, gpus=gpus)["PyTorchJob"]["spec"]["pytorchReplicaSpecs"]
+    pod = replicas["Worker"]["template"]["spec"]
+    assert replicas["Worker"]["replicas"] == gpus // 8 - 1 and "initContainers" not in pod
+    assert pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "engine"),
+    [
+        (["model.name=./14b"], 8, "auto"),
+        (["model.name=./32b"], 32, "vllm"),
+        (["model.name=./9b"], 8, "vllm"),
+        (["model.name=./9b", "train.exact=true"], 8, "auto"),
+        (["model.name=./9b", "sampling={min_p: 0.1, top_p: 0.9}"], 8, "auto"),
+    ],
+)
+def test_vllm_is_taken_only_where_our_engine_cannot_serve_and_vllm_can(settings, gpus, engine):
+    plan = planned(*settings, gpus=gpus)
+    assert plan.sizing.job.sampling.engine == engine and plan.fits
+
+
+def test_a_pass_is_split_only_where_it_would_not_fit_on_one_rank():
+    long = ["model.name=./32b", "sampling.max_new_tokens=16384"]
+    whole, split = (planned(*long, gpus=gpus) for gpus in (32, 16))
+    assert (whole.sizing.context, split.sizing.context, split.fits) == (1, 2, True)
+    assert not planned(*long, "train.context_parallel=1", gpus=16).fits
+
+
+def test_servers_with_gpus_of_their_own_are_as_large_as_the_model_needs():
+    lag = "sampling={engine: vllm, lag: 1, max_new_tokens: 16384}"
+    small, large = (planned(lag, f"model.name=./{name}", gpus=32) for name in ("4b", "32b"))
+    assert [(each.sizing.servers.count, each.sizing.servers.gpus_each) for each in (small, large)] == [
+        (4, 1),
+        (1, 4),
+    ]
+    assert large.fits and large.sizing.ranks == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["model={name: ./30b-a3b, lora: {r: 8}}", "train.expert_parallel=8"], "LoRA cannot adapt experts"),
+        (["train.expert_parallel=2"], "no mixture of experts"),
+        (["train.context_parallel=8"], "8 does not divide the number of attention heads, 28"),
+        (["model.name=./9b", "train.context_parallel=2"], "recurrent layers"),
+        (["model.name=./30b-a3b", "train={exact: true, expert_parallel: 2}"], "train.exact rules out"),
+        (["sampling={engine: vllm, vllm: {gpus: 8}}"], "cannot split the model's 28 heads"),
+        (["sampling={engine: vllm, vllm: {colocate: true, servers: 3}}"], "must cover the 8 ranks"),
+        (["sampling={engine: vllm, lag: 1, vllm: {colocate: true}}"], "a lag needs round_tokens"),
+        (
+            ["model.name=./8b", "sampling={engine: vllm, vllm: {gpus: 8, weights: nccl}}"],
+            "a rank on another GPU",
+        ),
+    ],
+)
+def test_a_combination_that_cannot_work_is_refused(settings, cause):
+    assert cause in check(*settings, code=2).stderr
+
+
+def test_settings_for_vllm_are_called_unused_where_the_plan_does_without_it():
+    warning, args = "sampling.vllm.args has no effect", "sampling.vllm.args=[--enforce-eager]"
+    assert warning in check(args).stdout and warning not in check(args, "model.name=./9b").stdout
 
 
 def test_each_stage_has_its_own_plan():

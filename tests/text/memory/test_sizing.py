@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from tests.support import tiny
 from tests.support.running import build
@@ -106,16 +107,28 @@ def test_a_configuration_that_says_too_little_gives_no_estimate_and_says_so(larg
 
 def test_a_pods_host_memory_worked_by_hand(large):
     weights = 7.615e9 / 2**30
-    # Each rank holds its part of the weights and both moments. Rank 0 then holds the export in its place.
-    assert sizes().host_gib == pytest.approx(8 * 4 + 1.1 * weights * (12 * 7 / 8 + 4), rel=0.001)
-    assert sizes(gpus=32).host_gib == pytest.approx(8 * 4 + 1.1 * weights * (12 * 7 / 32 + 4), rel=0.001)
+    export = 3 * 4 * 152064 * 3584 / 2**30  # the embeddings in fp32, three times
+    # Each rank holds its part of the weights and both moments. Rank 0 then exports in its place.
+    assert sizes().host_gib == pytest.approx(8 * 4 + 1.1 * weights * 12, rel=0.001)
+    assert sizes(gpus=32).host_gib == pytest.approx(8 * 4 + 1.1 * (weights * 12 * 7 / 32 + export), rel=0.001)
     assert sizes(gpus=1).host_gib == pytest.approx(4 + 1.1 * weights * 12, rel=0.001)
-    assert sizes("model.lora.r=8", gpus=1).host_gib == pytest.approx(4 + 1.1 * weights * 4, rel=0.001)
+    assert sizes("model.lora.r=8", gpus=1).host_gib == pytest.approx(4 + 1.1 * export, rel=0.001)
     assert sizes("model.weights=random").host_gib == pytest.approx(8 * (4 + 1.1 * weights * 4), rel=0.001)
     two_stages = sizes("model.lora.r=8", "first={extends: sft.yaml, model: {name: ./7b, lora: null}}", gpus=1)
     assert two_stages.host_gib == sizes(gpus=1).host_gib
     on_cpus = sizes("train.sharding=none", gpus=2, gib=None)
     assert on_cpus.host_gib == pytest.approx(2 * on_cpus.stages[0].plan.need.peak / 2**30)
+
+
+def test_a_hybrid_keeps_keys_for_its_attention_alone_and_a_state_for_the_rest():
+    master = tiny.model("qwen3_5_text", **FAMILIES["qwen3_5_text"])
+    model, cache = (
+        Architecture.of(master.config.to_dict()),
+        master(torch.ones(1, 9, dtype=torch.long)).past_key_values,
+    )
+    held = [each for layer in cache.layers for value in vars(layer).values() for each in tree_leaves(value)]
+    size = sum(each.nbytes for each in held if torch.is_tensor(each) and each.is_floating_point())
+    assert size == 9 * model.cache_per_token(4) + model.recurrent_state(4)
 
 
 def test_reward_models_take_room_from_the_micro_batch(large):

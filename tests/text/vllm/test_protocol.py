@@ -11,8 +11,8 @@ from tests.support.running import build
 from tests.support.scoring import score
 from trainer.engine.method import ServerError
 from trainer.spec.cluster import Servers
-from trainer.supervisor.local import local_servers
 from trainer.text.generation.generator import Request, StopStrings
+from trainer.text.generation.vllm.keepers import local_servers
 from trainer.text.models.head import Distribution
 from trainer.text.types import Group, Prompt
 
@@ -36,7 +36,8 @@ def method(request, tmp_path_factory, tiny_models, stand_in_command):
         tiny.save(tiny.model("llama", **sizes, tie_word_embeddings=True), Path("wide"))
         patch.setenv("RLK_VLLM", stand_in_command if kind == "stand-in" else os.environ["RLK_VLLM"])
         with local_servers(Servers(1), []) as variables:
-            patch.setenv(*variables.popitem())
+            for name, value in variables.items():
+                patch.setenv(name, value)
             settings = [f"model={{name: wide, lora: {lora}}}", "sampling={engine: vllm, max_new_tokens: 12}"]
             built = build("rloo.yaml", *settings, "optimizer={lr: 0.003, schedule: constant}")
             yield built
@@ -96,7 +97,7 @@ def test_each_update_reaches_it(method):
         assert metrics["sampler_gap"] < 1e-4 and metrics["importance_weight"] == pytest.approx(1, abs=1e-4)
     after, _ = draw(method)
     assert abs(before[0].log_probs[0] - after[0].log_probs[0]) > 1e-2
-    assert len(list(Path("control/vllm").iterdir())) == 1 + bool(method.job.model.lora)
+    assert sum(each.is_dir() for each in Path("control/vllm").glob("*/*")) == 1 + bool(method.job.model.lora)
 
 
 def test_a_completion_that_its_context_cuts_short_is_named(method):

@@ -15,9 +15,9 @@ from tests.support.running import RLK, curve, load, rlk, rlk_here, said, wait_un
 from trainer.assets import CHART
 from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits
-from trainer.text.generation.vllm.generator import serve_command
+from trainer.text.generation.vllm.command import serve_command
 
-VLLM = "--set=sampling.engine=vllm"
+VLLM, LAG = "--set=sampling.engine=vllm", "--set=sampling.lag=1"
 
 
 def family(process, word):
@@ -71,7 +71,11 @@ def gpus_of(container):
 
 
 def test_the_servers_are_sidecars_with_no_port_on_the_gpus_that_the_trainer_gives_up(project):
-    pod = pod_of("--gpus=16", "--set=sampling.vllm.gpus=2", "--set=cluster.secrets={HF_TOKEN: {name: hub}}")
+    pod = pod_of(
+        "--gpus=16",
+        "--set=sampling.vllm={gpus: 2, colocate: false}",
+        "--set=cluster.secrets={HF_TOKEN: {name: hub}}",
+    )
     (trainer,), servers = pod["containers"], pod["initContainers"]
     variables = {each["name"]: each.get("value") for each in trainer["env"]}
     assert [gpus_of(each) for each in (trainer, *servers)] == [4, 2, 2] and variables[
@@ -79,13 +83,18 @@ def test_the_servers_are_sidecars_with_no_port_on_the_gpus_that_the_trainer_give
     ] == "4"
     assert variables["RLK_VLLM_SOCKETS"].split(",") == [each["command"][-1] for each in servers]
     for each in servers:
-        assert (each["image"], each["restartPolicy"]) == ("vllm/vllm-openai:v0.32.0", "Always")
+        assert (each["image"], each["restartPolicy"]) == ("vllm/vllm-openai:v0.36.0", "Always")
         assert each["command"][2] == (CHART / "vllm_keeper.py").read_text() and "$" not in each["command"][2]
         assert "ports" not in each and "HF_TOKEN" not in str(each["env"])
         assert each["securityContext"] == trainer["securityContext"]
+    assert variables["RLK_VLLM_GPUS"] == "2" and (CHART / "../../images/dependencies.py").read_text().count(
+        "0.36.0"
+    )
+    colocated = pod_of("--gpus=8")
+    assert "initContainers" not in colocated and gpus_of(colocated["containers"][0]) == 8
     assert "initContainers" not in pod_of("--gpus=8", "--set=sampling.url=http://vllm:8000")
-    assert "leaves none to train on" in rlk_here("render", "grpo", VLLM, "--gpus=1", code=2).stderr
-    assert "on each of 4 GPUs" in rlk_here("check", "rloo.yaml", VLLM, "--gpus=8").stdout
+    assert "leaves none to train on" in rlk_here("render", "grpo", VLLM, LAG, "--gpus=1", code=2).stderr
+    assert "on each of 4 GPUs" in rlk_here("check", "rloo.yaml", VLLM, LAG, "--gpus=8").stdout
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,9 @@ class TextJob(Job):
         "sampling.draft_tokens": 0,
         "sampling.engine": "simple",
         "sampling.routing_replay": False,
+        "sampling.vllm.colocate": False,
+        "train.context_parallel": 1,
+        "train.expert_parallel": 1,
         "train.shard_size": "all",
     }
 
@@ -368,10 +371,11 @@ class TextJob(Job):
         return MemoryProfile(reference=self.evaluates_against_its_start())
 
     def own_servers(self, gpus: int) -> Servers:
-        if self.sampling.engine != "vllm" or self.sampling.url:
+        sampling, settings = self.sampling, self.sampling.vllm
+        if sampling.engine != "vllm" or sampling.url or sampling.colocates(on_gpus=gpus > 0):
             return Servers()
-        settings = self.sampling.vllm
-        return Servers.within(gpus, None if settings.servers == "auto" else settings.servers, settings.gpus)
+        count = None if settings.servers == "auto" else settings.servers
+        return Servers.within(gpus, count, 1 if settings.gpus == "auto" else settings.gpus)
 
     def inputs_to_evaluate(self, split: str) -> tuple[str, ...]:
         if self.data.mix and "." not in split:

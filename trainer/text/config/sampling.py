@@ -19,25 +19,37 @@ Url = Annotated[str, Field(pattern=r"^https?://[^/\s@]+(/\S*)?$")]
 # With these, a server could be reached from outside the job, or its answers would be misread.
 _OWN_FLAGS = ("--host", "--port", "--uds", "--config", "--logprobs-mode", "--served-model-name")
 _USUAL_BATCH_SIZE = 128
+_EARLIER = (("gpus", 1), ("colocate", False))  # stored jobs have these under `vllm`, whatever their engine is
 
 
 class VllmSettings(Section):
     """The vLLM servers of `sampling.engine: vllm`, and how training allows for their rounding."""
 
-    servers: Count | Literal["auto"] = setting(
+    colocate: bool | Literal["auto"] = setting(
         "auto",
-        "The number of servers on each node; `auto` gives them half of its GPUs.",
+        "Whether the servers share the trainer's GPUs, and sleep while it trains. `auto` does so on GPUs, "
+        "unless the job has a `lag` or a number of `servers`.",
         on_resume="rounding",
     )
-    gpus: Count = setting(
-        1, "The GPUs of each server, which split the model between them.", on_resume="rounding"
+    servers: Count | Literal["auto"] = setting(
+        "auto",
+        "The number of servers on each node. `auto` gives them all of its GPUs if they are colocated, and "
+        "otherwise up to half.",
+        on_resume="rounding",
+    )
+    gpus: Count | Literal["auto"] = setting(
+        "auto",
+        "The GPUs of each server, which split the model between them. `auto` takes the fewest that leave "
+        "ample room for the KV cache.",
+        on_resume="rounding",
     )
     args: list[str] = setting(
         [], "Further arguments of `vllm serve`, such as `--gpu-memory-utilization=0.8`.", on_resume="rounding"
     )
-    weights: Literal["auto", "whole"] = setting(
+    weights: Literal["auto", "nccl", "patches", "whole"] = setting(
         "auto",
-        "With LoRA, `auto` sends only the adapter where vLLM can take one, and `whole` the merged model.",
+        "How the servers get the weights: over NCCL, or through the volume as patches or whole. `auto` sends "
+        "an adapter alone where vLLM can take one, and otherwise takes the first of these that works.",
         on_resume="rounding",
     )
     batch_invariant: bool | Literal["auto"] = setting(
@@ -54,7 +66,9 @@ class VllmSettings(Section):
     cap: Annotated[float, Field(gt=1, strict=True)] = setting(2.0, "The cap on that weight.")
     start_minutes: Positive = setting(20, "How long a server may take to start.", on_resume="harmless")
     request_minutes: Positive = setting(
-        20, "A request that takes longer than this is made again.", on_resume="harmless"
+        20,
+        "A request is made again after this long, or as long for each 4,096 tokens that it may draw.",
+        on_resume="harmless",
     )
 
     @field_validator("args")
@@ -101,7 +115,8 @@ class SamplingSettings(Section):
     engine: Literal["auto", "paged", "simple", "vllm"] = setting(
         "auto",
         "`paged` batches continuously over a paged KV cache, and `simple` decodes closed batches. `auto` "
-        "checks `paged` at start-up, and falls back to `simple`. `vllm` uses servers of their own.",
+        "checks `paged` at start-up, and falls back to `simple`. "
+        "`vllm` uses vLLM's servers, which `auto` takes for a model that `paged` cannot serve on its GPUs.",
         on_resume="settled",
     )
     url: Url | Annotated[list[Url], Field(min_length=1)] | None = setting(
@@ -111,8 +126,8 @@ class SamplingSettings(Section):
     )
     lag: Natural = setting(
         0,
-        "How many steps before their own a step's rollouts begin. With vLLM, the last of these overlaps with "
-        "training. Any other needs `round_tokens`.",
+        "How many steps before their own a step's rollouts begin. With vLLM on GPUs of its own, the last of "
+        "these overlaps with training. Any other needs `round_tokens`.",
     )
     round_tokens: Count | None = setting(
         None, "The most tokens that a completion draws in each step before its own; null begins none early."
@@ -164,24 +179,29 @@ class SamplingSettings(Section):
             raise ValueError(
                 "a lag above 1 needs round_tokens"
                 if self.overlaps
-                else "a lag needs round_tokens, or an engine with devices of its own: engine: vllm"
+                else "a lag needs round_tokens, or an engine with devices of its own: vllm, not colocated"
             )
         if self.round_tokens and not self.rounds_ahead:
-            lag = max(1, -(-self.max_new_tokens // self.round_tokens) - 1) + (self.engine == "vllm")
+            lag = max(1, -(-self.max_new_tokens // self.round_tokens) - 1) + self._has_own_devices
             raise ValueError(
                 f"round_tokens has no effect with lag: {self.lag}; to span max_new_tokens, set lag: {lag}"
             )
         if self.round_tokens and self.engine == "simple":
             raise ValueError("round_tokens needs the paged engine or vLLM")
-        for_rounds = {"correction": self.vllm.correction, "cap": self.vllm.cap} if self.lag else {}
-        if self.engine != "vllm" and (self.url or self.vllm != VllmSettings().model_copy(update=for_rounds)):
+        # A lock may have pinned the first two under another engine. With `auto`, only the plan can tell.
+        unused = self.vllm_changes - {"colocate", "gpus"} if self.engine in ("paged", "simple") else None
+        if self.engine != "vllm" and (self.url or unused):
             raise ValueError(f"{'url' if self.url else 'vllm'} has no effect without engine: vllm")
         if self.engine == "vllm" and self.kv_cache_gib != "auto":
             raise ValueError(
                 "kv_cache_gib has no effect on vLLM, whose --gpu-memory-utilization is in vllm.args"
             )
-        if self.url and (self.vllm.args or self.vllm.servers != "auto" or self.vllm.gpus != 1):
-            raise ValueError("vllm.servers, vllm.gpus and vllm.args have no effect on the servers of a url")
+        if self.url and (unused := self.vllm_changes & {"args", "colocate", "gpus", "servers"}):
+            raise ValueError(f"vllm.{min(unused)} has no effect on the servers of a url")
+        if self.url and self.vllm.weights in ("nccl", "patches"):
+            raise ValueError(
+                f"vllm.weights: {self.vllm.weights} needs servers that rlk starts, and not a url"
+            )
         if self.engine == "vllm" and self.min_p and self.top_p < 1:
             raise ValueError("vLLM applies min_p before top_p, and training after it; use one of the two")
         return self
@@ -189,7 +209,24 @@ class SamplingSettings(Section):
     @property
     def overlaps(self) -> bool:
         """Whether a step's rollouts are sampled while the step before it trains."""
-        return self.engine == "vllm" and self.lag > 0
+        return self._has_own_devices and self.lag > 0
+
+    @property
+    def vllm_changes(self) -> set[str]:
+        """The names of the settings under `vllm` that the job has changed, and that only vLLM would use."""
+        changed = {name for name, value in self.vllm if (name, value) not in (*VllmSettings(), *_EARLIER)}
+        return changed - {"correction", "cap"} if self.lag else changed
+
+    @property
+    def _has_own_devices(self) -> bool:
+        return self.engine == "vllm" and self.vllm.colocate is not True
+
+    def colocates(self, *, on_gpus: bool) -> bool:
+        """Say whether vLLM's servers share the ranks' devices."""
+        if self.engine != "vllm" or self.url:
+            return False
+        is_usual = on_gpus and not self.lag and self.vllm.servers == "auto"
+        return is_usual if self.vllm.colocate == "auto" else self.vllm.colocate
 
     @property
     def rounds_ahead(self) -> int:

@@ -171,7 +171,9 @@ def start_engine(
     elif policy.is_seq2seq:
         obstacle = f"{name} is an encoder-decoder"
     elif policy.is_hybrid:
-        obstacle = f"{name} has recurrent layers"
+        obstacle = f"{name} has recurrent layers" + ", which vLLM serves faster" * (
+            context.device.type == "cuda"
+        )
     elif not policy.execution.shares_prefix:
         obstacle = f"{name} takes the plain path"
     # Rows that were not measured may be longer still, and the engine then grows.

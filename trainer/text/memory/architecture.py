@@ -22,6 +22,23 @@ ConfigReader = Callable[[ModelSettings], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
+class GatedDelta:
+    """The layers of a hybrid such as Qwen3.5 in which a gated delta rule replaces attention."""
+
+    layers: int
+    key_width: int
+    value_width: int
+    value_heads: int
+    convolution: int  # the tokens that it spans
+    state_size: int  # the numbers in one layer's state
+
+    @property
+    def mixed_width(self) -> int:
+        """The width of a token's query, key and value, which pass through the convolution."""
+        return 2 * self.key_width + self.value_width
+
+
+@dataclass(frozen=True)
 class Architecture:
     """The dimensions of a transformer that decide its memory use."""
 
@@ -43,8 +60,9 @@ class Architecture:
     attention_chunk: int | None
     long_rope_from: int | None  # the length beyond which LongRoPE takes its second set of factors
     is_recurrent: bool  # in some of its layers
-    has_gated_delta_layers: bool  # as those, which training can give packed rows
     stored_itemsize: int  # of a weight in its files
+    shared_inner: int = 0  # of the expert that every token of a mixture takes
+    gated_delta: GatedDelta | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture | None":
@@ -69,6 +87,17 @@ class Architecture:
         kind = " ".join(str(config.get(name)) for name in ("model_type", "hidden_act", "feed_forward_proj"))
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         short_reach = rope.get("original_max_position_embeddings") or size("original_max_position_embeddings")
+        delta, value_heads = None, size("linear_num_value_heads")
+        if key_heads := size("linear_num_key_heads"):
+            attending = layers // (size("full_attention_interval") or 4)
+            delta = GatedDelta(
+                list(config.get("layer_types") or ()).count("linear_attention") or layers - attending,
+                key_heads * size("linear_key_head_dim"),
+                value_heads * size("linear_value_head_dim"),
+                value_heads,
+                size("linear_conv_kernel_dim"),
+                value_heads * size("linear_key_head_dim") * size("linear_value_head_dim"),
+            )
         return cls(
             vocabulary=vocabulary,
             hidden=hidden,
@@ -91,7 +120,8 @@ class Architecture:
                 _RECURRENT_LAYERS.intersection(map(str, config.get("layer_types") or ()))
                 or size("mamba_d_state", "linear_num_key_heads")
             ),
-            has_gated_delta_layers=bool(size("linear_num_key_heads")),
+            gated_delta=delta,
+            shared_inner=size("shared_expert_intermediate_size"),
             stored_itemsize=2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4,
         )
 
@@ -106,6 +136,20 @@ class Architecture:
         if self.long_rope_from and self.long_rope_from < longest:
             return f"it turns its positions by other factors in sequences above {self.long_rope_from} tokens"
         return "its attention cannot be replaced" if self.model_type in OWN_ATTENTION else None
+
+    @property
+    def has_gated_delta_layers(self) -> bool:
+        """Whether its recurrent layers are of the one kind that training can give packed rows."""
+        return self.gated_delta is not None
+
+    @property
+    def attention_layers(self) -> int:
+        """The decoder's layers that keep keys and values."""
+        return self.layers - (self.gated_delta.layers if self.gated_delta else 0)
+
+    @property
+    def key_heads(self) -> int:
+        return self.key_width * self.heads // self.query_width
 
     @property
     def has_llama_blocks(self) -> bool:
@@ -124,7 +168,12 @@ class Architecture:
         """The number of weights in an average block, without biases and norms."""
         attention = 2 * self.hidden * (self.query_width + self.key_width)
         crossing = attention * self.layers // self.blocks if self.encoder_layers else 0
-        return attention + crossing + (self.expert_weights or (2 + self.is_gated) * self.hidden * self.inner)
+        if delta := self.gated_delta:  # such a model's attention has a gate as wide as its queries
+            recurrent = self.hidden * (delta.mixed_width + 2 * delta.value_width + 2 * delta.value_heads)
+            recurrent += delta.convolution * delta.mixed_width
+            attention = self._mean_of_layers(attention + self.hidden * self.query_width, recurrent)
+        dense = (2 + self.is_gated) * self.hidden * (self.shared_inner if self.experts > 1 else self.inner)
+        return attention + crossing + dense + self.expert_weights
 
     @property
     def expert_weights(self) -> int:
@@ -148,7 +197,13 @@ class Architecture:
 
     def cache_per_token(self, itemsize: int) -> int:
         """Return the bytes of a token's keys and values in all layers."""
-        return 2 * self.layers * self.key_width * itemsize
+        return 2 * self.attention_layers * self.key_width * itemsize
+
+    def recurrent_state(self, itemsize: int) -> int:
+        """Return the bytes that the recurrent layers keep of a sequence of any length, mostly in fp32."""
+        if not (delta := self.gated_delta):
+            return 0
+        return delta.layers * (4 * delta.state_size + itemsize * delta.convolution * delta.mixed_width)
 
     def adapter_weights(self, rank: int, *, experts: bool = True) -> int:
         """Return the number of LoRA weights in one block, with an adapter on each linear layer and expert."""
@@ -165,8 +220,19 @@ class Architecture:
             attention = 2 * (self.query_width + self.key_width) + normed
             return itemsize * (2 * self.norms * self.hidden + attention + 3 * self.inner)
         norms = self.norms * self.hidden * (4 + 2 * itemsize)  # they work in fp32
-        feed_forward = self.active_experts * self.inner * (4 if self.is_gated else 2)
-        return norms + itemsize * (5 * self.query_width + feed_forward)
+        feed_forward = (self.active_experts * self.inner + self.shared_inner) * (4 if self.is_gated else 2)
+        if self.experts > 1:  # a token's input and output are copied for each of its experts
+            feed_forward += 2 * self.active_experts * self.hidden
+        attention = 5 * self.query_width
+        if delta := self.gated_delta:  # with the kernels of flash-linear-attention
+            attention = self._mean_of_layers(
+                8 * self.query_width, 3 * delta.mixed_width + 10 * delta.value_width
+            )
+        return norms + itemsize * (attention + feed_forward)
+
+    def _mean_of_layers(self, attending: int, recurrent: int) -> int:
+        count = self.attention_layers
+        return (count * attending + (self.layers - count) * recurrent) // self.layers
 
 
 @dataclass(frozen=True)

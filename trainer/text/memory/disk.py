@@ -34,6 +34,11 @@ def written_bytes(plan: Plan, steps: int | None) -> dict[str, float]:
         tokens = (steps or 1) * job.train.batch_size * job.load().siblings * sizing.longest
         written[SAMPLES] = _BYTES_PER_SAMPLED_TOKEN * tokens
     if job.sampling.engine == "vllm":  # the servers read one version while the next is written
-        is_adapter = job.model.lora and job.model.lora.is_a_product and job.sampling.vllm.weights == "auto"
-        written["vLLM's weights"] = 2 * (4 * sizing.trained if is_adapter else sizing.itemsize * weights)
+        whole = sizing.itemsize * weights
+        by_transport = {
+            "adapter": whole * (not job.sampling.url) + 2 * 4 * sizing.trained,
+            "whole": 2 * whole,
+        }
+        # Patches grow to a model's size before a new base is written, and NCCL may fall back to them.
+        written["vLLM's weights"] = by_transport.get(sizing.transport, 3 * whole)
     return written

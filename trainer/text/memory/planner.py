@@ -1,7 +1,8 @@
 """Choose what a job leaves to `auto` and that changes only memory, speed or rounding.
 
-A candidate is a way to shard with or without gradient checkpointing. Each gets the largest useful micro-batch
-that fits, and a KV cache of all that is free during a rollout. The fastest candidate that fits is the plan.
+A candidate is a way to shard and to split the experts, with or without gradient checkpointing. Each gets the
+largest useful micro-batch that fits, and a KV cache of all that is free during a rollout. The fastest that
+fits is the plan. Only if none does are the tokens of a pass split too, or is vLLM taken on the same GPUs.
 """
 
 import math
@@ -12,9 +13,13 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
+from trainer.errors import InputError
 from trainer.runs.lock import PLANNED
+from trainer.spec.cluster import Servers
 from trainer.spec.sections import checked_shard_size
+from trainer.text.config.parallel import degrees_of, parallel_obstacle
 from trainer.text.memory import speed
+from trainer.text.memory.servers import check_server_size, server_sizes, vllm_may_serve
 from trainer.text.memory.sizing import GIB, TOKENS_PER_PASS, MemoryEstimate, Sizing
 
 # The share of a device's memory that a plan may fill. A CPU's is shared with other programs.
@@ -22,6 +27,7 @@ FILL = {"cuda": 0.95, "cpu": 0.8}
 # A simpler candidate wins unless it is this much slower, since the times are only computed.
 _WORTH_THE_TROUBLE = 1.05
 _MOST_SEQUENCES = 512  # beyond which a decode step is bound by its operations, and gains nothing
+_AMPLE_CACHE = 2  # in multiples of a server's weights; more GPUs for it then add little to what it holds
 # An exact run is planned for the first of these numbers of ranks that holds it, whatever the real one is.
 _EXACT_RANKS = (8, 16, 32, 64, 128, 256, 512)
 _SHARDING, _SHARD_SIZE, _CONTEXT, _EXPERT, _RECOMPUTE, _DECODE_BATCH, _CACHE = PLANNED
@@ -35,6 +41,7 @@ class Plan:
     sizing: Sizing
     micro_batch: int
     rivals: Sequence["Plan"] = ()  # the candidates that lost
+    without_vllm: "Plan | None" = None  # the best with rlk's own engine, if the planner has taken vLLM
 
     @cached_property
     def need(self) -> MemoryEstimate:
@@ -54,7 +61,7 @@ class Plan:
     @property
     def servers_fit(self) -> bool:
         """Whether each vLLM server, if there are any, holds the model and one sequence."""
-        return not self.sizing.servers.gpus or self.sizing.server_cache >= self.sizing.cache_per_sequence
+        return not self.sizing.servers.gpus_each or self.sizing.server_cache >= self.sizing.cache_per_sequence
 
     @property
     def is_impossible(self) -> bool:
@@ -70,13 +77,41 @@ class Plan:
 
 def plan(asked: Sizing) -> Plan:
     """Return the fastest plan that fits, or if none does the one that needs the least memory."""
+    check_server_size(asked.job, asked.model)
     if not (asked.job.train.exact and asked.trains):
-        return _best(asked, _candidates(asked))
+        return _with_either_engine(asked)
+    given = asked
+    asked = asked.with_settings(dict(zip((_CONTEXT, _EXPERT), degrees_of(asked.job), strict=True)))
     # All that changes rounding is chosen for a fixed number of ranks. The shard size changes none.
     reference = _for_exact_ranks(asked)
     settled = asked.with_settings({k: v for k, v in reference.settings.items() if k != _SHARD_SIZE})
-    candidates = [Plan(asked, each, reference.micro_batch) for each in _layouts(settled)]
-    return replace(_best(asked, candidates), rivals=reference.rivals)
+    candidates = [Plan(given, each, reference.micro_batch) for each in _possible(_layouts(settled))]
+    return replace(_best(given, candidates), rivals=reference.rivals)
+
+
+def separate_servers(asked: Sizing) -> Servers:
+    """Return the servers to which each node gives up some of its GPUs, all of which `asked` has as ranks.
+
+    They take half, or as many less as the ranks need.
+    """
+    settings, gpus, nodes = asked.job.sampling.vllm, asked.ranks_per_node, asked.ranks // asked.ranks_per_node
+    found: list[Plan] = []
+    for most in dict.fromkeys([gpus // 2, gpus // 4 or 1, 1, gpus - 1]):
+        sizes = server_sizes(asked.model, most) if settings.gpus == "auto" else [settings.gpus]
+        options = (
+            Servers(max(1, most // size) if settings.servers == "auto" else settings.servers, size)
+            for size in sizes
+            if most % size == 0 or most == gpus - 1 or settings.gpus != "auto"
+        )
+        sizings = [
+            replace(asked, servers=each, ranks=nodes * (gpus - each.gpus), ranks_per_node=gpus - each.gpus)
+            for each in options
+            if each.gpus < gpus
+        ]
+        found += [plan(_of_the_best_size(sizings))] if sizings else []
+        if found and found[-1].fits:
+            return found[-1].sizing.servers
+    return min(found, key=lambda each: each.is_impossible).sizing.servers
 
 
 def micro_batch(sizing: Sizing) -> int:
@@ -84,13 +119,43 @@ def micro_batch(sizing: Sizing) -> int:
     if asked := sizing.asked_micro_batch:
         return asked
     load = sizing.job.load()
-    useful = max(load.siblings, int(TOKENS_PER_PASS[sizing.device] / (load.activations * sizing.longest)))
+    tokens = sizing.context * TOKENS_PER_PASS[sizing.device]
+    useful = max(load.siblings, int(tokens / (load.activations * sizing.longest)))
 
     def while_training(size: int) -> float:
         return replace(sizing.need(size), scoring=0, kv_cache=0, decoding=0, syncing=0).peak
 
-    sizes = range(1, min(useful, sizing.sequences) + 1)
+    sizes = range(1, min(useful, sizing.context * sizing.sequences) + 1)
     return max(1, bisect_right(sizes, _room(sizing), key=while_training))
+
+
+def _with_either_engine(asked: Sizing) -> Plan:
+    """Plan with the job's engine. For `auto` that is rlk's own, unless it cannot serve and vLLM can."""
+    job, on_gpus = asked.job, asked.device == "cuda"
+    if job.sampling.colocates(on_gpus=on_gpus) and asked.trains and not asked.servers.count:
+        return replace(_fitting(asked.with_settings({"sampling.vllm.colocate": True})), asked=asked)
+    own = _fitting(asked)
+    is_open = job.sampling.engine == "auto" and on_gpus and asked.trains and asked.has_vllm
+    if not (is_open and vllm_may_serve(job, asked.model)) or (own.fits and not asked.model.is_recurrent):
+        return own
+    served = _fitting(asked.with_settings({"sampling.engine": "vllm", "sampling.vllm.colocate": True}))
+    is_better = served.fits or (own.is_impossible and not served.is_impossible)
+    return replace(served, asked=asked, without_vllm=own) if is_better else own
+
+
+def _fitting(asked: Sizing) -> Plan:
+    """Return the best candidate. The tokens of a pass are split only where that makes the job fit."""
+    is_open = asked.job.train.context_parallel == "auto"
+    whole = _best(asked, _candidates(asked.with_settings({_CONTEXT: 1}) if is_open else asked))
+    if whole.fits or whole.is_impossible or not (is_open and asked.trains):
+        return whole
+    for degree in range(2, asked.ranks_per_node + 1):
+        is_possible = not parallel_obstacle(asked.job, asked.model, degree, 1, asked.ranks, 1)
+        if is_possible and asked.ranks_per_node % degree == 0:
+            split = _best(asked, _candidates(asked.with_settings({_CONTEXT: degree})))
+            if split.fits:
+                return replace(split, rivals=[*split.rivals, whole])
+    return whole
 
 
 def _for_exact_ranks(asked: Sizing) -> Plan:
@@ -122,9 +187,11 @@ def _candidates(asked: Sizing) -> list[Plan]:
     recomputes = [job.model.gradient_checkpointing]
     if recomputes == ["auto"]:
         recomputes = [False, True] if not job.uses_forward_ad and asked.trains else [False]
-    for layout in _layouts(_with_a_decode_batch(asked)):
+    layouts = [each for own in _layouts(_with_a_decode_batch(asked)) for each in _with_experts(own)]
+    # An exact run's candidates are for other ranks than its own, which are checked once one is chosen.
+    for layout in layouts if job.train.exact else _possible(layouts):
         for each in recomputes:
-            sizing = _with_a_cache(layout.with_settings({_RECOMPUTE: each}))
+            sizing = _with_a_cache(_with_servers(layout.with_settings({_RECOMPUTE: each})))
             plans.append(Plan(asked, sizing, micro_batch(sizing)))
     return plans
 
@@ -142,6 +209,82 @@ def _layouts(asked: Sizing) -> list[Sizing]:
         return sharded
     whole = asked.with_settings({_SHARDING: "none", _SHARD_SIZE: "all"})
     return [whole, *sharded] if _may_shard(asked) and ranks > 1 else [whole]
+
+
+def _with_experts(sizing: Sizing) -> list[Sizing]:
+    """Return a layout with whole experts and, on GPUs, with them split among as many ranks as a node has."""
+    if sizing.job.train.expert_parallel != "auto":
+        return [sizing]
+    most = math.gcd(sizing.model.experts, sizing.shard_size, sizing.ranks_per_node)
+    degrees = dict.fromkeys([1, most if sizing.device == "cuda" else 1])
+    return [sizing.with_settings({_EXPERT: each}) for each in degrees]
+
+
+def _possible(layouts: Sequence[Sizing]) -> list[Sizing]:
+    """Return the layouts whose degrees can work, or refuse the job if there is none."""
+    obstacles = [
+        parallel_obstacle(each.job, each.model, *degrees_of(each.job), each.ranks, each.shard_size)
+        for each in layouts
+    ]
+    if all(obstacles):
+        raise InputError(str(obstacles[-1]))
+    return [each for each, obstacle in zip(layouts, obstacles, strict=True) if not obstacle]
+
+
+def _with_servers(sizing: Sizing) -> Sizing:
+    """Cut each node's GPUs into colocated servers, if the job has such, and give them all that is free."""
+    settings, gpus = sizing.job.sampling.vllm, sizing.ranks_per_node
+    if settings.colocate is not True or not sizing.trains:
+        return sizing
+    if sizing.device == "cpu":
+        return replace(
+            sizing, servers=Servers(1 if settings.servers == "auto" else settings.servers, 0, True)
+        )
+    options = [
+        Servers(gpus // size, size, True)
+        for size in server_sizes(sizing.model, gpus)
+        if gpus % size == 0 and settings.gpus in ("auto", size) and settings.servers in ("auto", gpus // size)
+    ]
+    if not options:
+        raise InputError(
+            f"sampling.vllm: colocated servers must cover the {gpus} ranks of a node, which "
+            f"{settings.servers} servers of {settings.gpus} GPUs do not; set .servers and .gpus to auto"
+        )
+    return _of_the_best_size([_with_a_share(replace(sizing, servers=each)) for each in options])
+
+
+def _with_a_share(sizing: Sizing) -> Sizing:
+    """Have colocated servers take what a rollout leaves free of each GPU, or the least that they need."""
+    settings = sizing.job.sampling.vllm
+    changes: dict[str, Any] = {"servers": sizing.servers.count, "gpus": sizing.servers.gpus_each}
+    if sizing.asked_server_share is None:
+        need = sizing.need(1)
+        free = (need.free_for_the_cache(_room(sizing)) + need.decoding) / sizing.capacity
+        percent = max(math.floor(100 * free), math.ceil(100 * sizing.least_server_share))
+        changes["args"] = [*settings.args, f"--gpu-memory-utilization={min(percent, 100) / 100}"]
+    return sizing.with_settings({f"sampling.vllm.{name}": value for name, value in changes.items()})
+
+
+def _of_the_best_size(sizings: Sequence[Sizing]) -> Sizing:
+    """Choose among servers that are listed from the smallest on: the first whose KV cache is ample."""
+
+    def fits(each: Sizing) -> bool:
+        is_alone = not each.servers.are_colocated
+        has_room = is_alone or replace(each.need(1), training=0, scoring=0).peak <= _room(each)
+        return has_room and each.server_cache >= each.cache_per_sequence
+
+    def is_efficient(each: Sizing) -> bool:
+        """Say whether no GPU repeats another's keys and values, and NCCL can bring the weights."""
+        servers = each.servers
+        return servers.gpus_each <= each.model.key_heads and (servers.count > 1 or not servers.are_colocated)
+
+    def is_ample(each: Sizing) -> bool:
+        wanted = each.sequences * each.ranks_per_node / each.servers.count * each.cache_per_sequence
+        return each.server_cache >= min(wanted, _AMPLE_CACHE * each.itemsize * each.model.weights)
+
+    fitting = list(filter(fits, sizings))
+    choices = list(filter(is_efficient, fitting)) or fitting[:1] or list(sizings[-1:])
+    return next(filter(is_ample, choices), choices[-1])
 
 
 def _may_shard(asked: Sizing) -> bool:

@@ -1,6 +1,7 @@
 """Find the smallest changes with which a job that is too large would fit."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, product
 from operator import attrgetter
@@ -8,9 +9,11 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.runs.lock import PLANNED
+from trainer.spec.cluster import Servers
 from trainer.text.config.model import LoraSettings
 from trainer.text.memory import planner
 from trainer.text.memory.planner import Plan
+from trainer.text.memory.servers import vllm_may_serve
 from trainer.text.memory.sizing import GIB, Sizing
 
 Change = Mapping[str, Any]  # new values by their dotted names
@@ -45,6 +48,8 @@ def after_running_out(plan: Plan, phase: str | None) -> str:
             tokens = sizing.job.train.micro_batch_tokens
             smaller = f"tokens={tokens // 2}" if tokens else f"size={plan.micro_batch // 2}"
             ways.append(f"--set train.micro_batch_{smaller}")
+    if phase in ("sample", "sample/sync") and sizing.servers.are_colocated:
+        ways.append(f"--set sampling.vllm.args=[--gpu-memory-utilization={0.8 * sizing.server_share:.2f}]")
     if sizing.job.may_shard and not sizing.job.model.quantization:
         if sizing.shard_size < sizing.ranks:
             ways.append("--set train.shard_size=all" if sizing.is_sharded else "--set train.sharding=fsdp")
@@ -52,7 +57,7 @@ def after_running_out(plan: Plan, phase: str | None) -> str:
             ways.append("more GPUs")
     anew = ["a lower batch_size for each reward model"] * (phase == "reward" and bool(plan.need.scoring))
     anew += ["model.lora"] * (not sizing.job.model.lora)
-    if phase in ("sample", "sample/sync") and sizing.decodes and _vllm_may_serve(sizing):
+    if phase in ("sample", "sample/sync") and sizing.decodes and vllm_may_serve(sizing.job, sizing.model):
         anew.append("sampling.engine=vllm")
     return (
         f"The run resumes with {' or '.join([*ways, 'larger GPUs'])}."
@@ -66,11 +71,11 @@ def _changes(asked: Sizing) -> Iterator[Sequence[Change]]:
     for name, opened in _OPENED.items():
         yield [{name: opened}] * (attrgetter(name)(job) != opened)
     yield [{_MORE_GPUS: times} for times in (2, 4, 8)]
-    if asked.servers.gpus:
-        yield [{"sampling.vllm.gpus": gpus} for gpus in (2, 4) if gpus > job.sampling.vllm.gpus]
-    elif asked.decodes and _vllm_may_serve(asked):
-        vllm: dict[str, Any] = {"sampling.engine": "vllm"}
-        yield [vllm, *(vllm | {"sampling.vllm.gpus": gpus} for gpus in (2, 4))]
+    if job.sampling.engine == "vllm":
+        for name in ("sampling.vllm.gpus", "sampling.vllm.servers"):
+            yield [{name: "auto"}] * (attrgetter(name)(job) != "auto")
+    elif job.sampling.engine != "auto" or not asked.has_vllm:  # otherwise the planner has tried it
+        yield [{"sampling.engine": "vllm"}] * (asked.decodes and vllm_may_serve(job, asked.model))
     yield [{"model.lora": LoraSettings()}] * (not job.model.lora and job.model.trainable_layers != 0)
     yield [{"model.quantization": "nf4"}] * (not job.uses_forward_ad and not job.model.quantization)
     shorter = (job.sampling.max_new_tokens >> halvings for halvings in (1, 2, 3))
@@ -78,17 +83,12 @@ def _changes(asked: Sizing) -> Iterator[Sequence[Change]]:
     yield [{"sampling.max_new_tokens": each} for each in shorter if each >= least and job.load().samples]
 
 
-def _vllm_may_serve(sizing: Sizing) -> bool:
-    job = sizing.job
-    ruled_out = job.train.exact or job.needs_logits_hooks or job.evaluation.beams > 1
-    return job.load().samples and not (ruled_out or sizing.model.encoder_layers)
-
-
 def _first_that_fits(asked: Sizing, kinds: Sequence[Sequence[Change]]) -> str | None:
     for chosen in product(*kinds):
         change = {name: value for each in chosen for name, value in each.items()}
-        if (changed := _changed(asked, change)) and (plan := planner.plan(changed)).fits:
-            return f"{' '.join(_flags(change, plan))} ({plan.need.peak / GIB:.1f} GiB)"
+        with suppress(InputError):  # the degrees or the servers do not suit the changed job
+            if (changed := _changed(asked, change)) and (plan := planner.plan(changed)).fits:
+                return f"{' '.join(_flags(change, plan))} ({plan.need.peak / GIB:.1f} GiB)"
     return None
 
 
@@ -109,21 +109,20 @@ def _changed(asked: Sizing, change: Change) -> Sizing | None:
     gpus = per_node * nodes * change.get(_MORE_GPUS, 1)
     if nodes == 1 and _MORE_GPUS in change:  # a node is filled before another is taken
         per_node = max(per_node, min(gpus, job.cluster.gpus_per_node))
-    try:
-        servers = job.own_servers(per_node)
-    except InputError:  # they would leave no GPU to train on
-        return None
+    longest = asked.longest + job.sampling.max_new_tokens - asked.job.sampling.max_new_tokens
+    sizing = replace(sizing, ranks=gpus, ranks_per_node=per_node, servers=Servers(), longest=longest)
+    servers = planner.separate_servers(sizing) if job.own_servers(per_node).gpus else Servers()
     own = per_node - servers.gpus
     ranks, shard_size = gpus // per_node * own, job.train.shard_size
     if gpus % per_node or (isinstance(shard_size, int) and ranks % shard_size):
         return None
-    longest = asked.longest + job.sampling.max_new_tokens - asked.job.sampling.max_new_tokens
-    return replace(sizing, ranks=ranks, ranks_per_node=own, servers=servers, longest=longest)
+    return replace(sizing, ranks=ranks, ranks_per_node=own, servers=servers)
 
 
 def _flags(change: Change, plan: Plan) -> Iterator[str]:
     """Spell a change out. A setting that it opens gets the plan's value, so that no lock's pin holds."""
     sizing, planned = plan.sizing, plan.settings | {"train.micro_batch_size": plan.micro_batch}
+    planned |= {"sampling.vllm.gpus": sizing.servers.gpus_each, "sampling.vllm.servers": sizing.servers.count}
     for name, value in change.items():
         if name == _MORE_GPUS:
             yield f"--gpus {sizing.ranks + sizing.ranks // sizing.ranks_per_node * sizing.servers.gpus}"

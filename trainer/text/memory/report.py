@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from trainer.text.config.job import TextJob
+from trainer.text.config.parallel import degrees_of
 from trainer.text.memory.planner import Plan
 from trainer.text.memory.remedies import remedies
 from trainer.text.memory.sizing import GIB, Sizing
@@ -25,6 +27,10 @@ def choices(plan: Plan) -> dict[str, Choice]:
     reasons = {"train.sharding": _why_sharding(plan)}
     if sizing.is_sharded:
         reasons["train.shard_size"] = _why_shard_size(plan)
+    reasons["train.context_parallel"], reasons["train.expert_parallel"] = (
+        _why_context(plan),
+        _why_experts(plan),
+    )
     reasons["model.gradient_checkpointing"] = _why_recomputing(plan)
     reasons["train.micro_batch_size"] = _why_micro_batch(plan)
     if sizing.decodes or sizing.job.sampling.engine == "vllm":
@@ -35,6 +41,8 @@ def choices(plan: Plan) -> dict[str, Choice]:
             f"{sizing.decode_batch} sequences at their longest"
         )
         values["sampling.cuda_graphs"], reasons["sampling.cuda_graphs"] = _graphs(sizing)
+    for key, (value, reason) in _of_the_engine(plan).items():
+        values[key], reasons[key] = value, reason
     given = {key: attrgetter(key)(plan.asked.job) for key in reasons}
     return {
         key: Choice(values[key], reason) if given[key] == "auto" else Choice(given[key], "set by the job")
@@ -54,11 +62,12 @@ def memory(plan: Plan) -> list[str]:
     if need.reward_models:
         parts.append(f"{need.reward_models / GIB:.1f} of reward models and {need.scoring / GIB:.1f} to score")
     lines = [f"memory: about {_gib(need.peak)} on {_devices(sizing)} ({', '.join(parts)})"]
-    if sizing.servers.gpus:
+    if sizing.servers.gpus_each:
         cache = max(0, sizing.server_cache)
+        shared = f", of which it takes {sizing.server_share:.0%} while awake" * sizing.servers.are_colocated
         lines.append(
-            f"vLLM: on each node {sizing.servers.count} x {sizing.servers.gpus_each} GPUs; a server has "
-            f"{_gib(sizing.itemsize * sizing.model.weights)} of weights, and {_gib(cache)} of KV cache for "
+            f"vLLM: on each node {sizing.servers.count} x {sizing.servers.gpus_each} GPUs{shared}; "
+            f"a server has {_gib(sizing.itemsize * sizing.model.weights)} of weights, and {_gib(cache)} of KV cache for "
             f"{int(cache / sizing.cache_per_sequence)} sequences at their longest"
         )
     return lines
@@ -69,11 +78,19 @@ def caveats(plan: Plan) -> list[str]:
     sizing, lines = plan.sizing, []
     if names := ", ".join(sizing.files.unknown):
         lines.append(f"warning: the estimate leaves out {names}, whose size could not be read")
+    lines += unused_settings(sizing.job)
     reason = sizing.model.plain_path_reason(sizing.longest)
     if reason and sizing.job.sampling.share_prefix and not sizing.model.encoder_layers:
         engine = ", the simple engine and no CUDA graphs" * sizing.decodes
         lines.append(f"warning: the model takes the slower plain path, with padded rows{engine}: {reason}")
     return lines
+
+
+def unused_settings(job: TextJob) -> list[str]:
+    """Return a warning if a planned job has settings for vLLM, and does not sample with it."""
+    if job.sampling.engine == "vllm" or not (names := job.sampling.vllm_changes):
+        return []
+    return [f"warning: sampling.vllm.{min(names)} has no effect, since the job does not sample with vLLM"]
 
 
 def shortage(plan: Plan) -> str:
@@ -102,6 +119,66 @@ def shortage(plan: Plan) -> str:
     if not (found := remedies(plan.asked)):
         return f"{problem}; it needs larger GPUs or a smaller model"
     return "\n  ".join([f"{problem}; each of these would fit:", *found])
+
+
+def why_vllm(plan: Plan) -> str | None:
+    """Return why the planner has taken vLLM in place of rlk's own engine, if it has."""
+    if (own := plan.without_vllm) is None:
+        return None
+    if own.sizing.model.is_recurrent:
+        return "rlk's paged engine cannot serve recurrent layers"
+    weights = _gib(own.sizing.itemsize * own.sizing.model.weights)
+    return (
+        f"rlk's own engine decodes with all {weights} of weights on each GPU, with which the job would need "
+        f"{_gib(own.need.peak)}"
+    )
+
+
+def _of_the_engine(plan: Plan) -> dict[str, tuple[Any, str]]:
+    """Return the engine and the layout of its servers by job key, each with its reason."""
+    sizing, servers = plan.sizing, plan.sizing.servers
+    if sizing.decodes:
+        own = ("paged", "rlk's own engine can serve the job")
+        return {"sampling.engine": own if sizing.is_paged else ("simple", "the paged engine cannot serve it")}
+    if sizing.job.sampling.engine != "vllm":
+        return {}
+    found: dict[str, tuple[Any, str]] = {"sampling.engine": ("vllm", why_vllm(plan) or "")}
+    if not servers.gpus_each:
+        return found
+    sharing = "all GPUs sample and then all train, so none stands idle"
+    apart = (
+        "with a lag they sample while the ranks train" if sizing.job.sampling.lag else "the job counts them"
+    )
+    held = int(max(0, sizing.server_cache) / sizing.cache_per_sequence)
+    ways = {
+        "adapter": "only the adapter is sent, through the volume",
+        "nccl": "straight from a rank's GPU, on each node",
+        "patches": "the changed values go through the volume, as NCCL needs a rank on another GPU",
+    }
+    return found | {
+        "sampling.vllm.colocate": (servers.are_colocated, sharing if servers.are_colocated else apart),
+        "sampling.vllm.servers": (servers.count, f"on {servers.count * servers.gpus_each} GPUs of each node"),
+        "sampling.vllm.gpus": (
+            servers.gpus_each,
+            f"they hold the model and {held} sequences at their longest",
+        ),
+        "sampling.vllm.weights": (
+            "auto" if sizing.transport == "adapter" else sizing.transport,
+            ways.get(sizing.transport, ""),
+        ),
+    }
+
+
+def _why_context(plan: Plan) -> str:
+    if plan.sizing.context > 1:
+        return _against(plan, lambda each: each.context == 1, "with each pass on one rank")
+    return "a pass fits on one rank" if plan.fits else "it would not make the job fit"
+
+
+def _why_experts(plan: Plan) -> str:
+    if degrees_of(plan.sizing.job)[1] > 1:
+        return _against(plan, lambda each: degrees_of(each.job)[1] == 1, "with all experts on each rank")
+    return "the job fits without it" if plan.sizing.model.experts > 1 else "the model has no experts"
 
 
 def _why_sharding(plan: Plan) -> str:
@@ -136,7 +213,7 @@ def _why_micro_batch(plan: Plan) -> str:
         return "follows from train.micro_batch_tokens"
     if sizing.job.train.exact:
         return "chosen alike for any number of ranks, as the run is exact"
-    if size == sizing.sequences:
+    if size == sizing.context * sizing.sequences:
         return "all of a rank's sequences in a step"
     larger = Plan(plan.asked, sizing, size + 1)
     return "a larger pass would be no faster" if larger.fits else "the most that fit"

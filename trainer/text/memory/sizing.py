@@ -9,7 +9,9 @@ from typing import Any
 from trainer.spec import fields
 from trainer.spec.cluster import Servers
 from trainer.text.config.job import PromptJob, TextJob
+from trainer.text.config.parallel import degrees_of
 from trainer.text.memory.architecture import Architecture, ModelFiles, RewardModel
+from trainer.text.memory.servers import transports
 
 GIB = 2**30
 LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
@@ -23,6 +25,9 @@ _NF4_BYTES = 4.5 / 8  # four bits, and an fp32 scale for every 64 weights
 _SPARE_CACHE_TOKENS = 48  # a paged sequence's last page, a copy of a shared one, and one in reserve
 _SERVER_SHARE = re.compile(r"--gpu[-_]memory[-_]utilization[= ](\d*\.?\d+)")
 _SERVER_ACTIVATIONS = 2 * GIB  # on each of a server's GPUs, with its graphs
+_SLEEPING_SERVER = (
+    2 * GIB
+)  # what a colocated one still holds there: its context, its graphs and NCCL's buffers
 _EXPERT_TARGETS = {"experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
@@ -38,6 +43,7 @@ class MemoryEstimate:
     fragmentation: float = _FRAGMENTATION
     reward_models: float = 0  # their weights
     scoring: float = 0  # their activations
+    sleeping_server: float = 0
 
     @property
     def rollout(self) -> float:
@@ -47,7 +53,7 @@ class MemoryEstimate:
     @property
     def peak(self) -> float:
         """The most bytes in use at once, with an allowance for libraries and fragmentation."""
-        working = max(self.training, self.scoring, self.rollout)
+        working = max(max(self.training, self.scoring) + self.sleeping_server, self.rollout)
         return _RESERVED + self.fragmentation * (self.state + self.reward_models + working)
 
     def free_for_the_cache(self, capacity: float) -> float:
@@ -97,8 +103,9 @@ class Sizing:
     capacity: float = math.inf  # a device's bytes
     ranks_per_node: int = 1
     files: ModelFiles = ModelFiles()  # noqa: RUF009 - it is frozen
-    servers: Servers = Servers()  # noqa: RUF009 - those of a node, whose GPUs are not among the ranks
+    servers: Servers = Servers()  # noqa: RUF009 - those of a node
     trains: bool = True  # False for a model that only generates
+    has_vllm: bool = True  # False where it is known that no server could be started
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Sizing":
         """Return the sizing of the job with other values for some settings, by their dotted names."""
@@ -110,7 +117,7 @@ class Sizing:
         allowed = math.inf if isinstance(asked, str) else max(asked * GIB, self.least_cache)
         # Gathering a weight makes about four temporaries of its size.
         gathering = 4 * self.itemsize * self._policy.vocabulary * self.model.hidden * self.is_sharded
-        return MemoryEstimate(
+        need = MemoryEstimate(
             self._state(),
             self._training(micro_batch) if self.trains else 0,
             min(self.wanted_cache, allowed),
@@ -121,11 +128,22 @@ class Sizing:
             sum(map(self._weights_of, scorers)),
             max(map(self._scoring, scorers), default=0),
         )
+        if not self.servers.are_colocated or self.device == "cpu":
+            return need
+        # While the weights are sent, a rank holds one block of them in two layouts, and a bucket.
+        sending = gathering + 2 * self.itemsize * self.model.block_weights + GIB
+        server = self._server_without_a_cache
+        cache = max(0, self.server_share * self.capacity - server)
+        return replace(
+            need, kv_cache=cache, decoding=server, syncing=server + sending, sleeping_server=_SLEEPING_SERVER
+        )
 
     @property
     def certain_need(self) -> float:
         """The bytes that the job cannot do without, however short its sequences turn out to be."""
         need, decoding = self.need(0), self.decodes * (self._decoding_weights() + self.least_cache)
+        if self.servers.are_colocated:
+            decoding = need.decoding
         return need.state + need.reward_models + max(need.training, decoding)
 
     @property
@@ -156,6 +174,16 @@ class Sizing:
         return -(-self.job.train.batch_size // self.ranks) * self.job.load().siblings
 
     @property
+    def context(self) -> int:
+        """The number of ranks that share the tokens of each pass."""
+        return degrees_of(self.job)[0]
+
+    @property
+    def block_on_a_rank(self) -> float:
+        """The weights of a block that one rank computes with, which are not all if the experts are split."""
+        return self.model.block_weights - self.model.expert_weights * (1 - 1 / degrees_of(self.job)[1])
+
+    @property
     def decodes(self) -> bool:
         """Whether the ranks generate on their own devices."""
         job = self.job
@@ -166,7 +194,11 @@ class Sizing:
     def is_paged(self) -> bool:
         job = self.job
         ruled_out = job.needs_logits_hooks or job.model.paged_engine_obstacle
-        return self.is_packed and not ruled_out and job.sampling.engine in ("auto", "paged")
+        return (
+            self.is_packed
+            and not (ruled_out or self.model.is_recurrent)
+            and job.sampling.engine in ("auto", "paged")
+        )
 
     @property
     def is_packed(self) -> bool:
@@ -182,7 +214,8 @@ class Sizing:
     def cache_per_sequence(self) -> int:
         """The bytes of the keys and values of the longest sequence, in every model that decodes it."""
         tokens = self.decoded_length + _SPARE_CACHE_TOKENS * self.is_paged
-        return (1 + self.job.load().delayed) * tokens * self.model.cache_per_token(self.itemsize)
+        each = tokens * self.model.cache_per_token(self.itemsize) + self.model.recurrent_state(self.itemsize)
+        return (1 + self.job.load().delayed) * each
 
     @property
     def decode_batch(self) -> int:
@@ -208,11 +241,43 @@ class Sizing:
         return max(1, min(self.decode_batch, room))
 
     @property
+    def asked_server_share(self) -> float | None:
+        """The `--gpu-memory-utilization` among the servers' arguments, if it is there."""
+        found = _SERVER_SHARE.findall(" ".join(self.job.sampling.vllm.args))
+        return float(found[-1]) if found else None
+
+    @property
+    def server_share(self) -> float:
+        """The share of each of its GPUs that a vLLM server takes."""
+        return self.asked_server_share or 0.9
+
+    @property
+    def least_server_share(self) -> float:
+        """The share with which a server holds the model and one sequence."""
+        return (self._server_without_a_cache + self.cache_per_sequence / self._key_shards) / self.capacity
+
+    @property
     def server_cache(self) -> float:
-        """The bytes that a vLLM server's GPUs have left for keys and values, which may be below zero."""
-        asked = _SERVER_SHARE.search(" ".join(self.job.sampling.vllm.args))
-        usable = (float(asked[1]) if asked else 0.9) * self.capacity - _SERVER_ACTIVATIONS
-        return self.servers.gpus_each * usable - self.itemsize * self.model.weights
+        """The bytes of keys and values that a vLLM server has room for, which may be below zero."""
+        return self._key_shards * (self.server_share * self.capacity - self._server_without_a_cache)
+
+    @property
+    def transport(self) -> str:
+        """The way by which weights are first tried to reach the servers, as far as the job tells."""
+        lora, model = self.job.model.lora, self.model
+        is_merged = self._adapts_experts or self._trains_embeddings or model.is_recurrent
+        return transports(self.job, self.servers, adapts=bool(lora and lora.is_a_product and not is_merged))[
+            0
+        ]
+
+    @property
+    def _server_without_a_cache(self) -> float:
+        return self.itemsize * self.model.weights / self.servers.gpus_each + _SERVER_ACTIVATIONS
+
+    @property
+    def _key_shards(self) -> int:
+        """The parts into which a server cuts its KV cache. Any further GPUs hold copies of them."""
+        return min(self.servers.gpus_each, self.model.key_heads)
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -224,12 +289,11 @@ class Sizing:
     def host(self, micro_batch: int) -> float:
         """Return the bytes of host memory that a node's ranks need together."""
         settings, model, ranks_per_node = self.job.model, self._policy, self.ranks_per_node
-        # Rank 0 exports from an fp32 copy. It first gathers a sharded model in the types that it is held in.
-        export = 4 * model.weights + self.is_sharded * self._frozen_bytes
+        largest = max(model.vocabulary * model.hidden, model.block_weights)
+        export = 3 * 4 * largest  # rank 0 converts one block, or the embeddings, at a time in fp32
         if self.device == "cpu":  # where a large checkpoint is written with no copy
-            in_place = not (settings.lora or self.is_sharded)
             need = self.need(micro_batch)
-            exporting = replace(need, training=0 if in_place else export, scoring=0)
+            exporting = replace(need, training=export, scoring=0)
             exporting = replace(exporting, kv_cache=0, decoding=0, syncing=0)
             return (ranks_per_node - 1) * need.peak + max(need.peak, exporting.peak)
         # During a background save, each rank holds a copy of its part of the checkpoint.
@@ -237,11 +301,22 @@ class Sizing:
         # On its way to the GPU, a rank holds a block of the policy if it can be read so, or a reward model.
         is_dora = settings.lora and settings.lora.variant == "dora"
         is_whole = settings.weights == "random" or settings.base or is_dora
-        read = model.weights if is_whole else max(model.vocabulary * model.hidden, model.block_weights)
+        read = model.weights if is_whole else largest
         each = max([part, 4 * read, *map(self._weights_of, self.files.reward_models)])
         return ranks_per_node * HOST_PER_GPU + _FRAGMENTATION * (
-            (ranks_per_node - 1) * each + max(each, export)
+            (ranks_per_node - 1) * each + max(each, export) + self._on_the_host_for_vllm()
         )
+
+    def _on_the_host_for_vllm(self) -> float:
+        """Return the bytes of weights that a node's ranks and colocated servers keep on the host."""
+        if not self.servers.count:
+            return 0
+        weights, colocated = (
+            self.itemsize * self.model.weights,
+            self.servers.count * self.servers.are_colocated,
+        )
+        copies = {"patches": colocated + self.ranks_per_node / self.ranks, "adapter": colocated}
+        return colocated * self.servers.gpus_each * HOST_PER_GPU + copies.get(self.transport, 0) * weights
 
     @property
     def _policy(self) -> Architecture:
@@ -332,13 +407,13 @@ class Sizing:
         """Return the bytes that FSDP holds whole in a pass: each model's embeddings, and two blocks."""
         model, load, teacher = self._policy, self.job.load(), self.files.teacher
         models = load.trained + load.delayed + self._has_reference
-        weights = models * model.embedding_weights + 2 * model.block_weights
+        weights = models * model.embedding_weights + 2 * self.block_on_a_rank
         return self.itemsize * (
             weights + (teacher.embedding_weights + 2 * teacher.block_weights if teacher else 0)
         )
 
     def _training(self, micro_batch: int) -> float:
-        model, load, tokens = self._policy, self.job.load(), micro_batch * self.longest
+        model, load, tokens = self._policy, self.job.load(), micro_batch * self.longest / self.context
         per_token = model.kept_per_token(self.itemsize, fused=self._is_fused)
         if self._is_cpu_bf16:  # the scores are kept too
             per_token += self.itemsize * model.heads * min(self.longest, 1024)
@@ -353,8 +428,12 @@ class Sizing:
         head = self.itemsize * model.vocabulary * model.hidden
         reduced: float = 0
         if self.is_sharded:  # FSDP takes a unit's whole gradient, and copies it to fp32 to reduce it
-            reduced = self._gathered() + (self.itemsize + 4) * model.block_weights * (not self.job.model.lora)
+            reduced = self._gathered() + (self.itemsize + 4) * self.block_on_a_rank * (
+                not self.job.model.lora
+            )
             reduced += (head + 4 * model.embedding_weights) * self._trains_embeddings
+        if self.context > 1:  # the whole row's last hidden states: gathered, picked, and their gradient
+            reduced += 3 * self.itemsize * tokens * self.context * model.hidden
         return load.activations * (kept + block) + (1 + load.q_heads) * logits + head + reduced
 
     def _decoding_weights(self) -> float:

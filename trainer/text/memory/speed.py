@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from trainer.spec.job import Job
 from trainer.text.config.job import TextJob
+from trainer.text.config.parallel import degrees_of
 from trainer.text.memory.sizing import Sizing
 
 
@@ -43,7 +44,7 @@ def sampling_seconds(sizing: Sizing) -> float:
     new, per_token = job.sampling.max_new_tokens, model.cache_per_token(sizing.itemsize)
     mean_length, weights = max(1, sizing.longest - new / 2), sizing.itemsize * model.trunk_weights
     sequences, gpus = float(sizing.sequences), 1
-    if sizing.servers.gpus:
+    if sizing.servers.gpus_each:
         sequences *= sizing.ranks_per_node / sizing.servers.count
         at_once, gpus = sizing.server_cache / (mean_length * per_token), sizing.servers.gpus_each
     elif sizing.is_paged:  # where a sequence holds only the pages that it has filled
@@ -60,22 +61,23 @@ def sampling_seconds(sizing: Sizing) -> float:
 def training_seconds(sizing: Sizing, micro_batch: int) -> float:
     """Return the seconds of a step's passes and updates."""
     job, model, load, rates = sizing.job, sizing.model, sizing.job.load(), _RATES[sizing.device]
-    passes, tokens = math.ceil(sizing.sequences / micro_batch), sizing.sequences * sizing.longest
+    passes, tokens = _passes(sizing, micro_batch), sizing.sequences * sizing.longest
     if load.samples and sizing.is_packed:  # a prompt is computed once in each pass that has its completions
         new = min(job.sampling.max_new_tokens, sizing.longest)
-        tokens = sizing.sequences * new + max(passes, sizing.sequences // load.siblings) * (
-            sizing.longest - new
-        )
+        prompts = max(passes // sizing.context, sizing.sequences // load.siblings)
+        tokens = sizing.sequences * new + prompts * (sizing.longest - new)
     # A forward pass does two operations for each weight, and four for each query and earlier key.
-    forward = 2 * model.active_weights + 2 * model.layers * model.query_width * sizing.longest
+    forward = 2 * model.active_weights + 2 * model.attention_layers * model.query_width * sizing.longest
     # The backward pass costs as much for the inputs' gradients, and again for those of the trained weights.
     own = load.trained * (2 + min(1, sizing.trained / model.weights) + sizing.recomputes)
     computing = (load.epochs * own + load.reference) * forward * tokens / rates.operations
     # Each pass reads the weights for each of those products, and adds to the gradient in fp32.
     weights, gradient = sizing.itemsize * model.weights, 4 * load.trained * sizing.trained
     computing += load.epochs * passes * (own * weights + 2 * gradient) / rates.memory
+    computing += (load.epochs * (2 + sizing.recomputes) + load.reference) * tokens * _exchanging(sizing)
     if sizing.is_sharded:  # each pass gathers the weights twice and scatters the gradient, half of it hidden
-        moved = load.epochs * passes * ((2 + load.reference) * weights + gradient) / _link(sizing)
+        held = (model.embedding_weights + model.blocks * sizing.block_on_a_rank) / model.weights
+        moved = load.epochs * passes * held * ((2 + load.reference) * weights + gradient) / _link(sizing)
         computing = max(computing, moved) + min(computing, moved) / 2
     replicas = sizing.ranks // sizing.shard_size
     link = rates.between_nodes if sizing.ranks > sizing.ranks_per_node else rates.in_a_node
@@ -84,7 +86,7 @@ def training_seconds(sizing: Sizing, micro_batch: int) -> float:
 
 def pass_seconds(sizing: Sizing, micro_batch: int) -> float:
     """Return the seconds of one forward and backward pass, which a stop must wait for."""
-    passes = sizing.job.load().epochs * math.ceil(sizing.sequences / micro_batch)
+    passes = sizing.job.load().epochs * _passes(sizing, micro_batch)
     return training_seconds(sizing, micro_batch) / passes
 
 
@@ -108,6 +110,21 @@ def too_small(job: Job, gpus: int, longest: int | None = None) -> str | None:
             f"and would take about as long for {_FEW_TOKENS}; {remedy}"
         )
     return None
+
+
+def _passes(sizing: Sizing, micro_batch: int) -> int:
+    """Return a rank's passes over a step's sequences. It has a part in all those of its context group."""
+    return math.ceil(sizing.context * sizing.sequences / micro_batch)
+
+
+def _exchanging(sizing: Sizing) -> float:
+    """Return the seconds in which a forward pass sends one token to the ranks of its heads and experts."""
+    model, rates, seconds = sizing.model, _RATES[sizing.device], 0.0
+    widths = 2 * (model.query_width + model.key_width), 2 * model.active_experts * model.hidden
+    for degree, width in zip(degrees_of(sizing.job), widths, strict=True):
+        link = rates.in_a_node if degree <= sizing.ranks_per_node else rates.between_nodes
+        seconds += (1 - 1 / degree) * model.layers * sizing.itemsize * width / link
+    return seconds
 
 
 def _link(sizing: Sizing) -> float:

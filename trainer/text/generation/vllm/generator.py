@@ -1,12 +1,13 @@
 """The vLLM engine: this rank's requests to the servers, and the weights that all ranks give them."""
 
 import asyncio
-import json
 import os
 import threading
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,14 +18,27 @@ from trainer.engine.randomness import seed_for
 from trainer.errors import InputError
 from trainer.runs import files
 from trainer.runs.directory import RunDirectory
-from trainer.spec.cluster import SOCKETS
+from trainer.spec.cluster import SOCKETS, Servers
 from trainer.text.config.job import TextJob
 from trainer.text.data.rendering import Renderer
 from trainer.text.generation.generator import MAX_GAP, Generator, Request
-from trainer.text.generation.vllm import weights
-from trainer.text.generation.vllm.server import Probe, Server, Weights
+from trainer.text.generation.vllm import keepers, nccl
+from trainer.text.generation.vllm.command import is_batch_invariant, serve_command
+from trainer.text.generation.vllm.patches import PatchTransport
+from trainer.text.generation.vllm.protocol import Mixture
+from trainer.text.generation.vllm.server import Probe, Server, ServerLostError, TransferError, Weights
+from trainer.text.generation.vllm.weights import (
+    AdapterTransport,
+    Sent,
+    ServedWeights,
+    WeightTransport,
+    WholeTransport,
+    fits_an_adapter,
+)
 from trainer.text.memory.architecture import Architecture
+from trainer.text.memory.servers import transports
 from trainer.text.models.head import Distribution, Tokens
+from trainer.text.models.routing import mixtures_of, route_shape
 from trainer.text.models.trainable import TrainableModel
 from trainer.text.types import Completion, Group, Prompt
 
@@ -35,13 +49,13 @@ _PROBE_TEXTS = (
     " The film is long, and the plot is thin, but 12 + 30 = 42 is the answer to the question." * 2,
     " If a train leaves at 9 and needs 75 minutes, it is late for a meeting that starts at 10." * 2,
 )
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has room for
 
 
 class VllmGenerator(Generator):
     """This sends each completion to a server as a request of its own, with its own seed.
 
     Servers that rlk starts belong to a node, and serve its ranks. Those at a `url` serve all ranks.
+    Colocated ones share the ranks' GPUs, and are awake only from `sync_weights` to `release`.
     """
 
     is_remote = True
@@ -56,31 +70,29 @@ class VllmGenerator(Generator):
         length: int | None,
     ) -> None:
         """`prompt` opens the text by which updates are proved, and `length` is the longest sequence."""
-        sockets, urls = list(filter(None, os.environ.get(SOCKETS, "").split(","))), job.sampling.urls
-        if context.folder is None or not (urls or sockets):
+        self._job, self._context, self.policy, self._length = job, context, policy, length
+        ranks, urls, self._is_colocated = context.ranks, job.sampling.urls, job.sampling.vllm.colocate is True
+        if context.folder is None or not (urls or self._is_colocated or os.environ.get(SOCKETS)):
             raise InputError(
                 "sampling.engine: vllm needs `rlk run` or `rlk submit` to start it, or a sampling.url"
             )
-        self._context, self.policy = context, policy
-        run, ranks = RunDirectory(context.folder.absolute()), context.ranks
-        # This rank's place among those that share its servers, and the number of the first of these.
+        run, self._keepers = RunDirectory(context.folder.absolute()), ExitStack()
+        # This rank's place among those that share its servers.
         place = ranks.rank if urls else int(os.environ.get("LOCAL_RANK", ranks.rank))
         sharing = ranks.world_size if urls else int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size))
-        first = ranks.rank // sharing * len(sockets)
-        self._logs = [] if urls else [run.logs / f"vllm-{first + n}.log" for n in range(len(sockets))]
+        addresses = urls or self._sockets(place, sharing)
+        first, count = ranks.rank // sharing * len(addresses), len(addresses)
+        self._logs = [] if urls else [run.logs / f"vllm-{first + n}.log" for n in range(count)]
+        self._mixture = _mixture_of(policy) if job.sampling.routing_replay else None
         self._servers = [
-            Server(address, job.sampling.vllm, None if urls else self._logs[n], context.say)
-            for n, address in enumerate(urls or sockets)
+            Server(address, job.sampling.vllm, None if urls else self._logs[n], context.say, self._mixture)
+            for n, address in enumerate(addresses)
         ]
-        self._own = range(place, len(self._servers), sharing)
-        self._adapts = job.sampling.vllm.weights == "auto" and weights.fits_an_adapter(policy)
-        self._transport: weights.WeightTransport = weights.FileTransport(
-            run.control / "vllm", ranks, policy, renderer.tokenizer, adapts=self._adapts, with_base=not urls
-        )
-        config = policy.master.config
-        self._command = serve_command(job, config, context.device, context.dtype, length, adapts=self._adapts)
-        # A keeper starts its server anew when the command changes, as it does for another stage's model.
-        self._command["of"] = job.model.model_dump(mode="json")
+        # NCCL cannot join two processes on one GPU, so a colocated server is fed from the next one's GPUs.
+        owners = [
+            (n + 1) % count * sharing // count if self._is_colocated else n % sharing for n in range(count)
+        ]
+        self._own = [server for server, owner in zip(self._servers, owners, strict=True) if owner == place]
         most = min(_PROBE_TOKENS, (length or renderer.positions or _PROBE_TOKENS) - 1)
         self._probes = [
             Probe([*prompt[-most // 2 :], *renderer.encode_after("", text)][:most], (), ())
@@ -91,16 +103,16 @@ class VllmGenerator(Generator):
         self._running: set[Future[Any]] = set()
         self._group_size = job.load().siblings
         self._may_stop = False  # a stop before training ends the ranks at once
-        self.sync_weights()
-        (version,) = self._wait_for([self._servers[0].version()])
-        promise = (
-            "not started by rlk"
-            if urls
-            else "batch-invariant"
-            if is_batch_invariant(job, config, context.device)
-            else None
-        )
-        context.software["vllm"] = f"{ranks.gather(version)[0]}, {promise or 'not batch-invariant'}"
+        try:
+            self._choose_a_transport(ServedWeights(policy, renderer.tokenizer, ranks), run.control / "vllm")
+            (version,) = self._wait_for([self._servers[0].version()])
+            self.release()
+        except BaseException:
+            self._keepers.close()
+            raise
+        is_invariant = is_batch_invariant(job, policy.master.config, context.device)
+        promise = "not started by rlk" if urls else "not " * (not is_invariant) + "batch-invariant"
+        context.software["vllm"] = f"{ranks.gather(version)[0]}, {promise}"
         self._may_stop = True
 
     async def generate(self, request: Request) -> Completion:
@@ -120,7 +132,9 @@ class VllmGenerator(Generator):
                 return await server.complete(request.prompt.then(begun.ids).ids, seed, rest)
 
         new = await asyncio.wrap_future(self._submit(complete()))
-        whole = Completion(begun.ids + new.ids, begun.log_probs + new.log_probs, new.stopped)
+        whole = Completion(
+            begun.ids + new.ids, begun.log_probs + new.log_probs, new.stopped, routes=new.routes
+        )
         return params.stop.cut(whole) if begun.ids and params.stop else whole  # one may span two rounds
 
     def sync_weights(self) -> None:
@@ -128,33 +142,136 @@ class VllmGenerator(Generator):
         if self.synced_version == self.policy.version:
             return
         with self._context.phase("sample/sync"):
-            self.synced_version, ranks = None, self._context.ranks
-            named_tensors = weights.named_tensors(self.policy, adapts=self._adapts)
-            sent = self._transport.send(named_tensors, self.policy.version)
+            self.synced_version, transport = None, self._transport
             probes = [Probe(each.ids, self._scores(each.ids), each.scores) for each in self._probes]
-            new = Weights(sent, probes, MAX_GAP[self._context.dtype])
-            for n in self._own if self._logs else ():  # a server that dies starts again on these weights
-                model = {"model": str(sent.model), "log": str(self._logs[n])}
-                files.write_json(command_file(self._servers[n].address), self._command | model, durable=False)
-            self._wait_for(each.update(new, loads=n in self._own) for n, each in enumerate(self._servers))
-            if ranks.any(self._is_stopping()):
-                raise StopRequestedError
+            sent = transport.send()
+            for server in self._servers:
+                server.expect(Weights(sent, probes, MAX_GAP[self._context.dtype]))
+            self._tell_the_keepers(sent)
+            self._free_the_gpus()
+            self._together(lambda: self._wait_for(each.get_ready() for each in self._own))
+            if isinstance(transport, nccl.NcclTransport):
+                self._together(transport.broadcast)
+                self._free_the_gpus()
+            self._together(lambda: self._wait_for(each.update() for each in self._own))
             self.synced_version, self._probes = self.policy.version, probes
-            self._transport.keep_only(sent)
+            transport.keep_only(sent)
 
     def release(self) -> None:
-        for each in list(self._running):
-            each.cancel()
+        """Drop all requests. Colocated servers then sleep, once all ranks have drawn their completions."""
+        self._drop_requests()
+        if self._is_colocated:
+            self.synced_version = None
+            self._context.ranks.gather(None)
+            self._wait_for(each.sleep() for each in self._own)
+            self._context.ranks.gather(None)
 
     def close(self) -> None:
         """Drop all requests, stop the servers that rlk has started, and remove their weights."""
-        self.release()
+        self._drop_requests()
         self._may_stop = False
         self._wait_for(each.close() for each in self._servers)
         self._loop.call_soon_threadsafe(self._loop.stop)
-        for n in self._own if self._logs else ():
-            command_file(self._servers[n].address).unlink(missing_ok=True)
+        for server in self._own if self._logs else ():
+            keepers.command_file(server.address).unlink(missing_ok=True)
         self._transport.keep_only(None)
+        self._keepers.close()
+
+    def _sockets(self, place: int, sharing: int) -> list[str]:
+        """Return the sockets of this node's servers. Its first rank starts the keepers of colocated ones."""
+        if not self._is_colocated:
+            return os.environ[SOCKETS].split(",")
+        ranks, count, variables = self._context.ranks, self._job.sampling.vllm.servers, dict[str, str]()
+        gpus, count = sharing * (self._context.device.type == "cuda"), 1 if count == "auto" else count
+        if place == 0:
+            started = keepers.local_servers(Servers(count, gpus // count, True), keepers.gpu_names(gpus))
+            variables = self._keepers.enter_context(started)
+        return ranks.gather(variables)[ranks.rank - place][SOCKETS].split(",")
+
+    def _choose_a_transport(self, weights: ServedWeights, root: Path) -> None:
+        """Take the first of the job's transports by which the first update reaches every server."""
+        context, size = self._context, self._job.sampling.vllm.gpus
+        gpus = (1 if size == "auto" else size) * (context.device.type == "cuda")
+        servers = Servers(len(self._logs), gpus, self._is_colocated)
+        names = transports(self._job, servers, adapts=fits_an_adapter(self.policy))
+        for name, following in zip(names, [*names[1:], None], strict=True):
+            try:
+                self._use(name, weights, root, gpus)
+                self.sync_weights()
+                break
+            except TransferError as error:
+                if following is None:
+                    raise
+                context.fall_back(f"falling back to sampling.vllm.weights={following}: {error}")
+                self._transport.keep_only(None)
+        if self._is_colocated or name == "nccl":
+            for server in self._servers:
+                server.comes_back = False
+            assert self._servers[0].weights
+            self._tell_the_keepers(self._servers[0].weights.sent)
+
+    def _use(self, name: str, weights: ServedWeights, root: Path, gpus: int) -> None:
+        """Make a transport, and the command of the servers that take weights from it."""
+        context, config = self._context, self.policy.export_stream.model.config
+        kinds: dict[str, Callable[[ServedWeights, Path], WeightTransport]] = {
+            "adapter": partial(AdapterTransport, with_base=bool(self._logs)),
+            "nccl": nccl.NcclTransport,
+            "patches": PatchTransport,
+            "whole": WholeTransport,
+        }
+        self._transport = transport = kinds[name](weights, root)
+        options = {"adapts": name == "adapter", "routes": bool(self._mixture)}
+        self._command = serve_command(
+            self._job, config, context.device, context.dtype, self._length, **options
+        )
+        self._command["arguments"][:0] = transport.arguments
+        # A keeper starts its server anew when this changes, since one may be left in the middle of an update.
+        self._command["of"] = transport.folder.name
+        if isinstance(transport, nccl.NcclTransport):
+            self._together(partial(self._link, transport, gpus))
+
+    def _link(self, transport: nccl.NcclTransport, gpus: int) -> None:
+        def post(server: Server, route: str, body: Any) -> Future[None]:
+            return self._submit(server.transfer(route, body))
+
+        context, is_a_sidecar = self._context, "RLK_POD_RUN" in os.environ and not self._is_colocated
+        for server in self._own:
+            shared_folder = Path(server.address).parent if is_a_sidecar else None
+            self._command["environment"] |= nccl.server_environment(shared_folder)
+            transport.links += [
+                nccl.Link(partial(post, server), gpus, context.device, context.ranks.on_progress)
+            ]
+
+    def _tell_the_keepers(self, sent: Sent) -> None:
+        """Say what the keepers of this rank's servers are to start, now or once a server has died."""
+        for server, log in zip(self._servers, self._logs, strict=False):
+            if server in self._own:
+                own = {"model": str(sent.model), "log": str(log), "restarts": server.comes_back}
+                files.write_json(keepers.command_file(server.address), self._command | own, durable=False)
+
+    def _free_the_gpus(self) -> None:
+        """Give colocated servers the memory that any rank's allocator holds in reserve."""
+        if self._is_colocated and self._context.device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            self._context.ranks.gather(None)
+
+    def _together(self, work: Callable[[], object]) -> None:
+        """Do this rank's part of a transfer. If any rank's part fails, or a stop comes, all ranks raise."""
+        try:
+            work()
+            cause = None
+        except TransferError as error:
+            cause = str(error)
+        causes, stops = zip(*self._context.ranks.gather((cause, self._is_stopping())), strict=True)
+        if any(stops):
+            raise StopRequestedError
+        if cause := next(filter(None, causes), None):
+            raise (TransferError if self._servers[0].comes_back else ServerLostError)(cause)
+
+    def _drop_requests(self) -> None:
+        for each in list(self._running):
+            each.cancel()
 
     @torch.no_grad()
     def _scores(self, ids: Sequence[int]) -> list[float]:
@@ -181,56 +298,8 @@ class VllmGenerator(Generator):
         return [each.result() for each in futures]
 
 
-def is_batch_invariant(job: TextJob, config: Any, device: torch.device) -> bool:
-    """Say whether the servers are asked for kernels whose bits do not depend on what else they decode."""
-    asked, model = job.sampling.vllm.batch_invariant, Architecture.of(config.to_dict())
-    if asked == "auto":  # vLLM has no such kernels for recurrent layers, and would refuse to start
-        asked = job.train.deterministic and not (model and model.is_recurrent)
-    return asked and device.type == "cuda"
-
-
-def serve_command(
-    job: TextJob, config: Any, device: torch.device, dtype: torch.dtype, length: int | None, *, adapts: bool
-) -> dict[str, Any]:
-    """Return the `arguments` of `vllm serve` but for the model, and its further `environment`.
-
-    `config` is the model's, and `length` is the longest sequence, or None for as long as fits.
-    """
-    arguments = [
-        "--served-model-name=policy",
-        f"--dtype={str(dtype).removeprefix('torch.')}",
-        f"--max-model-len={length or 'auto'}",
-        f"--tensor-parallel-size={job.sampling.vllm.gpus}",
-        "--logprobs-mode=processed_logprobs",
-        "--generation-config=vllm",
-        "--disable-uvicorn-access-log",
-        *["--trust-remote-code"] * job.model.trust_remote_code,
-        # The served folder has the job's tokenizer, but no processor of images or sound.
-        *["--language-model-only"] * (config.get_text_config() is not config),
-    ]
-    environment = {
-        "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_MAX_STOP_STRINGS": "65536",  # or else 4
-        "VLLM_DISABLE_COMPILE_CACHE": "1",  # its key has the served folder's name, which never recurs
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_HOST_IP": "127.0.0.1",  # its processes meet on loopback
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    if adapts and job.model.lora:
-        rank = next((each for each in _LORA_RANKS if each >= job.model.lora.r), job.model.lora.r)
-        arguments += ["--enable-lora", f"--max-lora-rank={rank}"]
-    if job.model.config:
-        arguments += [f"--hf-overrides={json.dumps(job.model.config)}"]
-    if is_batch_invariant(job, config, device):
-        environment["VLLM_BATCH_INVARIANT"] = "1"
-    if device.type == "cpu":  # where it shares the cores and the memory with the ranks
-        arguments += ["--enforce-eager"]
-        environment |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return {"arguments": [*arguments, *job.sampling.vllm.args], "environment": environment}
-
-
-def command_file(socket: str) -> Path:
-    """Return the file that the keeper of the server at a socket watches."""
-    return Path(f"{socket}.json")
+def _mixture_of(policy: TrainableModel) -> Mixture | None:
+    """Return the sizes of the policy's routes, if it is a mixture of experts that can follow them."""
+    config = policy.master.config
+    shape, model = route_shape(config), Architecture.of(config.to_dict())
+    return Mixture(*shape, model.experts) if shape and model and mixtures_of(policy.master) else None

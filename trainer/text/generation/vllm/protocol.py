@@ -1,10 +1,16 @@
 """What rlk asks of a vLLM server, and how it reads the answers. Text never travels, only token ids."""
 
+import base64
+import io
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trainer.text.generation.generator import SamplingParams
+from trainer.text.models.routing import route_dtype
 from trainer.text.types import Completion
 
 
@@ -12,8 +18,17 @@ class MalformedError(Exception):
     """An answer is not what was asked for. Asking again may help."""
 
 
-class CutShortError(Exception):
-    """The server's context limit has ended a completion."""
+class UnusableError(Exception):
+    """The server was started in such a way that asking again cannot help."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The sizes of a mixture of experts whose routes are replayed."""
+
+    blocks: int
+    top_k: int
+    experts: int
 
 
 def completion_request(prompt: Sequence[int], seed: int, params: SamplingParams) -> dict[str, Any]:
@@ -38,7 +53,9 @@ def completion_request(prompt: Sequence[int], seed: int, params: SamplingParams)
     }
 
 
-def completion_in(answer: Any, prompt: Sequence[int], params: SamplingParams) -> Completion:
+def completion_in(
+    answer: Any, prompt: Sequence[int], params: SamplingParams, mixture: Mixture | None = None
+) -> Completion:
     """Return the completion that answers a `completion_request`, or raise if it is not a whole one."""
     try:
         (choice,) = answer["choices"]
@@ -57,18 +74,45 @@ def completion_in(answer: Any, prompt: Sequence[int], params: SamplingParams) ->
             + ", not all of them numbers" * (not is_sound)
             + ", for another prompt" * (not is_ours)
         )
-    drawn = Completion(ids, logprobs, ids[-1] in params.processor.stop_ids)
+    wants_routes = params.records_routes and reason != "abort"
+    routes = _routes_in(choice, len(prompt) + len(ids) - 1, mixture) if mixture and wants_routes else None
+    drawn = Completion(ids, logprobs, ids[-1] in params.processor.stop_ids, routes=routes)
     drawn = params.stop.cut(drawn) if params.stop else drawn
     if drawn.stopped or len(ids) == params.max_new_tokens:
         return drawn
     if reason == "length":
-        raise CutShortError(
+        raise UnusableError(
             f"it ended a completion at its context limit, after {len(prompt)} tokens of prompt and "
             f"{len(ids)} of {params.max_new_tokens} new ones; raise its --max-model-len"
         )
     if params.stop and isinstance(choice.get("stop_reason"), str):  # it decodes a little differently
-        return Completion(ids, logprobs, True)
+        return Completion(ids, logprobs, True, routes=routes)
     raise MalformedError(f"its answer ends after {len(ids)} tokens with no stop token, as '{reason}'")
+
+
+def labels_in(answer: Any) -> set[str]:
+    """Return the labels of the weights that have drawn an answer's tokens."""
+    try:
+        return {span["version"] for span in answer["choices"][0]["weight_versions"]}
+    except (LookupError, TypeError):
+        raise MalformedError(f"its answer does not say which weights drew it: {answer!r:.200}") from None
+
+
+def _routes_in(choice: dict[str, Any], positions: int, mixture: Mixture) -> np.ndarray:
+    """Return the experts that were chosen for each position, which come as a .npy file in base64."""
+    if choice.get("routed_experts") is None:
+        raise UnusableError(
+            "it does not say which experts it chose; start it with --enable-return-routed-experts, "
+            "or set sampling.routing_replay to false"
+        )
+    try:
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])), allow_pickle=False)
+    except (ValueError, TypeError, EOFError):
+        raise MalformedError("its routes cannot be read") from None
+    shape = (positions, mixture.blocks, mixture.top_k)
+    if routes.shape != shape or routes.min() < 0 or routes.max() >= mixture.experts:
+        raise MalformedError(f"its routes are not {shape} numbers of {mixture.experts} experts")
+    return np.asarray(routes, route_dtype(mixture.experts))
 
 
 def scoring_request(tokens: Sequence[int]) -> dict[str, Any]:
