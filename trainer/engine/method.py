@@ -5,7 +5,7 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar, cast
@@ -14,11 +14,14 @@ import torch
 from more_itertools import divide, sliced
 
 from trainer.engine import randomness
+from trainer.engine.distributed.context_parallel import ContextGroup
 from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import Shards, checksum
 from trainer.engine.journal import Journal
 from trainer.errors import RlkError
+from trainer.runs.lock import DEGREES
 from trainer.runs.records import Record
+from trainer.spec.fields import replace
 from trainer.spec.sections import TrainSettings
 
 T = TypeVar("T")
@@ -82,6 +85,7 @@ class Context:
     shards: Shards | None = None  # if the run uses FSDP, and there are ranks to spread over
     # A method with a planner calls this with a `train.shard_size` to set `shards`, before it loads a model.
     shard: Callable[[int | str], None] = lambda size: None
+    context_group: ContextGroup | None = None  # if several ranks share the tokens of each pass
     # Given the phase in which a GPU has run out of memory, if any, this says what would help.
     memory_advice: Callable[[str | None], str] = lambda phase: (
         "The run resumes with a lower train.micro_batch_size, or with larger GPUs."
@@ -116,6 +120,11 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.ranks.device
+
+    @property
+    def ranks_per_pass(self) -> int:
+        """The number of ranks that share each pass, which is the degree of context parallelism."""
+        return self.context_group.size if self.context_group else 1
 
     def fall_back(self, text: str) -> None:
         """Say that a fast path is not in use, and why. The run's last line and its report repeat that."""
@@ -156,11 +165,12 @@ class Context:
     def plan_passes(self, plan_for: Callable[[int], list[list[T]]]) -> list[list[T]]:
         """Return every rank's passes, given a function that plans them for some number of ranks.
 
-        An exact run takes the passes of one rank, and deals them out in their order.
+        An exact run takes the passes of one rank, and deals them out in their order. Where ranks share their
+        passes, those are the first one's, and the others have none of their own.
         """
-        if not self.exact:
-            return plan_for(self.ranks.dp_size)
-        return list(map(list, divide(self.ranks.dp_size, plan_for(1)[0])))
+        count = self.ranks.dp_size // self.ranks_per_pass
+        plans = list(map(list, divide(count, plan_for(1)[0]))) if self.exact else plan_for(count)
+        return [[] if place else own for own in plans for place in range(self.ranks_per_pass)]
 
     def _keyed(self, pieces: Iterable[tuple[int, T]]) -> Iterator[T]:
         self._calls_of_shares += 1
@@ -192,8 +202,12 @@ class Context:
 
     def with_padding(self, plans: Sequence[Sequence[T]]) -> list[list[T]]:
         """Return all the passes that each rank takes `in_lockstep`, with those that it repeats."""
-        longest = max(plans, key=len) if self.shards else ()
-        return [[*own, *longest[len(own) :]] for own in plans]
+        longest, size = max(plans, key=len) if self._keeps_in_step else (), self.ranks_per_pass
+        return [[*own, *longest[len(own) :]] for own in plans[::size] for _ in range(size)]
+
+    @property
+    def _keeps_in_step(self) -> bool:
+        return bool(self.shards or self.context_group)
 
     def in_lockstep(
         self, plans: Sequence[Sequence[T]], *, may_stop: bool = True, then: Callable[[], None] = lambda: None
@@ -201,17 +215,22 @@ class Context:
         """Yield this rank's passes, out of those planned for each rank, and for each whether it is padding.
 
         A sharded model needs every rank in every pass. So a rank that has run out repeats another's pass,
-        whose results it must drop. With `may_stop`, a stop ends the passes and raises `StopRequestedError`.
+        whose results it must drop. A pass that ranks share is padding on all but the first of them.
+
+        With `may_stop`, a stop ends the passes and raises `StopRequestedError`.
         `then` is called after the passes, before the ranks next meet.
         """
         own, passes = plans[self.ranks.dp_rank], self.with_padding(plans)[self.ranks.dp_rank]
         numbers: Iterable[int] = range(len(passes))
         if self.exact:
-            numbers = self._keyed(enumerate(numbers, sum(map(len, plans[: self.ranks.dp_rank]))))
+            first = self.ranks.dp_rank - self.ranks.dp_rank % self.ranks_per_pass
+            numbers = self._keyed(enumerate(numbers, sum(map(len, plans[:first]))))
+        is_agreed = self.ranks.any if self._keeps_in_step else bool
         for number in numbers:
-            if may_stop and (self.ranks.any(self.stop_requested()) if self.shards else self.stop_requested()):
+            if may_stop and is_agreed(self.stop_requested()):
                 break
-            yield passes[number], number >= len(own)
+            with self.context_group.sharing() if self.context_group else nullcontext():
+                yield passes[number], number >= len(own)
             self.ranks.on_progress()
         then()
         if may_stop:
@@ -316,6 +335,8 @@ class Method(ABC):
     @classmethod
     def export_checkpoint(cls, job: Any, context: Context, load: LoadParts, folder: Path) -> None:
         """Write what `export` would have written at a checkpoint, in a process that does not train."""
+        for degree in DEGREES:  # this process is alone
+            job = replace(job, tuple(degree.split(".")), 1)
         method = cls(job, context)
         load(method.parts)
         method.export(folder)

@@ -21,7 +21,7 @@ from trainer.engine.logging.run_writer import RunWriter
 from trainer.engine.loop import Loop
 from trainer.engine.method import Context, Method, StopRequestedError
 from trainer.errors import InputError
-from trainer.runs import changes, provenance, records
+from trainer.runs import changes, checkpoints, provenance, records
 from trainer.runs.changes import Change, other_rank_count
 from trainer.runs.control import input_files
 from trainer.runs.control.attempt import Attempt, Mark, throttled
@@ -74,10 +74,24 @@ class AutoSettings:
         gpu = ranks.gather(hardware.describe(ranks.device).get("gpu"))[0]
         last = earlier.environments[max(earlier.environments)] if earlier.environments else None
         if last and last.hardware.get("gpu") != gpu:
-            return _BY_MEMORY
+            return tuple(name for name in _BY_MEMORY if not (self._job.train.exact and name in DEGREES))
         if (last.ranks if last else self._lock.ranks) in (None, ranks.world_size):
             return ()
         return ("train.shard_size",) if self._job.train.exact else _BY_MEMORY
+
+    def require_the_same_degrees(self) -> None:
+        """Raise if an exact run is to go on with another degree of parallelism than it has had."""
+        environments = self._earlier.environments
+        for name in DEGREES if self._job.train.exact and environments else ():
+            asked, before = (
+                value_at(self._job.to_dict(), name),
+                environments[max(environments)].settings.get(name, 1),
+            )
+            if (now := self.pinned.get(name, before) if asked == "auto" else asked) != before:
+                raise InputError(
+                    f"{name}: this exact run has trained with {before}, and {now} would change its bits. "
+                    f"Set it to {before}, or start another run from its checkpoint with train.from_checkpoint"
+                )
 
     def micro_batches(self, context: Context, stage: RunDirectory) -> micro_batch.MicroBatchSchedule:
         """Return the micro-batch of each step, with what the start before found too large for the memory."""
@@ -163,6 +177,8 @@ class Session:
     def _run_stage(self, job: Job, folder: RunDirectory, index: int, cleanup: ExitStack) -> None:
         prefix = "first." * (len(self._lock.stages) - 1 - index)
         auto = AutoSettings(job, self._lock, self._ranks, prefix, self._lock.stages[index])
+        if self._ranks.run_on_main(lambda: checkpoints.steps_in(folder.checkpoints)):
+            auto.require_the_same_degrees()
         context = self._set_up(job, auto, cleanup)
         context.journal = Journal(folder.journal.path, self._recording(index))
         context.replays = self._lock.replay is not None

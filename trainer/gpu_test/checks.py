@@ -17,10 +17,10 @@ import transformers
 
 from trainer.engine import hardware
 from trainer.errors import RlkError
-from trainer.gpu_test import timing, workloads
+from trainer.gpu_test import layouts, timing, workloads
 from trainer.gpu_test.tracing import Launch, trace
 from trainer.methods.rloo.method import Rloo
-from trainer.runs import provenance, records
+from trainer.runs import files, provenance, records
 from trainer.runs.directory import RunDirectory
 from trainer.text.generation.generator import Request
 from trainer.text.generation.model_runner import Recorder, Step
@@ -192,6 +192,24 @@ class Checks:
             require(outcome(gpus, "fsdp") == outcome(1, "fsdp"), f"with FSDP, {gpus} GPUs differ from one")
         return {"emulated_ranks": 3, "gpus": gpus}
 
+    def layouts(self) -> Figures:
+        """Check that context and expert parallelism give the gradient of one process, on up to 8 GPUs."""
+        gpus = torch.cuda.device_count() if self._on_a_gpu else 2
+        if gpus == 1:
+            return {"skipped": "it needs two GPUs"}
+        ranks, folder = min(layouts.MOST_RANKS, 1 << gpus.bit_length() - 1), self._folder / "layouts"
+        folder.mkdir()
+        layouts.workload(small=self._on_a_gpu).write(folder, self._device)
+        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        _run([*torchrun, "-m", layouts.__name__, self._device.type, str(folder)], "torchrun")
+        errors = files.read_json(folder / "layouts.json")
+        for precision, own in errors.items():
+            for layout, error in own.items():
+                failure = f"with {layout}, the gradient in {precision} is {error:.2g} away from one process's"
+                require(error <= layouts.TOLERANCE[precision], failure)
+        return {"ranks": ranks, "largest_error": max(errors["fp32"].values()), "errors": errors}
+
     def g1(self) -> Figures:
         """Time workload G1, with torch's deterministic mode and without. On a CPU a tiny job stands in."""
         if not self._on_a_gpu:
@@ -239,9 +257,9 @@ def _outcome(run: RunDirectory) -> object:
     return run.result()["weights_sha256"], list(map(records.computed, run.metrics)), list(run.train_samples)
 
 
-def _run(command: list[str], **variables: str) -> None:
+def _run(command: list[str], name: str = "rlk run", /, **variables: str) -> None:
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
-    require(done.returncode == 0, f"rlk run failed: {done.stderr.strip()[-400:]}")
+    require(done.returncode == 0, f"{name} failed: {done.stderr.strip()[-400:]}")
 
 
 def check_named(checks: Checks, name: str) -> Callable[[], Figures]:

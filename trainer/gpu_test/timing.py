@@ -11,6 +11,7 @@ import torch
 from trainer import methods
 from trainer.engine import hardware, randomness
 from trainer.engine.distributed.ranks import Ranks
+from trainer.engine.distributed.sharding import Shards
 from trainer.engine.method import Context
 from trainer.engine.session import DTYPES
 from trainer.methods.rloo.method import Rloo
@@ -25,13 +26,15 @@ _WARM_UP_STEPS = 2
 OPTIMIZER_BYTES = 32
 
 
-def build(job_file: Path, device: torch.device, *overrides: str) -> Rloo:
-    """Return the job's method as a run of one rank builds it."""
+def build(job_file: Path, device: torch.device, *overrides: str, ranks: Ranks | None = None) -> Rloo:
+    """Return the job's method as a run builds it, by default on one rank."""
     job = loading.load(job_file, overrides, methods.SCHEMAS)
     assert isinstance(job, RlooJob)
     hardware.make_repeatable(device, hardware.choose_threads(device), deterministic=job.train.deterministic)
     precision = hardware.choose_precision(device) if job.train.precision == "auto" else job.train.precision
-    context = Context(Ranks(device), DTYPES[precision], print, exact=job.train.exact)
+    context = Context(ranks or Ranks(device), DTYPES[precision], print, exact=job.train.exact)
+    if ranks and job.train.sharding == "fsdp":
+        context.shards = Shards(ranks)
     randomness.reseed(job.seed, "build")
     method = Rloo(job, context)
     context.steps = job.train.steps or 0

@@ -48,7 +48,9 @@ class GrpoWorkload:
     def write(self, folder: Path, device: torch.device) -> Path:
         """Write the model, the prompts, the reward and the job into a folder, and return the job's file."""
         torch.manual_seed(0)
-        config = transformers.Qwen2Config(**self.shape, bos_token_id=0, eos_token_id=0)
+        config = transformers.AutoConfig.for_model(
+            **{"model_type": "qwen2"} | self.shape, bos_token_id=0, eos_token_id=0
+        )
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         transformers.logging.disable_progress_bar()

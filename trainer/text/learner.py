@@ -163,14 +163,17 @@ class Learner:
         if "samples" not in self._context.checksums:  # a method that samples has noted its prompts
             self._context.note("data", [(each.prompt_ids, each.completion_ids) for each in trajectories])
         by_rank = self.pack(trajectories, whole_groups=whole_groups) if trajectories else []
-        if self._context.exact and not all(by_rank) and not self._has_named_idle_ranks:
+        size = self._context.ranks_per_pass
+        busy = size * sum(map(bool, by_rank))
+        if self._context.exact and busy < len(by_rank) and not self._has_named_idle_ranks:
             self._has_named_idle_ranks = True
             self._context.say(
-                f"only {sum(map(bool, by_rank))} of the {len(by_rank)} ranks have a pass in this update. An "
+                f"only {busy} of the {len(by_rank)} ranks have a pass in this update. An "
                 "exact run cuts its passes alike on any number of ranks, so a new one with a smaller "
                 "micro-batch would use more of them"
             )
-        last = last and bool(by_rank) and not self._balancing
+        # The sum must not start amid a shared pass's exchanges, since ranks would order the two differently.
+        last = last and bool(by_rank) and not self._balancing and size == 1
         final = by_rank[self._context.ranks.dp_rank][-1:] if last else []
 
         def learn(batch: MicroBatch, is_padding: bool) -> Figures:

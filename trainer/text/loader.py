@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from trainer.engine import randomness
+from trainer.engine.distributed.context_parallel import ContextGroup
 from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.job import TextJob
+from trainer.text.config.parallel import degrees_of, parallel_obstacle
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, SamplingParams
 from trainer.text.generation.selection import choose_kernels, choose_kernels_for_other, start_engine
@@ -23,6 +25,7 @@ from trainer.text.models.export import Exporter
 from trainer.text.models.head import Distribution, is_separable
 from trainer.text.models.language_model import Execution, LanguageModel, Policy, SupportsPredict
 from trainer.text.models.layout import pack
+from trainer.text.models.parallel import why_experts_stay_whole, why_passes_stay_whole
 from trainer.text.models.parts import grow_embeddings, is_multimodal, tokens_without_embeddings
 from trainer.text.models.routing import EXPERTS_IMPLEMENTATION, mixtures_of
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
@@ -64,6 +67,8 @@ class ModelLoader:
         config = dataset.source.config().to_dict()
         self._planner = RunPlanner(job, context, config, max(longest, dataset.longest), trains=trains)
         self.job = self._planner.job
+        if trains:
+            _divide_the_ranks(self.job, context, Architecture.of(config))
         self.sampling = SamplingParams.of(dataset.renderer, job.sampling)
         self.evaluation = SamplingParams.of(dataset.renderer, job.sampling, job.evaluation)
         self.distribution = Distribution.of(self.sampling.processor)
@@ -112,6 +117,10 @@ class ModelLoader:
             execution = dataclasses.replace(
                 execution, shares_prefix=not self._context.ranks.any(bool(reason))
             )
+        if group := execution.context_group:
+            if reason := why_passes_stay_whole(master, group.size, packed=execution.shares_prefix):
+                self._context.fall_back(f"each rank runs the whole of {source.name}'s passes: {reason}")
+            execution = dataclasses.replace(execution, context_group=None if reason else group)
         if execution.kernels != "torch":  # they were tried at the policy's shapes alone
             kernels = choose_kernels_for_other(
                 self._kernels, self.job, self._context, master.config, self._params_in_use, source.name
@@ -199,6 +208,7 @@ class ModelLoader:
                 context.fall_back(f"taking the slower plain path for {dataset.source.name}: {reason}")
                 shares = False
             shares = context.settled["sampling.share_prefix"] = not context.ranks.any(not shares)
+            _require_a_split(master, context, dataset.source.name, packed=shares)
             self._kernels = choose_kernels(job, context, master.config, self._params_in_use)
             self._execution = Execution(
                 context.dtype,
@@ -206,8 +216,32 @@ class ModelLoader:
                 shards=context.shards,
                 kernels=self._kernels.name if not job.uses_forward_ad else "torch",
                 plain_kernels=self._kernels.plain,
+                context_group=context.context_group,
             )
         return self._execution
+
+
+def _divide_the_ranks(job: TextJob, context: Context, model: Architecture | None) -> None:
+    """Give the context the job's context and expert parallelism, or raise if the degrees cannot work."""
+    (passes, experts), ranks, shards = degrees_of(job), context.ranks, context.shards
+    shard_size = shards.size if shards else 1
+    if obstacle := parallel_obstacle(job, model, passes, experts, ranks.world_size, shard_size):
+        raise InputError(obstacle)
+    if passes > 1 and not context.context_group:
+        context.context_group = ContextGroup(ranks, passes)
+        context.say(f"sharing the tokens of each pass among {passes} ranks")
+    if experts > 1 and shards and not shards.expert_mesh:
+        shards.split_experts(experts)
+        context.say(f"splitting the experts among {experts} ranks")
+
+
+def _require_a_split(master: Any, context: Context, name: str, *, packed: bool) -> None:
+    """Raise if a model cannot be split as the job asks, for a reason that its config.json does not show."""
+    group, mesh = context.context_group, context.shards.expert_mesh if context.shards else None
+    if group and (reason := why_passes_stay_whole(master, group.size, packed=packed)):
+        raise InputError(f"train.context_parallel: {name} cannot take it, as {reason}; set it to 1")
+    if mesh and (reason := why_experts_stay_whole(master, mesh["expert"].size())):
+        raise InputError(f"train.expert_parallel: {name} cannot take it, as {reason}; set it to 1")
 
 
 def packed_attention_unsupported(master: Any, longest: int) -> str | None:

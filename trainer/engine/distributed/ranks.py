@@ -153,7 +153,7 @@ class Ranks:
 
     @property
     def dp_size(self) -> int:
-        """The number of shares into which data is split. Every dimension of the mesh is data-parallel."""
+        """The number of shares into which data is split. Only `Context.plan_passes` may make fewer."""
         return self.world_size
 
     @property
@@ -161,14 +161,16 @@ class Ranks:
         """The number of this rank's share of the data."""
         return self.rank
 
-    def device_mesh(self, shard_size: int) -> DeviceMesh:
-        """Return the ranks as a mesh: `dp_shard` ranks share each of `dp_replicate` model copies."""
-        grid = torch.arange(self.world_size).view(-1, shard_size)
+    def device_mesh(self, **sizes: int) -> DeviceMesh:
+        """Return the ranks as a mesh with these dimensions, of which one may be -1 to take what is left.
+
+        Every mesh is a view of one order of the ranks, so those along the last dimension are neighbours.
+        """
+        grid = torch.arange(self.world_size).view(*sizes.values())
         # A mesh never lets go of its groups, and `leave` must be able to end the default one.
-        groups = [self.new_group(each.tolist()) for each in (grid.T, grid)]
-        return DeviceMesh.from_group(
-            groups, self.device.type, grid, mesh_dim_names=("dp_replicate", "dp_shard")
-        )
+        members = (grid.movedim(dim, -1).reshape(-1, size).tolist() for dim, size in enumerate(grid.shape))
+        groups = list(map(self.new_group, members))
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=tuple(sizes))
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """Return this rank's slice of `items`. The slices are consecutive, so `concatenate` restores them."""

@@ -4,11 +4,13 @@ import ctypes
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import wait_tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import pad
 
@@ -31,26 +33,36 @@ class Shards:
 
     def __init__(self, ranks: Ranks, size: int | None = None, *, exact: bool = False) -> None:
         self.ranks, self.size, self._exact = ranks, size or ranks.world_size, exact
-        self.mesh = ranks.device_mesh(self.size)
+        self.mesh = ranks.device_mesh(dp_replicate=-1, dp_shard=self.size)
         self.group, self._mesh = self.mesh.get_group("dp_shard"), self.mesh["dp_shard"]
         self.replicas = self.mesh.get_group("dp_replicate") if self.size < ranks.world_size else None
         if ranks.device.type == "cpu":
             _return_large_blocks()
         self.whole_copies: dict[object, nn.Module] = {}  # of the models that have decoded since the last pass
+        self.expert_mesh: DeviceMesh | None = None
         self._models: list[Mapping[str, Tensor]] = []
         self._is_alone = False  # whether this is rank 0 within `run_on_main`
 
+    def split_experts(self, degree: int) -> None:
+        """Set `expert_mesh`, in which `degree` neighbours hold different experts, and FSDP shards those."""
+        sizes = {"expert_shard": self.size // degree, "expert": degree}
+        self.expert_mesh = self.ranks.device_mesh(dp_replicate=-1, **sizes, tensor=1)
+
     def shard(
-        self, module: nn.Module, dtype: torch.dtype | None = None, *, stays_gathered: bool = False
+        self,
+        module: nn.Module,
+        dtype: torch.dtype | None = None,
+        *,
+        stays_gathered: bool = False,
+        has_split_experts: bool = False,
     ) -> None:
         """Shard a module, after the blocks that it holds. Gradients are summed, and in fp32."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         own = [name for name, weight in module.named_parameters() if not is_sharded(weight)]
-        unit: Any = fully_shard(
-            module, mesh=self._mesh, reshard_after_forward=not stays_gathered, mp_policy=policy
-        )
+        mesh = self.expert_mesh["expert_shard"] if has_split_experts and self.expert_mesh else self._mesh
+        unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=not stays_gathered, mp_policy=policy)
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         if self._exact:
@@ -143,6 +155,7 @@ def full_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _gathered(tensors: list[Tensor]) -> list[Tensor]:
+    tensors = [wait_tensor(each.full_tensor()) if _has_split_experts(each) else each for each in tensors]
     spread = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     if not spread:
         return tensors
@@ -162,6 +175,10 @@ def _gathered(tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
+def _has_split_experts(tensor: Tensor) -> TypeGuard[DTensor]:
+    return isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == ("expert_shard", "expert")
+
+
 def _rows_of(tensor: DTensor) -> int:
     return -(-len(tensor) // tensor.device_mesh.size())
 
@@ -175,6 +192,10 @@ def first_row(tensor: Tensor) -> int:
     """Return the number of the first row that this rank holds of a tensor."""
     if not isinstance(tensor, DTensor):
         return 0
+    if _has_split_experts(tensor):  # whole experts go to a rank's neighbours, and FSDP then cuts each one's
+        (shards, degree), (shard, place) = tensor.device_mesh.shape, tensor.device_mesh.get_coordinate() or ()
+        own = len(tensor) // degree
+        return place * own + min(own, shard * -(-own // shards))
     if tensor.placements != (Shard(0),):
         raise NotImplementedError(f"a checkpoint holds shards of rows, and not {tensor.placements}")
     (chunk,) = tensor.__create_chunk_list__()  # as torch's own checkpoints ask for a shard's place

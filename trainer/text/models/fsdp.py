@@ -15,7 +15,9 @@ from trainer.engine.distributed.sharding import Shards, full_tensors
 from trainer.text.models.cpu import prepack
 from trainer.text.models.layout import choose_rope_by_row
 from trainer.text.models.mixed_precision import copy_of
+from trainer.text.models.parallel import split_experts, why_experts_stay_whole
 from trainer.text.models.parts import all_blocks
+from trainer.text.models.routing import mixtures_of
 
 T = TypeVar("T")
 
@@ -52,11 +54,17 @@ class FsdpModel:
         self.master, self.device, self._dtype = master, shards.ranks.device, dtype
         self.module = copy_of(master, lambda weight: weight, packed=packed)
         self._root = _Root(self.module)
-        for unit in (*all_blocks(self.module), self._root):
+        mesh, blocks, experts = shards.expert_mesh, all_blocks(self.module), {}
+        if mesh and not why_experts_stay_whole(master, mesh["expert"].size()):  # a teacher may have none
+            experts = {blocks[number]: each.experts for number, each in mixtures_of(self.module).items()}
+        for unit in (*blocks, self._root):
             originals = [weight for weight in unit.parameters() if type(weight) is nn.Parameter]
             for weight in originals:
                 if unread and weight in unread:
                     weight.data = torch.empty_like(weight, dtype=unread[weight])
+            if mesh and unit in experts:
+                split_experts(experts[unit], mesh)
+                shards.shard(experts[unit], dtype, has_split_experts=True)
             # The root holds the head, which runs after the pass, so the root stays gathered.
             shards.shard(unit, dtype, stays_gathered=unit is self._root)
             for weight in originals:

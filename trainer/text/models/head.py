@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from trainer.engine.distributed.context_parallel import ContextGroup
 from trainer.engine.hardware import to_device
 from trainer.rl import maths
 from trainer.rl.tensors import by_rows
@@ -29,6 +30,7 @@ class ModelOutput:
     logits_at: Callable[[slice], Tensor]
     vocabulary: int
     kernels: Kernels = field(default_factory=lambda: load_kernels("torch"))  # that should read the logits
+    context_group: ContextGroup | None = None  # the ranks that all have this output, and share `reduce`
 
     @property
     def logits(self) -> Tensor:
@@ -48,9 +50,16 @@ class ModelOutput:
         # Small chunks cost nothing where they need not be computed again.
         most = LOGITS_AT_ONCE[self.hidden.device.type] // (copies if torch.is_grad_enabled() else 8)
         count, size = len(self.hidden), max(1, most // self.vocabulary)
-        *earlier, last = [slice(max(0, end - size), end) for end in reversed(range(count, 0, -size))]
-        found = [checkpoint(of, rows, use_reentrant=False, preserve_rng_state=False) for rows in earlier]
-        return torch.cat([*found, of(last)], dim=-1)
+
+        def in_chunks(own: range) -> Tensor:
+            ends = reversed(range(own.stop, own.start, -size))
+            *earlier, last = [slice(max(own.start, end - size), end) for end in ends]
+            found = [checkpoint(of, rows, use_reentrant=False, preserve_rng_state=False) for rows in earlier]
+            return torch.cat([*found, of(last)], dim=-1)
+
+        return (
+            self.context_group.map_rows(in_chunks, count) if self.context_group else in_chunks(range(count))
+        )
 
 
 class LmHead:

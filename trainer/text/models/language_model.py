@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from trainer.engine.distributed.context_parallel import ContextGroup
 from trainer.engine.distributed.sharding import Shards
 from trainer.engine.hardware import to_device
 from trainer.errors import InputError
@@ -29,6 +30,7 @@ from trainer.text.models.layout import (
 )
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
+from trainer.text.models.parallel import own_inputs
 from trainer.text.models.routing import follows_routes, routes_in_a_pass
 from trainer.text.models.stored import Nf4Weights, StoredWeights
 from trainer.text.types import Group
@@ -59,6 +61,7 @@ class Execution:
     shards: Shards | None = None
     kernels: str = "torch"  # or "triton"
     plain_kernels: frozenset[str] = frozenset()  # the operations that stay plain with "triton"
+    context_group: ContextGroup | None = None  # the ranks that split the model's passes
 
 
 class LanguageModel:
@@ -155,8 +158,8 @@ class LanguageModel:
         hidden, logits = self._precision_wrapper.run(partial(self._hidden_states, groups))
         if logits is not None:
             return ModelOutput(hidden, logits.__getitem__, self.vocabulary, self._kernels)
-        head = LmHead(self.module)
-        return ModelOutput(hidden, lambda rows: head(hidden[rows]), self.vocabulary, self._kernels)
+        head, group = LmHead(self.module), self._sharing_with
+        return ModelOutput(hidden, lambda rows: head(hidden[rows]), self.vocabulary, self._kernels, group)
 
     def routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
         """Return the `router_sums` of a mixture of experts over all the tokens of the groups."""
@@ -179,6 +182,12 @@ class LanguageModel:
         if self.is_seq2seq:
             return Seq2SeqDecoder(partial(_forward, module), module, prompts, group_size, width)
         return PlainDecoder(partial(self._forward_padded, module), prompts, group_size, width, self.device)
+
+    @property
+    def _sharing_with(self) -> ContextGroup | None:
+        """The ranks that share the present pass, if any do."""
+        group = self.execution.context_group
+        return group if group and group.is_sharing else None
 
     def _forward_padded(self, module: Any, predicting: Tensor, **inputs: Any) -> tuple[DecoderOutput, Any]:
         """Run `_forward` with transformers' own attention, also where the model trains on packed rows."""
@@ -207,11 +216,15 @@ class LanguageModel:
             copies = to_device(torch.tensor(copies_in_pack(groups)), self.device)
         else:
             copies = inputs["attention_mask"].flatten()
+        if group := self._sharing_with:
+            inputs, copies = own_inputs(inputs, group), group.own_slice(copies)
         result = self.module(**inputs, output_router_logits=True, logits_to_keep=1, use_cache=False)
         if not getattr(result, "router_logits", None):
             raise InputError("the model gives no router logits; set model.router_aux_loss_coef to 0")
         top_k = self.module.config.get_text_config().num_experts_per_tok
         counts, probabilities = router_sums(result.router_logits, copies, top_k)
+        if group:
+            counts, probabilities = (group.gather(each[None]).sum(0) for each in (counts, probabilities))
         # FSDP gathers a block for the backward pass only when a gradient reaches the block's output.
         return counts, probabilities + 0 * result.logits.float().mean()
 
@@ -229,18 +242,24 @@ class LanguageModel:
             and (routes := routes_in_a_pass(groups, width)) is not None
         ):
             inputs = inputs | {"routes": to_device(torch.from_numpy(routes), self.device)}
-        output, _ = _forward(self.module, predicting, wanted, **inputs, use_cache=False)
+        if group := self._sharing_with:
+            inputs = own_inputs(inputs, group)
+        output, _ = _forward(self.module, predicting, wanted, group, **inputs, use_cache=False)
         return output.hidden, output.logits if wanted else None
 
 
 def _forward(
-    module: Any, predicting: Tensor, logits: bool = True, **inputs: Any
+    module: Any, predicting: Tensor, logits: bool = True, group: ContextGroup | None = None, **inputs: Any
 ) -> tuple[DecoderOutput, Any]:
-    """Run a model at the positions `predicting`, picked at the head's input so that any cap still applies."""
+    """Run a model at the positions `predicting`, picked at the head's input so that any cap still applies.
+
+    With a `group`, the inputs are this rank's slice of a row, and the positions are those of the whole row.
+    """
     picked = []
 
     def pick(head: Any, arguments: tuple[Tensor]) -> Tensor:
-        picked.append(arguments[0].flatten(0, 1).index_select(0, predicting))
+        states = arguments[0].flatten(0, 1)
+        picked.append((group.gather(states) if group else states).index_select(0, predicting))
         return picked[0][None] if logits else picked[0][None, :0]
 
     if getattr(module.config.get_text_config(), "output_router_logits", False):

@@ -44,7 +44,8 @@ def follows_routes(model: Any) -> int:
     """Make a model take `routes`. Return how many experts a layer has, or 0 if it cannot take them."""
     if not (route_shape(model.config) and (mixtures := mixtures_of(model))):
         return 0
-    experts = _experts_of(next(iter(mixtures.values()))).num_experts
+    held = _experts_of(next(iter(mixtures.values())))
+    experts = max(held.num_experts, len(held.down_proj))  # split experts count only those of their rank
     for number, block in enumerate(decoder_blocks(model)):
         # The routes come as the block's argument, so that `recompute_blocks` gives them to it again.
         block.forward = partial(_forward_of_a_block, block.forward, mixtures.get(number), number)
