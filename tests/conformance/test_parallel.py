@@ -44,6 +44,9 @@ LONG = {
     "context-2-of-4": Case("rloo", 4, layout("none", 2), ("train.batch_size=3",), resumes=True),
     "context-fsdp": Case("rloo", 2, layout("fsdp", 2), (LLAMA, "model.lora.r=2"), resumes=True),
     "context-over-copies": Case("dpo", 4, layout("fsdp", 4, size=2)),
+    "one-token": Case(
+        "rloo", 4, layout("none", 4), ("sampling.max_new_tokens=1", "train.micro_batch_size=1")
+    ),
     "window": Case("rloo", 2, layout("none", 2), ("model.name=MODELS/window",)),
     "experts": Case("rloo", 2, layout("fsdp", 1, 2), (MIXTURE,), resumes=True),
     "experts-4": Case("sft", 4, layout("fsdp", 1, 4), ("model.name=MODELS/sparse", RECOMPUTE), resumes=True),
@@ -110,8 +113,8 @@ def test_gradient_loss_and_evaluation_are_those_of_one_process(runs, case):
     assert_same_gradient(split, whole)
     assert_same_start(split, whole)
     found, wanted = (curve(run, "train")[0] for run in (split, whole))
-    for name in ("grad_norm", "loss", "kl"):
-        assert found.get(name) == pytest.approx(wanted.get(name), rel=1e-3, abs=1e-6), name
+    for name in {"grad_norm", "loss", "kl", "sampler_gap"} & wanted.keys():
+        assert found[name] == pytest.approx(wanted[name], rel=1e-3, abs=1e-6), name
 
 
 @pytest.mark.parametrize("case", cases(resumes=True))

@@ -33,6 +33,13 @@ def check(name, args, kwargs):
             refuse(f"NCCL's {name} is given int16, which it has no type for")
 
 
+def check_functional(name, args):
+    """Do as `check` does for one of torch's functional collectives, whose last argument names its group."""
+    group = c10d._resolve_process_group(args[-1])
+    counts["nccl exchanges"] += group in _nccl_groups and name == "all_to_all_single"
+    check(name, args, {"group": group})
+
+
 def _new_group_over_gloo(size, rank, members, backend, *args, **kwargs):
     group, store = _new_group(size, rank, members, str(backend).replace("nccl", "gloo"), *args, **kwargs)
     if "nccl" in backend and group in c10d._world.pg_map:

@@ -37,7 +37,8 @@ class Outcome:
     """This is what some work on the pretended GPUs returned, and what each rank did there.
 
     The counts are of `operations`, `host syncs`, `graph captures`, `graph replays`, `kernel NAME`,
-    `flash attention forward`, `flash attention backward`, `nccl calls` and `gloo calls`.
+    `flash attention forward`, `flash attention backward`, `nccl calls`, `nccl exchanges` (the
+    all-to-all calls with a gradient) and `gloo calls`.
     """
 
     result: Any = None

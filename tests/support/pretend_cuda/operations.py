@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.pretend_cuda import graphs
+from tests.support.pretend_cuda import collectives, graphs
 from tests.support.pretend_cuda.graphs import wait_for_gpu
 from tests.support.pretend_cuda.log import counts, refuse
 from tests.support.pretend_cuda.placement import (
@@ -41,8 +41,8 @@ class Operations(TorchDispatchMode):
     default_place = EITHER
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if any(each.__name__ == "DTensor" for each in types):
-            return NotImplemented  # it comes back as operations on the shards
+        if any(each.__name__ in ("DTensor", "AsyncCollectiveTensor") for each in types):
+            return NotImplemented  # it comes back as operations on the tensors inside
         with unpatched():
             return self._run(operation, args, kwargs or {})
 
@@ -53,6 +53,8 @@ class Operations(TorchDispatchMode):
         if getattr(kwargs.get("device"), "type", None) == GPU:
             kwargs["device"], place = torch.device(CPU), GPU
         written = _written(operation, args, kwargs)
+        if operation.namespace == "_c10d_functional" and isinstance(args[-1], str):
+            collectives.check_functional(name, args)
         if GPU in places and operation.namespace != "c10d" and name not in _REBINDING:
             counts["operations"] += 1
             _check_devices(name, args, inputs, written)
