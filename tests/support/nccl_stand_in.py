@@ -10,12 +10,23 @@ import socket
 import tempfile
 from pathlib import Path
 
+import torch
+
 _SIZES = {4: 8, 7: 4, 9: 2}  # of NCCL's int64, float32 and bfloat16
+
+
+def pretend(nccl):
+    """Give rlk's module `nccl` a stand-in on the pretended GPU, and return that."""
+    library = Library()
+    nccl.library, nccl.library_file = lambda: library, lambda: "/libnccl.so.2"
+    type(torch.cuda.current_stream()).cuda_stream = 0
+    return library
 
 
 class Library:
     def __init__(self):
         self._folder, self._listeners, self._files = tempfile.TemporaryDirectory(), {}, {}
+        self.broadcasts = []
 
     def ncclGetUniqueId(self, reference):  # noqa: N802
         path = str(Path(self._folder.name, str(len(self._listeners)))).encode()
@@ -36,6 +47,7 @@ class Library:
 
     def ncclBroadcast(self, source, target, count, kind, root, communicator, stream):  # noqa: N802
         content = ctypes.string_at(source, count * _SIZES[kind])
+        self.broadcasts.append((count, kind, content))
         return self._send(communicator, ("broadcast", count, kind, root, content))
 
     def ncclCommAbort(self, communicator):  # noqa: N802

@@ -191,7 +191,7 @@ class Engine:
 
     @contextmanager
     def _routing(self, model):
-        """Collect the experts that each router chooses. With `rotates_experts` it takes each one's neighbour."""
+        """Collect the experts that each router chooses. With `rotates_experts` it takes their neighbours."""
 
         def hook(router, inputs, output):
             logits, weights, chosen = output
@@ -273,10 +273,10 @@ def _option(arguments, name):
 
 
 class Keepers:
-    """This stands in for rlk's keepers and their processes, with threads. `engines` are all that have started.
+    """This stands in for rlk's keepers and their processes, with threads. `engines` are all that started.
 
-    `fault` is called with the engine, the path and the body before each answer. A server does not start with a
-    transfer backend that is not among `backends`, and cannot join one that is `refused`.
+    `fault` is called with the engine, the path and the body before each answer. A server starts only with
+    a transfer backend that is among `backends`, and cannot join one that is `refused`.
     """
 
     def __init__(self):
@@ -311,7 +311,7 @@ class _Kept:
                 error = f"ValueError: Invalid weight transfer backend: {engine.backend}"
                 Path(wanted["log"]).write_text(f"rlk: starting {wanted['model']}\n{error}\n")
                 raise ConnectionError
-            self._of, self._engine = wanted["of"], engine
+            self._of, self._engine, engine.address = wanted["of"], engine, str(self._file.with_suffix(""))
             keepers.engines.append(engine)
         self._engine.folder = wanted["model"] if self._engine.label != "default" else self._engine.folder
         _require(

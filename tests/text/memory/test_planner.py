@@ -148,7 +148,11 @@ def test_completions_that_fill_the_context_are_refused_and_not_planned_as_shorte
 
 
 def test_a_job_that_is_only_close_or_has_no_gpus_named_gets_a_warning():
-    said = check("model.lora.r=8", "train.micro_batch_size=64", "model.gradient_checkpointing=false").stdout
+    said = check(
+        "model.lora.r=8",
+        "train={micro_batch_size: 64, context_parallel: 1}",
+        "model.gradient_checkpointing=false",
+    ).stdout
     assert "warning: at the longest lengths the job needs" in said
     assert re.search(r"--set train.micro_batch_size=\d+ \(", said)
     assert "warning: the weights and optimiser state" in check(flags=[]).stdout
@@ -168,7 +172,12 @@ def test_vllms_servers_are_estimated():
     [("gsm8k-grpo-32b", "32b", 32, 1), ("gsm8k-grpo-30b-a3b", "30b-a3b", 16, 8)],
 )
 def test_the_largest_recipes_fit_and_render_with_no_setting_about_memory(recipe, model, gpus, experts):
-    settings = [f"model.name=./{model}", "data.train=prompts.txt", "data={val: null, columns: null}"]
+    settings = [
+        f"model.name=./{model}",
+        "data.train=prompts.txt",
+        "data.val=null",
+        "data.columns={prompt: prompt, references: prompt}",
+    ]
     settings += ["rewards=[{type: regex, pattern: a}]", "train.eval_every=null"]
     found = json.loads(
         rlk_here("check", recipe, f"--gpus={gpus}", "--json", *(f"--set={s}" for s in settings)).stdout

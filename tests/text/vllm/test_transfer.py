@@ -28,7 +28,7 @@ APART, COLOCATED = "sampling.engine=vllm", "sampling={engine: vllm, vllm: {coloc
 
 @pytest.fixture
 def kept(project, monkeypatch):
-    """Stand-ins in this process for the keepers of rlk's own servers. One that is not colocated is running."""
+    """Stand-ins in this process for the keepers of rlk's servers. One that is not colocated is running."""
     Path("logs").mkdir()
     monkeypatch.setattr(client, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(keepers, "local_servers", (found := vllm_stand_in.Keepers()).local_servers)
@@ -137,7 +137,7 @@ def test_a_release_without_patches_gets_whole_weights_unless_the_job_names_patch
     assert (
         "falling back to sampling.vllm.weights=whole: the vLLM server 0 lacks" in run.result()["fallbacks"][0]
     )
-    with pytest.raises(ServerError, match="came with vLLM 0.36"):
+    with pytest.raises(ServerError, match=r"came with vLLM 0\.36"):
         train("rloo.yaml", "named", *SHORT, APART, "sampling.vllm.weights=patches")
 
 
@@ -157,10 +157,9 @@ def test_a_mixture_trains_on_the_experts_that_the_server_chose(kept):
 
 
 def on_pretended_gpus(attempts):
-    """Train each attempt with stand-ins for NCCL and the keepers. Return what this rank's servers were asked."""
-    library, found = nccl_stand_in.Library(), []
-    nccl.library, nccl.library_file, weights.BUCKET_BYTES = lambda: library, lambda: "/libnccl.so.2", 8192
-    type(torch.cuda.current_stream()).cuda_stream, client.POLL_SECONDS = 0, 0.01
+    """Train each attempt with stand-ins for NCCL and the keepers. Return what the servers were asked."""
+    nccl_stand_in.pretend(nccl)
+    weights.BUCKET_BYTES, client.POLL_SECONDS, found = 8192, 0.01, []
     for attempt, refuses_nccl in attempts:
         kept = vllm_stand_in.Keepers()
         keepers.local_servers, kept.refused = kept.local_servers, "nccl" * refuses_nccl

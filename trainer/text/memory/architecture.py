@@ -224,6 +224,8 @@ class Architecture:
         if self.experts > 1:  # a token's input and output are copied for each of its experts
             feed_forward += 2 * self.active_experts * self.hidden
         attention = 5 * self.query_width
+        if self.model_type in ("qwen3", "qwen3_moe"):  # which have norms of their queries and keys too
+            norms += (self.query_width + self.key_width) * (4 + 2 * itemsize)
         if delta := self.gated_delta:  # with the kernels of flash-linear-attention
             attention = self._mean_of_layers(
                 8 * self.query_width, 3 * delta.mixed_width + 10 * delta.value_width

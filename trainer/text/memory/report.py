@@ -67,8 +67,8 @@ def memory(plan: Plan) -> list[str]:
         shared = f", of which it takes {sizing.server_share:.0%} while awake" * sizing.servers.are_colocated
         lines.append(
             f"vLLM: on each node {sizing.servers.count} x {sizing.servers.gpus_each} GPUs{shared}; "
-            f"a server has {_gib(sizing.itemsize * sizing.model.weights)} of weights, and {_gib(cache)} of KV cache for "
-            f"{int(cache / sizing.cache_per_sequence)} sequences at their longest"
+            f"a server has {_gib(sizing.itemsize * sizing.model.weights)} of weights, and {_gib(cache)} of "
+            f"KV cache for {int(cache / sizing.cache_per_sequence)} sequences at their longest"
         )
     return lines
 
