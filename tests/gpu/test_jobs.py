@@ -199,6 +199,18 @@ def test_tools_through_kernels_and_graphs(project):
     assert_took_the_fast_path(pretend_cuda.train("rloo.yaml", "run", BF16, *SHORT, *overrides, *FAST))
 
 
+@pytest.mark.parametrize("has_tools", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_mixture_replays_the_routes_that_its_graphs_record(project, has_tools):
+    settings = (agents.make_an_agent() if has_tools else {}) | {
+        "sampling.max_new_tokens": 6,
+        "train.steps": 1,
+    }
+    agents.write_random_model(Path("models/mixture"), "mixtral", num_local_experts=4, num_hidden_layers=1)
+    overrides = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
+    overrides += ["model.name=models/mixture"]
+    assert_took_the_fast_path(pretend_cuda.train("rloo.yaml", "run", BF16, *SHORT, *overrides, *FAST))
+
+
 def test_an_exact_run_has_the_same_bits_on_one_and_two_gpus(qwen):
     settings = [*qwen, "model.kernels=torch", "train.exact=true"]
     assert_same_bits(*(pretend_cuda.train("rloo.yaml", f"on-{n}", *settings, ranks=n).result for n in (1, 2)))

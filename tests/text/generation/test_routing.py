@@ -117,10 +117,12 @@ def test_dense_experts_with_biases_and_transposed_weights_equal_transformers_own
 
 def test_in_bf16_replay_brings_the_trainer_nearer_to_the_sampler_and_leaves_the_reference_alone(project):
     tiny.save(
-        mixture(num_hidden_layers=6, hidden_size=256, head_dim=64, initializer_range=0.1, num_experts=32),
+        mixture(num_hidden_layers=6, hidden_size=64, num_experts=32),
         Path("models/mixture"),
     )
     settings = "model={name: models/mixture, lora: {r: 2}}", "sampling={max_new_tokens: 24, ignore_eos: true}"
+    # An exact run's sampler has other kernels than its trainer, as any has on a GPU.
+    settings += ("train.exact=true",)
     gaps, references = [], []
     for replays in ("true", "false"):
         method = build("rloo.yaml", *settings, f"sampling.routing_replay={replays}", dtype="bf16")
@@ -129,7 +131,6 @@ def test_in_bf16_replay_brings_the_trainer_nearer_to_the_sampler_and_leaves_the_
             each.old_logprobs = found
         gaps.append(sampler_gap(drawn))
         references.append([each.full for each in method.learner.logprobs(method.load_reference(), drawn)])
-    print(gaps)
-    assert gaps[0] < 0.8 * gaps[1]
+    assert gaps[0] < 0.6 * gaps[1]
     torch.testing.assert_close(*references, atol=0, rtol=0)
     assert method.context.settled["model.experts_implementation"] == "grouped_mm"

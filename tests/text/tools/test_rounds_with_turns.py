@@ -29,7 +29,7 @@ def _ask(client, text):
     return client.chat.completions.create(model="any", messages=messages).choices[0].message.content
 
 def rewrites(row, base_url, api_key):
-    client, text = _openai(base_url, api_key), row["prompt"][0]["content"]
+    client, text = _openai(base_url, api_key), row["prompt"]
     for _ in range(3):
         text = "a " + _ask(client, text)[:6] + os.environ.get("NOTE", "")
     return len(text)
@@ -87,7 +87,7 @@ def test_stops_and_random_delays_change_no_bit(job, settings, monkeypatch):
     settings = *SMALL, ROUNDS, *settings
     expected, overlaps = train(job, "whole", *settings), "agent=clients.py:team" in settings
     assert ("several requests at once" in said(expected)) == overlaps
-    assert overlaps or curve(expected)[-1]["policy_age"] > 0
+    assert overlaps or curve(expected, "train")[-1]["policy_age"] > 0
     monkeypatch.setenv("DELAY_SECONDS", "0.02")
     for step in (1, 2, None):
         run = train(job, "stopped", *settings, stop_after=step)
