@@ -35,6 +35,7 @@ class PretrainedSource:
     base: str | None = None
     base_revision: str = "main"
     needs_language_head: bool = True  # a reward model's files have none
+    with_towers: bool = False  # whether a multimodal model loads whole, even if it has a class for text alone
     other_tokenizer: "PretrainedSource | None" = None
     config_changes: dict[str, Any] = field(default_factory=dict, hash=False)
 
@@ -69,7 +70,7 @@ class PretrainedSource:
 
     def config(self) -> Any:
         """Load the model's configuration, with the job's changes."""
-        config, unused = self.lineage()[-1]._load(
+        config, unused = self.lineage()[-1].load(
             AutoConfig, "configuration", return_unused_kwargs=True, **self.config_changes
         )
         if name := next((name for name in self.config_changes if name in unused), None):
@@ -78,18 +79,18 @@ class PretrainedSource:
 
     def tokenizer(self, **options: Any) -> Any:
         """Load the tokenizer that the job names, or else the model's own."""
-        return (self.other_tokenizer or self._holder_of("tokenizer*"))._load(
+        return (self.other_tokenizer or self.holder_of("tokenizer*")).load(
             AutoTokenizer, "tokenizer", **options
         )
 
-    def image_processor(self) -> Any:
+    def image_processor(self, **settings: Any) -> Any:
         """Load the image processor of a model that reads images."""
         # The pixels must not depend on whether torchvision happens to be installed.
-        return self._load(transformers.AutoImageProcessor, "image processor", backend="pil")
+        return self.load(transformers.AutoImageProcessor, "image processor", backend="pil", **settings)
 
     def generation_config(self) -> GenerationConfig:
         """Load the model's generation defaults, which are empty if it has none."""
-        source = self._holder_of("generation_config.json")
+        source = self.holder_of("generation_config.json")
         try:
             return GenerationConfig.from_pretrained(
                 str(source.name), revision=source.revision, local_files_only=True
@@ -103,7 +104,8 @@ class PretrainedSource:
         if config.is_encoder_decoder:
             return self.model(transformers.AutoModelForSeq2SeqLM, device)
         is_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
-            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            self.with_towers
+            or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             or any(".language_model." in name for each in self.lineage()[:-1] for name in each._adapter())
         )
         auto_class = (
@@ -138,7 +140,7 @@ class PretrainedSource:
         options = self.config_changes | options
         if device.type == "meta":  # this reads no weight, and transformers has no kernels to fetch for it
             options |= {"device_map": "meta", "use_kernels": False}
-        model, report = base._load(auto_class, "model", dtype=dtype, output_loading_info=True, **options)
+        model, report = base.load(auto_class, "model", dtype=dtype, output_loading_info=True, **options)
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
             raise InputError(
                 f"{self.name} has no weights for {', '.join(missing[:3])}, "
@@ -152,7 +154,7 @@ class PretrainedSource:
         align(model.to(device))
         return model.eval()
 
-    def _holder_of(self, pattern: str) -> "PretrainedSource":
+    def holder_of(self, pattern: str) -> "PretrainedSource":
         """Return the topmost adapter that has such a file, or else the model under them."""
         *adapted, base = self.lineage()
         return next((each for each in adapted if any(each.folder().glob(pattern))), base)
@@ -197,7 +199,8 @@ class PretrainedSource:
         model.name_or_path = str(self.name)  # which a further adapter names as its base
         return model
 
-    def _load(self, auto_class: Any, what: str, **options: Any) -> Any:
+    def load(self, auto_class: Any, what: str, **options: Any) -> Any:
+        """Call a class's `from_pretrained` on this source. `what` names the result in an error."""
         try:
             return auto_class.from_pretrained(
                 str(self.name),

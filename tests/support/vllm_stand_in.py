@@ -15,14 +15,22 @@ import socketserver
 import tempfile
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 _NCCL_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
 _LOADING = threading.Lock()  # transformers changes torch's defaults while it builds a model
@@ -42,7 +50,7 @@ class Engine:
         self.returns_routes, self.rotates_experts = "--enable-return-routed-experts" in arguments, False
         self.in_place, self.adapters_read, self.asked = {}, 0, []
         self.start_again()
-        self.length = length or self.config.max_position_embeddings
+        self.length = length or self.config.get_text_config().max_position_embeddings
         self.faults, self.lock, self.is_processed = lambda path, body, answer: answer, threading.Lock(), True
 
     def start_again(self):
@@ -59,7 +67,10 @@ class Engine:
 
     def _load(self, config):
         with _LOADING:
-            kind, copies = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], copy.deepcopy(self.tensors)
+            is_causal, copies = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, copy.deepcopy(self.tensors)
+            kind = (MODEL_FOR_CAUSAL_LM_MAPPING if is_causal else MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)[
+                type(config)
+            ]
             model, found = kind.from_pretrained(
                 None, config=config, state_dict=copies, output_loading_info=True
             )
@@ -128,7 +139,25 @@ class Engine:
                 if folder := self.in_place.get(body["model"]):  # vLLM 0.32 does this at every decode step
                     self.models[body["model"]] = self._adapted(folder)
                 return {"choices": [self._complete(self.models[body["model"]], body)]}
+            case "/inference/v1/generate" if "--language-model-only" not in self.arguments:
+                return self._with_images(body)
         raise RefusalError(404, "does not exist")
+
+    def _with_images(self, body):
+        """Expand each placeholder with the served processor, and answer in this route's own form."""
+        files = (base64.b64decode(each["url"].partition(",")[2]) for each in body["content_parts"])
+        pixels = AutoProcessor.from_pretrained(self.folder)(
+            text=[self.tokenizer.decode(body["token_ids"])],
+            images=[[PIL.Image.open(io.BytesIO(each)) for each in files]],
+            return_tensors="pt",
+        )
+        prompt, _ = pixels.pop("input_ids")[0].tolist(), pixels.pop("attention_mask")
+        asked = body["sampling_params"] | {"prompt": prompt, "return_weight_versions": True}
+        choice = self._complete(partial(self.models[body["model"]], **pixels), asked)
+        choice["logprobs"] = {"content": [{"logprob": each} for each in choice["logprobs"]["token_logprobs"]]}
+        return {name: choice.pop(name) for name in ("prompt_token_ids", "prompt_logprobs")} | {
+            "choices": [choice]
+        }
 
     @torch.no_grad()
     def _adapted(self, folder):
@@ -154,7 +183,7 @@ class Engine:
             raise RefusalError(400, f"The context of {self.length} tokens leaves too little room.")
         generator = torch.Generator().manual_seed(body["seed"])
         while reason is None and len(ids) < most:
-            with self._routing(model) as routes:
+            with self._routing(getattr(model, "func", model)) as routes:
                 logits = model(torch.tensor([prompt + ids])).logits[0].float()
             scores = self._processed(
                 logits[-1].clone(), body, stops if len(ids) < body.get("min_tokens", 0) else []

@@ -119,6 +119,9 @@ def _converse(conversation: "Chat", *, as_json: bool) -> bool:
             conversation.clear()
             continue
         try:
+            if line.startswith("/image "):
+                conversation.attach(line.removeprefix("/image ").strip())
+                continue
             with redirect_stdout(sys.stderr):
                 messages = masked(conversation.reply(line))
         except InputError as error:  # the conversation so far is still worth going on with

@@ -205,6 +205,9 @@ def predict(
         list[str] | None, typer.Argument(help="Inputs. [default: the lines of standard input]")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="A data file of inputs.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image that each input shows. Repeatable.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The folder for images, if the model makes them.")] = Path(
         "predictions"
     ),
@@ -220,10 +223,14 @@ def predict(
 ) -> None:
     """Give inputs to a run's model."""
     from trainer.cli import models
+    from trainer.data.rows import Row
     from trainer.launch.trained import Trained
     from trainer.runs.reporting.console import printable
+    from trainer.text.config.images import first_with_an_image, with_images
 
     if remote := Remote.find(folder, cluster, namespace, context, gpus):
+        if image:
+            raise InputError("--image: a cluster run takes images as data URLs in the rows of --data")
         words = flags(edits=edits, set=overrides, json=as_json, step=step, stage=stage)
         typed = "" if prompts or data else standard_input()
         fresh = next(path for n in count(1) if not (path := out / f"{remote.name}-{n}").exists())
@@ -233,6 +240,11 @@ def predict(
     if edits and view not in traits.views:
         raise InputError("--edits is for a model that corrects text, which this run's does not")
     rows = _inputs(trained.job, prompts, data, keep_blank_lines=traits.line_for_line)
+    if image:
+        if data:
+            raise InputError("--image is for inputs that are typed; give the rows of --data a column `image`")
+        rows = [with_images(Row(row | {"images": image}, row.where), Path) for row in rows]
+    trained = trained.reading_images() if first_with_an_image(rows) else trained
     models.fetch_to_predict(trained, quiet=as_json)
     with models.opened(trained, []) as exported:
         for record in exported.predict(rows):

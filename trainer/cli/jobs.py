@@ -6,7 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -181,6 +181,7 @@ def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> 
     from trainer.runs.lock import method_title
     from trainer.spec import refs
     from trainer.spec.masking import masked
+    from trainer.text.config.images import UnsuitedModelError, first_with_an_image
     from trainer.text.config.job import TextJob
 
     record: dict[str, Any] = {
@@ -202,12 +203,18 @@ def _render_rows(stage: "Job", data: Mapping[str, Sequence[Any]], show: int) -> 
         return skipped("the chat template is not on this machine")
     if obstacle := next(filter(None, (hub.fetch_tokenizer(each.model) for each in stage.stages())), None):
         return skipped(obstacle)
-    with _without_torch():
+    has_images = any(map(first_with_an_image, data.values()))
+    with nullcontext() if has_images else _without_torch():  # processors need it
         from trainer.text.data.preview import Preview
 
         try:
-            previews = {name: Preview.of(source) for name, source in stage.sources().items()}
+            previews = {
+                name: Preview.of(source, has_images=has_images and source.model.images is not False)
+                for name, source in stage.sources().items()
+            }
         except Exception as error:  # the job's `requirements`, or its image, may have what is missing here
+            if isinstance(error, UnsuitedModelError):
+                raise
             return skipped(f"the tokenizer does not load here: {first_line(error)}")
         rendered, shown = dict[str, int](), list[Any]()
         for name, preview in previews.items():

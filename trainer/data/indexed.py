@@ -5,15 +5,19 @@ Each function here takes a list or an `Indexed`, and keeps a list a list.
 
 import bisect
 import heapq
+import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
+from trainer.data.images import Image, images_in
+
 S = TypeVar("S")
 T = TypeVar("T")
 
 _PROBED = 256
+_PIXELS_FOR_A_CHARACTER = 200
 
 
 class Indexed(Sequence[T]):
@@ -72,8 +76,10 @@ def expanded(items: Sequence[S], count: Callable[[S], int], make: Callable[[S], 
 
 def largest(items: Sequence[T]) -> list[T]:
     """Return all of a list, or of an `Indexed` the few items that are likeliest to be too long."""
-    return (
-        heapq.nlargest(_PROBED, items, lambda item: len(str(item)))
-        if isinstance(items, Indexed)
-        else list(items)
-    )
+    return heapq.nlargest(_PROBED, items, likely_size) if isinstance(items, Indexed) else list(items)
+
+
+def likely_size(item: Any) -> int:
+    """Return an item's characters, counting an image as the text that takes about as many tokens."""
+    images = set(images_in(item)) if Image.any_was_read else ()
+    return len(str(item)) + sum(math.prod(each.size) for each in images) // _PIXELS_FOR_A_CHARACTER

@@ -163,6 +163,12 @@ def _from_files(
 
 def _from_the_hub(source: HubData) -> Sequence[Placed]:
     table = hub.load(source)
+    if "Image(" in repr(table.features):  # `datasets` would decode each, and lose the bytes of its file
+        rows = indexed.Indexed(len(table), lambda row: table.data.slice(row, 1).to_pylist()[0])
+        found = indexed.Indexed(
+            len(rows), lambda row: (f"{source}: row {row + 1}", records.unpadded(rows[row]))
+        )
+        return list(found) if table.data.nbytes < records.INDEXED_FROM_BYTES else found
     if table.data.nbytes < records.INDEXED_FROM_BYTES:
         return [(f"{source}: row {number}", records.unpadded(each)) for number, each in enumerate(table, 1)]
     return indexed.Indexed(len(table), lambda row: (f"{source}: row {row + 1}", records.unpadded(table[row])))

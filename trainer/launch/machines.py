@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.data.images import images_in
 from trainer.data.indexed import largest
 from trainer.errors import InputError
 from trainer.launch import hub
@@ -12,11 +13,13 @@ from trainer.runs.lock import Pins
 from trainer.spec.cluster import Servers
 from trainer.spec.job import Job
 from trainer.text.config.agent import UNSEEN_PROMPT_TOKENS
+from trainer.text.config.images import first_with_an_image
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import PairJob
 from trainer.text.memory import planner
 from trainer.text.memory.architecture import Architecture, ModelFiles
-from trainer.text.memory.sizing import GIB, Sizing
+from trainer.text.memory.sizing import GIB, Sizing, with_settings
+from trainer.text.memory.tower import Tower
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -59,10 +62,12 @@ def sizing_of(job: TextJob, model: Architecture, machines: Machines, rows: Rows 
     """Return the sizing of a stage on some machines, with its training `rows` if they could be read."""
     device = "cuda" if machines.gpu_gib and job.train.device != "cpu" else "cpu"
     precision = job.train.precision.replace("auto", "bf16" if device == "cuda" else "fp32")
+    if rows and job.model.images == "auto" and first_with_an_image(rows):
+        job = with_settings(job, {"model.images": True})
     return Sizing(
         job,
         model,
-        min(_longest(job, rows), model.positions or 2**20),
+        min(_longest(job, rows, model.tower), model.positions or 2**20),
         machines.ranks,
         device,
         itemsize=2 if precision == "bf16" else 4,
@@ -75,16 +80,19 @@ def sizing_of(job: TextJob, model: Architecture, machines: Machines, rows: Rows 
     )
 
 
-def _longest(job: TextJob, rows: Rows | None) -> int:
+def _tokens_of(row: Mapping[str, Any], job: TextJob, tower: Tower | None) -> int:
+    read = row.get("prompt") if isinstance(job, PromptJob) else set(map(str, row.values()))
+    of_images = (
+        (tower.tokens(each.size, job.model.processor) for each in set(images_in(row))) if tower else ()
+    )
+    return len(str(read).encode(errors="replace")) // _BYTES_PER_TOKEN + sum(of_images)
+
+
+def _longest(job: TextJob, rows: Rows | None, tower: Tower | None) -> int:
     """Guess the longest sequence's tokens from its bytes, since no tokenizer is loaded."""
     tokens = _UNSEEN_ROW_TOKENS
     if rows:
-        read = (
-            row.get("prompt") if isinstance(job, PromptJob) else set(map(str, row.values()))
-            for row in largest(rows)
-        )
-        size = max(len(str(each).encode(errors="replace")) for each in read)
-        tokens = size // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS
+        tokens = max(_tokens_of(row, job, tower) for row in largest(rows)) + _TEMPLATE_TOKENS
     if isinstance(job, PromptJob):
         written = max(job.sampling.max_new_tokens, job.evaluation.lengths(job.sampling)[1])
         if any(each.has_agent for each in job.sources().values()):

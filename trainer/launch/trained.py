@@ -1,5 +1,6 @@
 """Find a model that a run has trained, and the job to use it with: a stage's export, or a checkpoint."""
 
+import dataclasses
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,6 +68,12 @@ class Trained:
         if checkpoint is None:
             own.check_export()
         return cls(job, own, checkpoint, run.packages, precision)
+
+    def reading_images(self) -> "Trained":
+        """Return the model as one that is given images, even if it was trained on text alone."""
+        if not getattr(self.job, "may_read_images", False):
+            raise InputError(f"the model of {self.job.method} is given no images")
+        return dataclasses.replace(self, job=replace(self.job, ("model", "images"), True))
 
     def use_packages(self) -> None:
         """Make the job's `requirements` importable."""

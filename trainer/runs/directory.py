@@ -96,6 +96,10 @@ class RunDirectory:
         """Return the model's outputs from the evaluation of a split at a step."""
         return Records(self.samples / f"{split}-{step:06d}.jsonl")
 
+    def thumbnail(self, image: str) -> Path:
+        """Return the path of the small copy of an image that samples name as `sha256:HASH`."""
+        return self.samples / "images" / f"{image.removeprefix('sha256:')[:32]}.jpg"
+
     def picture(self, split: str, name: str, step: int) -> Path:
         """Return the path of an image from the evaluation of a split at a step."""
         return self.samples / f"{split}-{name}-{step:06d}.png"

@@ -91,6 +91,7 @@ class Pins(_Part):
             ".lora_experts",
             ".router_aux_loss_coef",
             ".freeze_towers",
+            "model.images",
             ".resize_embeddings",
             ".schemas",
         )

@@ -52,7 +52,13 @@ def read(source: str | Path) -> Document:
 
 def from_dict(value: dict[str, Any], label: str, folder: Path) -> Document:
     """Return a document for a job that is stored outside a job file, as in a lock."""
-    return Document(value, {(): Place(label, folder)})
+    # Every key has the place, or an override would lend its own folder to the paths beside it.
+    return Document(value, dict.fromkeys(_keys_in(value), Place(label, folder)))
+
+
+def _keys_in(value: Any, key: Key = ()) -> list[Key]:
+    children = value.items() if isinstance(value, dict) else ()
+    return [key, *(each for name, child in children for each in _keys_in(child, (*key, name)))]
 
 
 def resolve(

@@ -25,6 +25,8 @@ _KEY = re.compile(
     re.I,
 )
 _PASSWORD = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|_PASS|_PWD)(_?\d+)?$", re.I)
+# Megabytes of base64 would sooner or later spell a token by chance.
+_INLINE_IMAGE = re.compile(r"(?:data:image/[\w.+-]+;base64,|iVBORw0KGgo|/9j/)[A-Za-z0-9+/]{64,}={0,2}")
 _SHORTEST, _SHORTEST_PASSWORD, _SHORTEST_NAMED = 12, 8, 6
 
 # The rules of detect-secrets that know a token by its own mark. Its others guess from the words nearby, or
@@ -106,7 +108,7 @@ def masked(value: Any) -> Any:
 
     def visit(item: Any) -> Any:
         if isinstance(item, str):
-            return mask_text(item, known)
+            return item if _INLINE_IMAGE.fullmatch(item) else mask_text(item, known)
         if item is None or isinstance(item, int | float):
             return item
         if isinstance(item, Mapping):

@@ -14,7 +14,7 @@ from trainer.engine.method import Context
 from trainer.engine.optimizer import Optimizer
 from trainer.text.config.job import TextJob
 from trainer.text.data import packing
-from trainer.text.data.exchange import bring_tokens
+from trainer.text.data.exchange import bring_images, bring_tokens
 from trainer.text.models.experts import balancing_coefficient, balancing_loss
 from trainer.text.models.head import Distribution, Tokens
 from trainer.text.models.language_model import LanguageModel, SupportsPredict
@@ -258,7 +258,13 @@ class Learner:
         context, by_rank, found = self._context, by_rank or self.pack(trajectories), []
         then = self._optimizer.start_sum if last else lambda: None
         with context.phase(phase):
-            bring_tokens(context.ranks, [flatten(each) for each in context.with_padding(by_rank)])
+            needed = [list(flatten(each)) for each in context.with_padding(by_rank)]
+            bring_tokens(context.ranks, needed)
+            if self._models[0].images and self._job.has_turns:
+                bring_images(
+                    context.ranks,
+                    ([*each.prompt_ids, *each.completion_ids] for each in needed[context.ranks.rank]),
+                )
             for members, is_padding in context.in_lockstep(by_rank, may_stop=self._may_stop(), then=then):
                 figures = work(MicroBatch(members, self._distribution, context.device), is_padding)
                 found += [{name: each.detach() for name, each in figures.items()}] * (not is_padding)

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.engine import randomness
 from trainer.engine.distributed.context_parallel import ContextGroup
 from trainer.engine.method import Context
-from trainer.errors import InputError
+from trainer.errors import InputError, first_line
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.job import TextJob
 from trainer.text.config.parallel import degrees_of, parallel_obstacle
@@ -21,15 +21,17 @@ from trainer.text.generation.selection import choose_kernels, choose_kernels_for
 from trainer.text.generation.simple import LogitsHook, SimpleGenerator
 from trainer.text.kernels.types import Attention, LayerAttentionConfig
 from trainer.text.memory.architecture import Architecture
+from trainer.text.memory.sizing import with_settings
 from trainer.text.models.export import Exporter
 from trainer.text.models.head import Distribution, is_separable
-from trainer.text.models.language_model import Execution, LanguageModel, Policy, SupportsPredict
+from trainer.text.models.language_model import Execution, ImageTrial, LanguageModel, Policy, SupportsPredict
 from trainer.text.models.layout import pack
 from trainer.text.models.parallel import why_experts_stay_whole, why_passes_stay_whole
 from trainer.text.models.parts import grow_embeddings, is_multimodal, tokens_without_embeddings
 from trainer.text.models.routing import EXPERTS_IMPLEMENTATION, mixtures_of
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 from trainer.text.models.trainable import TrainableModel
+from trainer.text.models.vision import ImageEncoder
 from trainer.text.planning import RunPlanner
 from trainer.text.types import Group, Prompt
 
@@ -65,6 +67,7 @@ class ModelLoader:
         self._start = start or dataset.source
         self.longest = max(longest, dataset.longest) or ANY_LENGTH
         config = dataset.source.config().to_dict()
+        job = with_settings(job, {"model.images": True}) if dataset.renderer.images else job
         self._planner = RunPlanner(job, context, config, max(longest, dataset.longest), trains=trains)
         self.job = self._planner.job
         if trains:
@@ -96,21 +99,37 @@ class ModelLoader:
             exporter=Exporter(job.export, source, self._context.say),
             has_new_tokens=has_new_tokens,
             stored=stored,
+            images=self._encoder(),
         )
 
     def load_frozen(
-        self, source: PretrainedSource | None = None, *, quantized: bool = False
+        self,
+        source: PretrainedSource | None = None,
+        *,
+        quantized: bool = False,
+        images: ImageEncoder | None = None,
     ) -> LanguageModel:
-        """Return a new copy of the model, or of another `source` like it, that is never trained."""
+        """Return a new copy of the model, or of another `source` like it, that is never trained.
+
+        `images` is the encoder of another copy, if that has the same tower.
+        """
         master, stored, _ = self._load(source or self.dataset.source)
-        return LanguageModel.frozen(master, self._execution_of(master), stored, quantized=quantized)
+        return LanguageModel.frozen(
+            master, self._execution_of(master), stored, quantized=quantized, images=images or self._encoder()
+        )
 
     def load_other(self, source: PretrainedSource) -> LanguageModel:
         """Return a frozen model of any architecture, which takes the fast path if it passes the trial."""
+        images = self._encoder(source)
         master, stored, _ = self._load(source)
         execution, is_seq2seq = self._execution_of(master), master.config.is_encoder_decoder
+        tried = _tried_on_an_image(master, images, source.name)
         if execution.shares_prefix:
-            reason = "it has an encoder" if is_seq2seq else packed_attention_unsupported(master, self._reach)
+            reason = (
+                "it has an encoder"
+                if is_seq2seq
+                else packed_attention_unsupported(master, self._reach, tried)
+            )
             if reason:
                 tell = self._context.say if is_seq2seq else self._context.fall_back
                 tell(f"taking the slower plain path for {source.name}: {reason}")
@@ -126,7 +145,7 @@ class ModelLoader:
                 self._kernels, self.job, self._context, master.config, self._params_in_use, source.name
             )
             execution = dataclasses.replace(execution, kernels=kernels.name, plain_kernels=kernels.plain)
-        return LanguageModel.frozen(master, execution, stored)
+        return LanguageModel.frozen(master, execution, stored, images=images)
 
     def reference(self, policy: object = None) -> SupportsPredict:
         """Return the model that training started from, loaded at most once.
@@ -136,7 +155,10 @@ class ModelLoader:
         if self._reference is None:
             without_adapters = policy.as_it_started() if isinstance(policy, TrainableModel) else None
             quantized = bool(self.job.model.quantization)
-            self._reference = without_adapters or self.load_frozen(self._start, quantized=quantized)
+            images = policy.images if isinstance(policy, TrainableModel) and not policy.trains_tower else None
+            self._reference = without_adapters or self.load_frozen(
+                self._start, quantized=quantized, images=images
+            )
         return self._reference
 
     def start_engine(self, policy: LanguageModel) -> None:
@@ -163,9 +185,22 @@ class ModelLoader:
         """The most tokens that a model must be able to attend over."""
         return ANY_LENGTH if self.dataset.has_unmeasured_rows else self.longest
 
+    def _encoder(self, other: PretrainedSource | None = None) -> ImageEncoder | None:
+        """Return a new encoder if the job has images: for its model, or an `other` that reads its ids."""
+        if not (own := self.dataset.renderer.images) or other is None:
+            return ImageEncoder(own) if own else None
+        theirs = type(own)(other, self.dataset.renderer.tokenizer, self.job.model.processor)
+        if theirs.between("", own.probe, "") != own.between("", own.probe, ""):
+            raise InputError(
+                f"{other.name} gives an image other tokens than {self.dataset.source.name} does; take a "
+                "model of the same family"
+            )
+        return ImageEncoder(theirs)
+
     def _load(self, source: PretrainedSource) -> tuple[Any, StoredWeights | None, bool]:
         """Return an fp32 model, its weights if it has only stand-ins yet, and whether its embeddings grew."""
         context, settings, stored = self._context, self.job.model, None
+        source = dataclasses.replace(source, with_towers=True) if self.dataset.renderer.images else source
         # A CPU that computes in fp32 keeps all that it reads, just as it is.
         keeps_all = context.device.type == "cpu" and context.dtype == torch.float32
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
@@ -204,7 +239,8 @@ class ModelLoader:
         if self._execution is None:
             job, context, dataset = self.job, self._context, self.dataset
             shares = job.sampling.share_prefix and not master.config.is_encoder_decoder
-            if shares and (reason := packed_attention_unsupported(master, self._reach)):
+            tried = _tried_on_an_image(master, self._encoder(), dataset.source.name)
+            if shares and (reason := packed_attention_unsupported(master, self._reach, tried)):
                 context.fall_back(f"taking the slower plain path for {dataset.source.name}: {reason}")
                 shares = False
             shares = context.settled["sampling.share_prefix"] = not context.ranks.any(not shares)
@@ -244,7 +280,27 @@ def _require_a_split(master: Any, context: Context, name: str, *, packed: bool) 
         raise InputError(f"train.expert_parallel: {name} cannot take it, as {reason}; set it to 1")
 
 
-def packed_attention_unsupported(master: Any, longest: int) -> str | None:
+def _tried_on_an_image(master: Any, images: ImageEncoder | None, name: str) -> ImageTrial | None:
+    """Return the trial of an fp32 model that is to read images, or raise if even the plain path fails it."""
+    if images is None:
+        return None
+    try:
+        trial = ImageTrial(master, images.processor)
+        cause = (
+            None
+            if trial.passes(Execution())
+            else "its output differs from that of transformers' own forward pass"
+        )
+    except InputError:
+        raise
+    except Exception as error:  # a model's own code can raise anything
+        cause = first_line(error)
+    if cause:
+        raise InputError(f"rlk cannot give {name} images: {cause}")
+    return trial
+
+
+def packed_attention_unsupported(master: Any, longest: int, images: ImageTrial | None = None) -> str | None:
     """Return why this fp32 model cannot use packed attention for up to `longest` tokens, or None."""
     config = master.config.get_text_config()
     layers = getattr(config, "layer_types", None) or ()
@@ -258,6 +314,8 @@ def packed_attention_unsupported(master: Any, longest: int) -> str | None:
     try:
         shared = LanguageModel(master, Execution(shares_prefix=True))
         agrees, windows = _agrees(shared, LanguageModel(master, Execution())), _windows_of(shared)
+        if images and not images.passes(Execution(shares_prefix=True)):
+            return "it reads an image otherwise in a packed row, as it does if the image sees itself whole"
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
         return f"its attention cannot be replaced ({type(error).__name__})"
     # The trial is too short to reach the end of a window.

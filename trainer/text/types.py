@@ -3,7 +3,7 @@
 import hashlib
 import re
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,26 +14,24 @@ from torch import Tensor
 
 from trainer.data.rows import Row
 from trainer.runs.records import Record
-from trainer.text.config.prompts import Message
+from trainer.text.config.prompts import Message, image_places
 from trainer.usercode.rewards import Scored
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a model reads before it writes: tokens, and any media that some of them stand for."""
+    """What a model reads before it writes. Each `ImageToken` among its ids stands for a part of an image."""
 
     ids: Sequence[int]
-    media: Sequence[Any] = field(default=(), compare=False)
-    # This tells apart prompts with equal ids and other media, which must share no keys and values.
-    cache_key: Hashable = None
 
     def then(self, ids: Sequence[int]) -> "Prompt":
         """Return the prompt with further tokens at its end."""
         return replace(self, ids=[*self.ids, *ids]) if ids else self
 
     def digest(self) -> str:
-        """Return a hash of its tokens."""
-        return hashlib.sha256(array("i", self.ids)).hexdigest()
+        """Return a hash of its tokens and its images."""
+        names = "".join(token.image for token, _ in image_places(self.ids))
+        return hashlib.sha256(array("i", self.ids).tobytes() + names.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ class ToolCall:
     turn: int
     name: str
     arguments: Any
-    result: str | list[dict[str, str]]  # a message's content
+    result: str | list[dict[str, Any]]  # a message's content
     status: Literal["ok", "error", "timeout", "unknown"] = "ok"  # `unknown` if no tool has the name
     shown: Literal["all", "part", "none"] = "all"  # how much of the result the model had room for
     sha256: str = ""  # the start of the hash of the whole result

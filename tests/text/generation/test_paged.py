@@ -231,14 +231,14 @@ def test_adapters_are_merged_anew_after_each_update(kind):
         before = found
 
 
-def test_equal_tokens_share_a_prefill_unless_their_cache_keys_differ():
+def test_equal_prompts_share_a_prefill():
     generator, fed = paged(tiny.model("llama")), []
     generator.prepare(requests())
     generator.model.module.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: fed.append(len(ids[0]))
     )
     one = replace(PARAMS, max_new_tokens=1)
-    generator.generate_all([Request(Prompt(PROMPTS[3], cache_key=key), 0, one) for key in "aba"])
+    generator.generate_all([Request(Prompt([key, *PROMPTS[3][1:]]), 0, one) for key in (6, 7, 6)])
     assert fed == [2 * (len(PROMPTS[3]) - 1), 3]
 
 

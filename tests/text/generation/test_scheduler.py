@@ -11,7 +11,7 @@ from trainer.text.types import Prompt
 
 MOST, RESULT = 40, ["result"] * 5
 PARAMS = SamplingParams(LogitsProcessor(()), MOST)
-SYSTEM = Prefix(("system",) * PAGE_SIZE, None)
+SYSTEM = Prefix(("system",) * PAGE_SIZE)
 # A prompt's length, and where each of its completions stops.
 GROUPS = st.lists(
     st.tuples(st.integers(1, 50), st.lists(st.integers(1, MOST), min_size=1, max_size=5)),

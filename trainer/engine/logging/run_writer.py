@@ -13,6 +13,7 @@ import rich.console
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from trainer.data.images import Image, images_in
 from trainer.engine.checkpoint.folders import write_atomically, write_checkpoint
 from trainer.engine.checkpoint.state import State
 from trainer.engine.distributed.ranks import Ranks
@@ -70,6 +71,7 @@ class RunWriter:
         self._fence = fence  # raises if another attempt has taken the directory over
         self._journal = journal or Journal()
         self._saver = ThreadPoolExecutor(1, "checkpoint")
+        self._painter = ThreadPoolExecutor(1, "thumbnails")
         self._saving: Future[None] | None = None
         self._steps: StepLog | None = None
 
@@ -92,6 +94,7 @@ class RunWriter:
         The trackers learn how the stage has ended from the exception that is being raised, if there is one.
         """
         self._saver.shutdown()
+        self._painter.shutdown()
         self._journal.drain()
         files.wait_for_writes()
         if self._steps:
@@ -102,6 +105,7 @@ class RunWriter:
         """Show a training step, and have its metrics and samples written in the background."""
         assert self._steps is not None
         record = masked(record)
+        self._keep_thumbnails(report)
         self._steps.add(record, _masked(report), self._display.show(record))
         if self._saving and self._saving.done():
             self.finish_saving()
@@ -121,10 +125,22 @@ class RunWriter:
     def keep_predictions(self, split: str, step: int, report: StepOutput) -> None:
         """Write an evaluation's samples and pictures."""
         if report.samples:
+            self._keep_thumbnails(report)
             lines = records.to_lines(masked(report.samples))
             files.write_text(self._run.predictions(split, step).path, lines)
         for name, png in report.pictures.items():
             files.write_bytes(self._run.picture(split, name, step), png)
+
+    def _keep_thumbnails(self, report: StepOutput) -> None:
+        """Have a small copy made of each image in some samples, in the background."""
+
+        def write(images: set[Image]) -> None:
+            for each in images:
+                if each.has_pixels and not self._run.thumbnail(each).exists():
+                    files.write_bytes(self._run.thumbnail(each), each.thumbnail(), durable=False)
+
+        if Image.any_was_read and (images := set(images_in(list(report.samples)))):
+            self._painter.submit(write, images)
 
     def start_saving(self, state: State, step: int, evaluations: Sequence[Record]) -> None:
         """Start to write this rank's share of a checkpoint in a thread, so that training can go on."""

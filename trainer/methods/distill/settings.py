@@ -54,13 +54,14 @@ class DistillSettings(Section):
 
 class DistillJob(PromptJob):
     may_be_exact: ClassVar[bool] = True
+    may_read_images: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
     may_use_agents: ClassVar[bool] = True
     may_lag: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
-    earlier_defaults: ClassVar[dict[str, Any]] = {"sampling.draft_tokens": 0}
+    earlier_defaults: ClassVar[dict[str, Any]] = {"model.images": False, "sampling.draft_tokens": 0}
 
     model: DistillModelSettings
     rewards: list[AnyReward] = setting([], "Scores of the student's completions, which are only logged.")

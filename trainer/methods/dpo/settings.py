@@ -58,6 +58,7 @@ class DpoSettings(Section):
 
 class DpoJob(PairJob):
     may_be_exact: ClassVar[bool] = True
+    may_read_images: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
 
     algorithm: DpoSettings = setting(DpoSettings(), "The method's own hyperparameters.")

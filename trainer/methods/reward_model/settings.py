@@ -34,6 +34,7 @@ class RewardModelSettings(Section):
 
 class RewardModelJob(PairJob):
     may_be_exact: ClassVar[bool] = True
+    may_read_images: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
     numeric_columns: ClassVar[tuple[str, ...]] = ("margin",)
     has_own_heads: ClassVar[bool] = True

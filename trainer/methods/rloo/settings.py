@@ -102,6 +102,7 @@ class RlooSettings(Section):
 
 class RlooJob(PromptJob):
     may_be_exact: ClassVar[bool] = True
+    may_read_images: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
     may_use_agents: ClassVar[bool] = True

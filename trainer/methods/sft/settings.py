@@ -11,7 +11,14 @@ from trainer.errors import InputError
 from trainer.spec.fields import Count, Section, setting
 from trainer.text.config.data import DataSettings
 from trainer.text.config.job import TextJob
-from trainer.text.config.prompts import Message, TokenSequence, check_messages, check_prompts, is_chat
+from trainer.text.config.prompts import (
+    ImageToken,
+    Message,
+    TokenSequence,
+    check_messages,
+    check_prompts,
+    is_chat,
+)
 from trainer.text.config.references import is_exchange, reference_in, references_of
 
 if TYPE_CHECKING:
@@ -35,6 +42,7 @@ class SftSettings(Section):
 
 class SftJob(TextJob):
     may_be_exact: ClassVar[bool] = True
+    may_read_images: ClassVar[bool] = True
     may_mix: ClassVar[bool] = True
     empty_prompts: ClassVar[bool] = True
     may_use_tools: ClassVar[bool] = True
@@ -89,8 +97,9 @@ class SftJob(TextJob):
         sequence = TokenSequence.of([prompt, *turns[1:]], self.data.max_completion_tokens)
         renderer.check_fits(row, len(prompt), len(sequence.completion), _REMEDY)
         if self.algorithm.loss_on == "all":
-            return TokenSequence.of(
-                [prompt[:1], prompt[1:] + sequence.completion], None, is_cut=sequence.is_cut
+            rest = prompt[1:] + sequence.completion
+            return TokenSequence(
+                prompt[:1], rest, [type(each) is not ImageToken for each in rest], sequence.is_cut
             )
         return sequence
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 import statistics
 from collections.abc import Sequence
@@ -18,9 +19,11 @@ from trainer.runs.reporting.console import number, printable
 from trainer.runs.reporting.curves import Curves
 from trainer.runs.reporting.relations import Relations, Seeds
 from trainer.runs.reporting.run_view import RunView
+from trainer.runs.reporting.transcripts import IMAGE
 from trainer.spec.secrets import redact
 
 _PAGE = Path(__file__).with_name("page")
+_MOST_THUMBNAILS = 1000  # of about 5 kB each
 _SCRIPTS = ("common.js", "address.js", "transcripts.js", "rollouts.js", "charts.js")
 _BOKEH_SCRIPTS = ("bokeh.min.js", "bokeh-api.min.js")
 _COLOURS = (
@@ -73,7 +76,7 @@ def _data(relations: Relations, curves: Curves) -> Record:
     # What is drawn at first gets the first colours: each set of seeds, and each run that is in none.
     order = sorted(range(len(runs)), key=seeds_of.__contains__)
     colours = [_COLOURS[n % len(_COLOURS)] for n in range(len(relations.seeds) + len(runs))]
-    return {
+    data: Record = {
         "runs": [
             run.browsed()
             | {
@@ -102,6 +105,19 @@ def _data(relations: Relations, curves: Curves) -> Record:
         "window": curves.window,
         "charts": [curves.charts[name] for name in (*curves.leading, *curves.others)],
     }
+    return data | {"thumbnails": _thumbnails(runs, data["runs"])}
+
+
+def _thumbnails(runs: Sequence[RunView], shown: Sequence[Record]) -> dict[str, str]:
+    """Return the small copies of the first images that the page names, as base64 JPEG by those names."""
+    found = {}
+    for run, own in zip(runs, shown, strict=True):
+        if (run.run.samples / "images").is_dir():
+            names = dict.fromkeys(IMAGE.findall(json.dumps([own["samples"], own["findings"], own["groups"]])))
+            for name in list(names)[: _MOST_THUMBNAILS // len(runs)]:
+                if (file := run.run.thumbnail(name)).is_file():
+                    found[name] = base64.b64encode(file.read_bytes()).decode()
+    return found
 
 
 def _findings(relations: Relations) -> list[tuple[Seeds | None, list[tuple[int, int]]]]:

@@ -11,6 +11,7 @@ from trainer.runs.reporting.console import finite, number, printable
 from trainer.spec.masking import masked
 
 MOST_CHARACTERS = 12_000  # of one text
+IMAGE = re.compile(r"\[(sha256:[0-9a-f]{64})\]")  # what stands for one in a turn's text
 # The columns of a sample that are not listed among its facts, since they are shown in another way.
 _OWN_PLACE = {
     "step",
@@ -191,7 +192,10 @@ def _message_turns(message: Record) -> Iterator[Turn]:
     """Yield a message's reasoning, its text and each of its calls as turns of their own."""
     said, calls = message.get("content") or "", message.get("tool_calls") or ()
     if isinstance(said, list):
-        said = "".join(str(part.get("text", "")) for part in said)
+        said = "".join(
+            f"[{part.get('image')}]" if part.get("type") == "image" else str(part.get("text", ""))
+            for part in said
+        )
     if reasoning := message.get("reasoning_content") or message.get("thinking"):
         yield "reasoning", _text(reasoning)
     if said or not calls:

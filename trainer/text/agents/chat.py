@@ -4,9 +4,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from trainer.text.config.prompts import Message
+from trainer.data.images import Image
+from trainer.errors import InputError
+from trainer.text.config.images import part_of
+from trainer.text.config.prompts import Message, is_image_part
 from trainer.text.tools.parsing import Call
 
 Json = dict[str, Any]
@@ -121,8 +125,34 @@ def text_in(content: Any, where: str) -> str:
         case list() if not any(isinstance(each, list) for each in content):
             return "\n".join(text_in(each, where) for each in content)
         case {"type": kind}:
-            raise RefusalError(f"{where} has a part of the type {kind!r:.40}, and the model reads only text")
+            raise RefusalError(
+                f"{where} has a part of the type {kind!r:.40}, and the model reads only text there"
+            )
     raise RefusalError(f"{where} has the content {content!r:.60}, which is not text")
+
+
+def content_in(content: Any, where: str) -> str | list[Json]:
+    """Return the content of a user's message or of a result: its text, or its parts if any is an image."""
+    if not (isinstance(content, list) and any(map(is_image_part, content))):
+        return text_in(content, where)
+    return [
+        _image_in(each, where) if is_image_part(each) else {"type": "text", "text": text_in(each, where)}
+        for each in content
+    ]
+
+
+def _image_in(part: Json, where: str) -> Json:
+    def no_file(given: str) -> Path:
+        raise InputError("it names a file")
+
+    try:
+        (image := Image.of(part, no_file)).open()
+    except InputError as error:
+        raise RefusalError(
+            f"{where} has an image that cannot be read, and the model reads only text and images in "
+            f"base64: {error}"
+        ) from None
+    return part_of(image)
 
 
 def list_in(body: Json, key: str) -> list[Any]:

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.text.agents import chat
-from trainer.text.agents.chat import MODEL, Chat, History, Json, RefusalError, Reply, list_in, text_in
+from trainer.text.agents.chat import (
+    MODEL,
+    Chat,
+    History,
+    Json,
+    RefusalError,
+    Reply,
+    content_in,
+    list_in,
+    text_in,
+)
 from trainer.text.config.prompts import Message, reasoning_of
 from trainer.text.tools.parsing import Call
 
@@ -83,7 +93,7 @@ def _message(given: Any, where: str) -> Message:
             return chat.assistant(text_in(given.get("content"), where), reasoning_of(given), calls)
         case {"role": "system" | "developer" | "user" | "tool" as role}:
             kept = {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
-            content = text_in(given.get("content"), where)
+            content = (content_in if role in ("user", "tool") else text_in)(given.get("content"), where)
             return {"role": "system" if role == "developer" else role, "content": content} | kept
     raise RefusalError(f"{where} needs one of the roles system, developer, user, assistant and tool")
 

@@ -6,7 +6,17 @@ from functools import partial
 from typing import Any
 
 from trainer.text.agents import chat
-from trainer.text.agents.chat import MODEL, Chat, History, Json, RefusalError, Reply, list_in, text_in
+from trainer.text.agents.chat import (
+    MODEL,
+    Chat,
+    History,
+    Json,
+    RefusalError,
+    Reply,
+    content_in,
+    list_in,
+    text_in,
+)
 from trainer.text.config.prompts import Message
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -95,13 +105,14 @@ def _messages(given: Any, where: str) -> list[Message]:
             case "assistant", {"type": "tool_use", "name": str(name)}:
                 calls.append(chat.call(block.get("id"), name, block.get("input") or {}))
             case "user", {"type": "tool_result", "tool_use_id": str(identifier)}:
-                result = text_in(block.get("content"), where)
+                result = content_in(block.get("content"), where)
                 results.append({"role": "tool", "content": result, "tool_call_id": identifier})
             case _:
                 texts.append(block)
     if role == "assistant":
         return [chat.assistant(text_in(texts, where), "\n".join(thoughts), calls)]
-    return results + [{"role": role, "content": text_in(texts, where)}] * bool(texts or not results)
+    said = (content_in if role == "user" else text_in)(texts, where)
+    return results + [{"role": role, "content": said}] * bool(texts or not results)
 
 
 def _tool(given: Any) -> Json:

@@ -21,6 +21,7 @@ from trainer.engine.method import ToolError
 from trainer.errors import InputError
 from trainer.spec import command
 from trainer.text.config.agent import SIGNATURE, AgentSettings
+from trainer.text.config.images import in_openais_form
 from trainer.usercode import isolation, loading, runner
 
 _SHOWN_BYTES = 4000  # of the end of a failed command's output
@@ -62,7 +63,7 @@ class Program:
         """Play one rollout, or raise `CallError`. Cancelling this ends the agent and its processes."""
         worker = runner.Worker()
         try:
-            play = partial(self._run, copy.deepcopy(dict(row)), base_url, api_key, seed)
+            play = partial(self._run, copy.deepcopy(in_openais_form(dict(row))), base_url, api_key, seed)
             return _result(await runner.call(play, seed, None, worker), row)
         finally:
             worker.close()

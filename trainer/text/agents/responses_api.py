@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.text.agents import chat, completions_api
-from trainer.text.agents.chat import MODEL, Chat, History, Json, RefusalError, Reply, list_in, text_in
+from trainer.text.agents.chat import (
+    MODEL,
+    Chat,
+    History,
+    Json,
+    RefusalError,
+    Reply,
+    content_in,
+    list_in,
+    text_in,
+)
 from trainer.text.config.prompts import Message
 
 error = completions_api.error
@@ -117,7 +127,7 @@ def _messages(items: list[Any]) -> list[Message]:
             case {"type": "function_call", "name": str(name)}:
                 add_to_the_turn("", "", chat.call(item.get("call_id"), name, item.get("arguments") or {}))
             case {"type": "function_call_output", "call_id": str(identifier)}:
-                result = text_in(item.get("output"), where)
+                result = content_in(item.get("output"), where)
                 messages.append({"role": "tool", "content": result, "tool_call_id": identifier})
             case {"type": "reasoning"}:
                 parts = [each.get("text") for each in list_in(item, "content") if isinstance(each, dict)]
@@ -125,7 +135,7 @@ def _messages(items: list[Any]) -> list[Message]:
             case {"role": "assistant"}:
                 add_to_the_turn(text_in(item.get("content"), where))
             case {"role": "system" | "developer" | "user" as role}:
-                content = text_in(item.get("content"), where)
+                content = (content_in if role == "user" else text_in)(item.get("content"), where)
                 messages.append({"role": "system" if role == "developer" else role, "content": content})
             case {"type": "item_reference"}:
                 raise RefusalError(f"{where} refers to a stored item; set `store: false`, and send it whole")

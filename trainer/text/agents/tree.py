@@ -21,7 +21,7 @@ from trainer.errors import InputError
 from trainer.spec.masking import masked
 from trainer.text.agents.chat import Chat, LimitError, NoRoomError, RefusalError, Reply
 from trainer.text.config.job import TextJob
-from trainer.text.config.prompts import Message, is_prefill, reasoning_of, template_variables
+from trainer.text.config.prompts import Message, is_prefill, reasoning_of, template_variables, text_of
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.data.reasoning import CUE_TOKENS, split_reasoning
 from trainer.text.generation.generator import Request, StopStrings
@@ -192,9 +192,7 @@ class Tree:
         """Return the turn that goes on from a parent's tokens, or None if the template does not allow it."""
         assert parent.reply is not None
         most = self._first.params.max_new_tokens
-        if sum(len(each["content"]) for each in chat.messages) > _MOST_CHARACTERS_IN_A_TOKEN * max(
-            most, 2**10
-        ):
+        if sum(len(text_of(each)) for each in chat.messages) > _MOST_CHARACTERS_IN_A_TOKEN * max(most, 2**10):
             raise NoRoomError(f"the new messages exceed the maximum context length of {most} new tokens")
         if is_prefill([parent.reply.message, *chat.messages]):
             return None

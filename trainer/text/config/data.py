@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import os
 import random
 import re
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,7 @@ from trainer.spec.sources import (
     encoding_setting,
     val_source,
 )
+from trainer.text.config.images import within
 from trainer.text.config.layouts import in_our_layout
 from trainer.text.config.mix import SourceSettings
 from trainer.text.config.prompts import template_variables
@@ -116,6 +118,9 @@ class DataSettings(Section):
         {}, "For each column that rlk reads, the name that it has in your files."
     )
     encoding: Encoding | None = encoding_setting()
+    image_folder: FileRef | None = setting(
+        None, "The folder of the image files that rows name. It is locked, and goes to the cluster."
+    )
     chat: ChatSettings | None = setting(
         None, "If given, even as `{}`, a prompt of plain text is a user's turn in a chat."
     )
@@ -226,7 +231,10 @@ class DataSettings(Section):
         rows = read_rows(
             self.splits()[split], self.columns, text_column, self.loader, numeric, self.encoding, split
         )
-        rows = mapped(rows, partial(in_our_layout, has_environment=has_environment or has_agent))
+        locate = within(self.image_folder)
+        rows = mapped(
+            rows, partial(in_our_layout, locate=locate, has_environment=has_environment or has_agent)
+        )
         are_chats = self.chat or isinstance(self.splits()[split], GymData)  # its questions are a user's
         rows = mapped(rows, as_a_users_turn) if are_chats and not has_agent else rows
         if split == "train" or (split == "val" and isinstance(self.val, float)):
@@ -244,11 +252,16 @@ class DataSettings(Section):
 
     def inputs(self, file: Path, *, has_environment: bool = False) -> list[Row]:
         """Read a file to predict from. It may have the job's names for its columns, or rlk's own."""
+
+        def locate(given: str) -> Path:
+            is_beside = os.path.isfile(beside := file.parent / given)  # noqa: PTH113
+            return beside if is_beside or not self.image_folder else within(self.image_folder)(given)
+
         found = []
         for given in read_rows(file, {}, "prompt", encoding=self.encoding):
             columns = {ours: theirs for ours, theirs in self.columns.items() if given.spelling_of(theirs)}
             row = in_our_terms(given, given.where, columns, set())
-            found.append(row := in_our_layout(row, has_environment=has_environment))
+            found.append(row := in_our_layout(row, locate, has_environment=has_environment))
             if row.get("prompt") is None and isinstance(row.get("messages"), list):
                 row["prompt"] = row["messages"][:-1]  # the last is the answer
         return found

@@ -23,6 +23,7 @@ from trainer.spec.sources import GymData, default_rewards, is_here, source_libra
 from trainer.text.config.agent import Agent, likely_request
 from trainer.text.config.data import DataSettings, as_a_users_turn, read_template
 from trainer.text.config.evaluation import EvaluationSettings
+from trainer.text.config.images import first_with_an_image, refuse_damaged_images
 from trainer.text.config.judge import JudgeSettings
 from trainer.text.config.mix import WAYS_TO_PLAY, apportion
 from trainer.text.config.model import ExportSettings, TextModelSettings
@@ -87,9 +88,12 @@ class TextJob(Job):
     may_mix: ClassVar[bool] = False
     # Whether its step calls `sample_ahead`, and updates the weights through the learner every time.
     may_lag: ClassVar[bool] = False
+    # Whether it keeps its token ids as they are in all that it gives a model, since those carry the images.
+    may_read_images: ClassVar[bool] = False
     has_planner: ClassVar[bool] = True
     earlier_defaults: ClassVar[dict[str, Any]] = {
         "model.freeze_towers": False,
+        "model.images": False,
         "model.kernels": "torch",
         "model.lora_experts": False,
         "model.resize_embeddings": False,
@@ -203,6 +207,8 @@ class TextJob(Job):
                 "train.exact: a vLLM server batches requests as they arrive, and rlk cannot prove that this "
                 "changes no bit; set sampling.engine to auto"
             )
+        if (self.model.images is True or self.model.processor) and not self.may_read_images:
+            raise ValueError(f"model.images: the method {self.method} trains on text alone")
         if self.sampling.lag and not self.may_lag:
             raise ValueError(
                 f"sampling.lag: the method {self.method} needs rollouts from its present weights"
@@ -382,7 +388,7 @@ class TextJob(Job):
             return tuple(key for name in self.data.mix for key in self.inputs_to_evaluate(f"{split}.{name}"))
         job, read = self.source_of(split)
         read = "train" if read == "val" and isinstance(job.data.val, float) else read
-        own = ["data.loader", "data.chat", "metrics", *WAYS_TO_PLAY]
+        own = ["data.loader", "data.chat", "data.image_folder", "metrics", *WAYS_TO_PLAY]
         own += [f"data.mix.{name}.{key}" for name in self.data.mix for key in WAYS_TO_PLAY]
         own += [f"data.mix.{job.source_name}.{key}" for key in (read, "rewards", "loader") if self.data.mix]
         return (*super().inputs_to_evaluate(read), *own)
@@ -466,8 +472,24 @@ class TextJob(Job):
             )
         if self.data.loader:
             return {}  # it is the user's code, which only training runs
-        here = (split for split, file in self.data.splits().items() if is_here(file))
-        return {split: self.read_split(split) for split in here}
+        splits = self.data.splits().items()
+        data = {
+            split: self.read_split(split) for split, file in splits if is_here([file, self.data.image_folder])
+        }
+        if row := next(filter(None, map(first_with_an_image, data.values())), None):
+            self._check_images(row)
+            for rows in data.values():
+                refuse_damaged_images(rows)
+        elif self.data.image_folder and data:
+            notify("data.image_folder has no effect, since no row has an image")
+        return data
+
+    def _check_images(self, row: Row) -> None:
+        """Raise if the job cannot take a row with an image, and say which of its scores do not see one."""
+        if not self.may_read_images:
+            raise row.error(f"has an image, but the method {self.method} trains on text alone")
+        for kind in {each.type for each in (*self.rewards, *self.metrics)} & {"classifier", "judge"}:
+            notify(f"the score '{kind}' reads the text of a chat, and not its images")
 
     def export_traits(self) -> ExportTraits:
         return ExportTraits(scoring_needs_base=self.evaluates_against_its_start())

@@ -6,12 +6,14 @@ other columns stay, since reward functions receive every column.
 
 import json
 import mimetypes
+from pathlib import Path
 from typing import Any
 
 from more_itertools import always_iterable, longest_common_prefix
 
 from trainer.data.records import checked
 from trainer.data.rows import Row
+from trainer.text.config.images import Locate, with_images
 from trainer.text.config.prompts import Message, check_messages, text_of
 
 _CHAT_COLUMNS = ("prompt", "messages", "completion", "references", "chosen", "rejected")
@@ -30,13 +32,14 @@ _CALLERS = ("function_call", "tool_call")  # speakers whose text is a call as JS
 _WEIGHTS = ("weight", "loss", "loss_scale", "train", "training")
 _ANSWERS = {"references", "completion", "response", "output", "text"}
 _QUESTIONS = ("question", "input", "query", "problem", "context", "instruction")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "audio", "audios")
 
 
-def in_our_layout(row: Row, *, has_environment: bool = False) -> Row:
+def in_our_layout(row: Row, locate: Locate = Path, *, has_environment: bool = False) -> Row:
     """Return a row with rlk's columns and roles, or raise if it holds something that would be lost.
 
-    An environment's `reset` decides what the model reads of a row, so no prompt is made up for it.
+    An environment's `reset` decides what the model reads of a row, so no prompt is made up for it. `locate`
+    finds the files of its images.
     """
     row = Row(row, row.where)
     _refuse_media(row)
@@ -59,7 +62,7 @@ def in_our_layout(row: Row, *, has_environment: bool = False) -> Row:
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
     if isinstance(truth, str | int | float | list) and not (has_answer or _ANSWERS & row.keys()):  # verl
         row["references"] = truth
-    return row
+    return with_images(row, locate)
 
 
 def _of_an_instruction(row: Row) -> dict[str, Any]:
@@ -159,7 +162,7 @@ def _calls(row: Row, where: str, given: Any) -> list[dict[str, Any]]:
 
 
 def _refuse_media(row: Row) -> None:
-    """Raise if a row has pixels, sound or their files. A column `image` that names a container passes."""
+    """Raise if a row has video, sound or their files."""
     for column in _MEDIA:
         for each in always_iterable(row.get(column), base_type=(str, bytes, dict)):
             kind = mimetypes.guess_type(each)[0] or "" if isinstance(each, str) else ""
@@ -167,6 +170,6 @@ def _refuse_media(row: Row) -> None:
             is_content = each is not None and not isinstance(each, str | int | float)
             if is_content or is_marked or kind.startswith(("image/", "video/", "audio/")):
                 raise row.error(
-                    f"has the column '{column}', but rlk trains language models on text alone, so the model "
-                    "would not see it; remove the column if the text is enough"
+                    f"has the column '{column}', but rlk trains on text and images alone, so the model "
+                    "would not get it; remove the column if the rest is enough"
                 )

@@ -84,6 +84,14 @@ class TextModelSettings(ModelSettings):
         "The weight of a mixture's load-balancing loss. `auto` is the model's own if its config.json sets "
         "`output_router_logits`, and else 0, which runs from before this key keep.",
     )
+    images: bool | Literal["auto"] = setting(
+        "auto",
+        "Whether a vision-language model is given images. `auto` is true if a row has one or `processor` is "
+        "set. Set it to true if only tools or an agent bring images.",
+    )
+    processor: dict[str, JsonValue] = setting(
+        {}, "Settings of the model's image processor, such as `max_pixels`, in training and in the export."
+    )
     freeze_towers: bool | Literal["auto"] = setting(
         "auto",
         "Whether a multimodal model's vision and audio parts are frozen. `auto` is true, and runs from "
@@ -120,6 +128,8 @@ class TextModelSettings(ModelSettings):
             raise ValueError("4-bit weights cannot be trained, so quantization needs lora")
         if self.quantization and self.lora and not self.lora.is_a_product:
             raise ValueError(f"quantization needs lora.variant to be lora or rslora, not {self.lora.variant}")
+        if self.processor and self.images is False:
+            raise ValueError("processor has no effect with images: false")
         if self.tokenizer_revision != "main" and not self.tokenizer:
             raise ValueError("tokenizer_revision has no effect without tokenizer")
         return self

@@ -42,7 +42,7 @@ class PairJob(TextJob):
     may_mix: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = PairDataSettings.trl_names
-    earlier_defaults: ClassVar[dict[str, Any]] = {"sampling.draft_tokens": 0}
+    earlier_defaults: ClassVar[dict[str, Any]] = {"model.images": False, "sampling.draft_tokens": 0}
 
     data: PairDataSettings
 

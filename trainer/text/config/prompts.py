@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from trainer.data.images import Image
 from trainer.data.records import MAX_DEPTH, checked
 from trainer.data.rows import Row
 
@@ -11,6 +12,48 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ImageToken(int):
+    """The id of a token in whose place a model reads one of the `count` features of an `image`.
+
+    It equals only the tokens of the same image, so prompts that differ in their images alone share nothing.
+    The same id as a plain `int`, which a model may sample, is an ordinary token.
+    """
+
+    image: Image
+    count: int
+
+    def __new__(cls, number: int, image: Image, count: int) -> "ImageToken":
+        token = super().__new__(cls, number)
+        token.image, token.count = image, count
+        return token
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ImageToken) and self.image == other.image
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.image)
+
+    def __repr__(self) -> str:
+        return f"<{self.image}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageToken, (int(self), self.image, self.count)
+
+
+def image_places(ids: Sequence[int]) -> list[tuple[ImageToken, list[int]]]:
+    """Return each image among some ids, with the places of its tokens. The last may lack some of those."""
+    found: list[tuple[ImageToken, list[int]]] = []
+    for place, token in enumerate(ids) if ImageToken in set(map(type, ids)) else ():
+        if isinstance(token, ImageToken):
+            if not found or len(found[-1][1]) == found[-1][0].count:
+                found.append((token, []))
+            found[-1][1].append(place)
+    return found
 
 
 class TokenSequence(NamedTuple):
@@ -27,6 +70,8 @@ class TokenSequence(NamedTuple):
         prompt, *rest = turns
         completion = [token for turn in rest for token in turn]
         scored = [number % 2 == 0 for number, turn in enumerate(rest) for _ in turn]
+        if (images := image_places(completion[:most])) and len(images[-1][1]) < images[-1][0].count:
+            most = images[-1][1][0]  # an image is kept whole or not at all
         # What is cut loses its stop token too: the model must not learn to stop in mid-sentence.
         return cls(prompt, completion[:most], scored[:most], is_cut or completion[:most] != completion)
 
@@ -40,6 +85,8 @@ def check_prompts(rows: Iterable[Row]) -> None:
         if is_chat(row) != is_chat(first):
             raise row.error(
                 f"plain and chat prompts are mixed; the first row ({first.where}) is of the other kind"
+                + ". A row with an image is a chat, and `data.chat: {}` makes all rows so"
+                * Image.any_was_read
             )
 
 
@@ -69,10 +116,27 @@ def check_messages(row: Row, messages: object, called: str) -> None:
     template_variables(row)
 
 
+def is_image_part(part: Any) -> bool:
+    """Say whether a part of a message is an image or the place of one, in any API's spelling."""
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image")
+
+
+def has_images(message: Message) -> bool:
+    """Say whether a message's content has an image among its parts."""
+    return isinstance(message.get("content"), list) and any(map(is_image_part, message["content"]))
+
+
+def without_images(messages: Sequence[Message]) -> list[Message]:
+    """Return a chat with only its text, for a model that reads nothing else."""
+    return [each | {"content": text_of(each)} if has_images(each) else each for each in messages]
+
+
 def text_of(message: Message) -> str:
-    """Return a message's content as one text, also if it comes in parts or is null."""
+    """Return a message's content as one text, also if it comes in parts or is null. Images are left out."""
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if not is_image_part(part))
 
 
 def reasoning_of(message: Message) -> str:
@@ -145,9 +209,9 @@ def _fault_of(message: Any) -> str | None:
         return "has 'tool_calls' that are not a list of functions, each with a 'name'"
     if not isinstance(content, list):
         return None if isinstance(content, str) or (content is None and calls) else needs
-    for part in content:
+    for part in (each for each in content if not is_image_part(each)):
         if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            return f"has the part {part!r:.60}; a language model reads only parts of the type 'text'"
+            return f"has the part {part!r:.60}; a model reads only parts of the types 'text' and 'image'"
     return None
 
 

@@ -5,9 +5,10 @@ import json
 import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise, product
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -18,6 +19,8 @@ from trainer.text.config.prompts import (
     answers_to_learn,
     continued,
     function_of,
+    has_images,
+    is_image_part,
     is_prefill,
     reasoning_of,
     template_variables,
@@ -26,6 +29,9 @@ from trainer.text.config.prompts import (
 )
 from trainer.text.data import markers
 from trainer.text.data.reasoning import with_reasoning
+
+if TYPE_CHECKING:
+    from trainer.text.data.image_processor import ImageProcessor
 
 # A template is a program, and fails as Python does on a value of the wrong type.
 _FAILURES = (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError)
@@ -57,8 +63,13 @@ class ChatTemplate:
         *,
         fill: Callable[[Row], Row] = lambda row: row,
         file: str | None = None,
+        images: "ImageProcessor | None" = None,
     ) -> None:
-        """`fill` adds what a job gives to every row. `file` names a template that is not the model's own."""
+        """`fill` adds what a job gives to every row. `file` names a template that is not the model's own.
+
+        Without a processor of `images`, a chat that has one is refused.
+        """
+        self.images = images
         self._tokenizer, self._model, self._say, self._fill = tokenizer, model, say, fill
         self.title = f"the chat template {file}" if file else f"the chat template of {model}"
         self._said: set[str] = set()
@@ -128,6 +139,11 @@ class ChatTemplate:
             raise row.error(
                 f"the prompt is a chat, but {self._model} has no chat template; set data.chat.template"
             )
+        if not self.images and any(map(has_images, messages)):
+            raise row.error(
+                f"has an image, but {self._model} reads only text here; that needs a vision-language model, "
+                "with model.images: true"
+            )
         row = self._fill(row)
         variables = template_variables(row)
         for name in variables:
@@ -178,7 +194,8 @@ class ChatTemplate:
             source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
             dated = _TODAY.sub(lambda call: date.strftime(call[1]), source)
             variables = variables | {"chat_template": dated}
-        return self._tokenizer.apply_chat_template(chat, tokenize=False, **variables)
+        write = partial(self._tokenizer.apply_chat_template, tokenize=False, **variables)
+        return self.images.render(chat, write) if self.images else write(chat)
 
     def _turn(self, row: Row, messages: Sequence[Message], may_continue: bool) -> Turn:
         """Return a chat's last answer and its prompt. With `may_continue`, the answer may end a prefill."""
@@ -252,10 +269,13 @@ class ChatTemplate:
         shaped = {key: value for key, value in message.items() if value is not None and value != []}
         if self._reasoning_field and not shaped.get(self._reasoning_field) and reasoning_of(message):
             shaped[self._reasoning_field] = reasoning_of(message)
-        if isinstance(shaped.get("content"), list) and message["role"] == "user" and self._reads_parts:
-            return shaped | {
-                "content": [{"type": "text", "text": part["text"]} for part in shaped["content"]]
-            }
+        is_users = isinstance(shaped.get("content"), list) and message["role"] == "user"
+        if has_images(shaped) or (is_users and self._reads_parts):
+            parts = (
+                part if is_image_part(part) else {"type": "text", "text": part["text"]}
+                for part in shaped["content"]
+            )
+            return shaped | {"content": list(parts)}
         return _in_parts(shaped) if self._needs_parts else shaped | {"content": text_of(message)}
 
     def _notice(self, row: Row, what: str) -> None:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import metadata
 from itertools import chain
 from pathlib import Path
 
 from more_itertools import interleave_evenly
 
+from trainer.data.images import images_in
 from trainer.data.indexed import Indexed, joined, largest, mapped
 from trainer.data.rows import Row
 from trainer.engine import randomness
@@ -31,6 +33,7 @@ from trainer.text.types import Example, Group, Prompt
 
 # An export says under this key of its tokenizer's configuration whether it was trained on chats.
 _TRAINED_ON_CHATS = "rlk_trained_on_chats"
+_IMAGES = "model.images"
 
 
 class PromptDataset:
@@ -54,8 +57,11 @@ class PromptDataset:
         self.job, self._say = job, context.say
         self._note = ".".join(filter(None, [_TRAINED_ON_CHATS, job.source_name]))
         self.source = source or PretrainedSource.of(job.model)
+        if reads_images := self.source.with_towers or self._reads_images(context):
+            self.source = replace(self.source, with_towers=True)
+            context.software["pillow"] = metadata.version("pillow")
         located = map_refs(job, partial(self._located, ("tools", "environment", "agent", "data.chat")))
-        self.toolbox = Toolbox(located, context) if job.uses_tools else None
+        self.toolbox = Toolbox(located, context, reads_images=reads_images) if job.uses_tools else None
         self.agent = located.agent if job.has_agent else None
         self.renderer = Renderer(
             self.source,
@@ -63,6 +69,7 @@ class PromptDataset:
             say=context.say,
             chat=located.data.chat,
             tools=self.toolbox.schemas if self.toolbox else None,
+            processor=job.model.processor if reads_images else None,
         )
         self.renderer.fix_date(job.data.date, partial(_settled_date, context))
         self.tool_template = None
@@ -77,6 +84,22 @@ class PromptDataset:
             self._join_sources(context, wanted)
         else:
             self._read_splits(wanted)
+
+    def _reads_images(self, context: Context) -> bool:
+        """Settle `model.images`. Only for a multimodal model does `auto` look at the rows."""
+        job = self.job
+        asked = context.settled.get(_IMAGES, context.pinned.get(_IMAGES, "auto"))
+        asked = asked if job.model.images == "auto" else job.model.images
+        if asked == "auto" and not (job.may_read_images and hasattr(self.source.config(), "vision_config")):
+            return bool(job.model.processor)  # which is then refused
+        if asked == "auto":
+            splits = (job.source_of(split) for split in job.splits() if "." in split or not job.data.mix)
+            own = chain(splits, ((each, "train") for each in job.sources().values() if job.data.mix))
+            rows = (row for source, split in own for row in _rows_of(source, split))
+            asked = bool(job.model.processor) or any(any(images_in(row)) for row in rows)
+        if hasattr(self.source.config(), "vision_config"):
+            context.settled[_IMAGES] = asked
+        return bool(asked)
 
     def _read_splits(self, splits: Sequence[str]) -> None:
         job = self.job
@@ -137,9 +160,7 @@ class PromptDataset:
 
     def read_rows(self, split: str) -> Sequence[Row]:
         """Return a split's checked rows, for a method that turns them into tokens by itself."""
-        if self.job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
-            randomness.reseed(self.job.seed, "load")
-        rows = self.job.read_split(split)
+        rows = _rows_of(self.job, split)
         self._has_unmeasured_rows |= isinstance(rows, Indexed)
         if self.toolbox and rows[0].get("tools"):
             self._say(f"{rows[0].where}: the job's own tools take the place of the column `tools`")
@@ -239,6 +260,12 @@ def group_of(sequence: TokenSequence) -> Group:
     return Group(
         Prompt(sequence.prompt), [sequence.completion], None if all(sequence.scored) else [sequence.scored]
     )
+
+
+def _rows_of(job: TextJob, split: str) -> Sequence[Row]:
+    if job.data.loader:  # it may shuffle, and training and `rlk eval` must get the same rows
+        randomness.reseed(job.seed, "load")
+    return job.read_split(split)
 
 
 def _settled_date(context: Context, today: str) -> str:

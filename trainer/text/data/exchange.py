@@ -1,6 +1,10 @@
-"""Send trajectories between the ranks. Whatever grows with their tokens travels as flat tensors."""
+"""Send trajectories between the ranks. Whatever grows with their tokens travels as flat tensors.
+
+An image travels as its hash. Only a rank that needs its pixels gets them, by `bring_images`.
+"""
 
 import json
+import pickle
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -10,9 +14,11 @@ import safetensors.numpy
 import torch
 from torch import Tensor
 
+from trainer.data.images import Image
 from trainer.data.rows import Row
 from trainer.engine.distributed.ranks import Ranks
 from trainer.text.config.agent import as_a_chat
+from trainer.text.config.prompts import ImageToken, image_places
 from trainer.text.types import Elsewhere, Example, Prompt, ToolCall, Trajectory
 
 _Column = Callable[[Trajectory], bytes]
@@ -20,6 +26,7 @@ _TOKENS: dict[str, _Column] = {
     "ids": lambda each: np.array(each.completion_ids, np.int32).tobytes(),
     "logprobs": lambda each: np.array(each.sampler_logprobs, np.float64).tobytes(),
     "actions": lambda each: bytes(each.action_mask or ()),
+    "images": lambda each: _images_of(each.completion_ids) if each.action_mask else b"",
     "masks": lambda each: _compressed(each.masks),
 }
 _TEXTS: dict[str, _Column] = {
@@ -57,7 +64,7 @@ def gather_trajectories(
         received = []
         for fields, prompt, lengths, branches in theirs:
             example = examples[fields["group"]]
-            own_prompt = example.prompt if prompt is None else Prompt(prompt.tolist())
+            own_prompt = example.prompt if prompt is None else Prompt(_with_images(*prompt))
             ids = cast(list[int], Elsewhere(*lengths))
             each = Trajectory(own_prompt, ids, row=example.row, source=example.source, **fields)
             each.branches = [found.pop() for _ in range(branches)][::-1]  # they were sent just before it
@@ -84,12 +91,46 @@ def bring_tokens(ranks: Ranks, needed: Sequence[Iterable[Trajectory]]) -> None:
             each.held_by += (rank,)
 
 
-def _outline(each: Trajectory) -> tuple[dict[str, Any], np.ndarray | None, tuple[int, int], int]:
+def bring_images(ranks: Ranks, needed: Iterable[Sequence[int]]) -> None:
+    """Give this rank the pixels of the images among some sequences of ids. Every rank calls this.
+
+    Each rank reads a row's images itself, so only those of tools and agents are ever sent.
+    """
+    images = {token.image for ids in needed for token, _ in image_places(ids)}
+    missing = ranks.gather(sorted(str(each) for each in images if not each.has_pixels))
+    if not any(missing):
+        return
+    found = filter(None, map(Image.find, set().union(*missing)))
+    own = {str(each): each for each in found if each.has_pixels}
+    holders = {name: rank for rank, names in enumerate(ranks.gather(list(own))) for name in names}
+    sent = ([own[name].content() for name in names if holders[name] == ranks.rank] for names in missing)
+    for message in ranks.all_to_all(list(map(pickle.dumps, sent))):
+        for content in pickle.loads(message):
+            Image.of(content)
+
+
+def _images_of(ids: Sequence[int]) -> bytes:
+    return pickle.dumps(places) if (places := image_places(ids)) else b""
+
+
+def _with_images(numbers: bytes, images: bytes) -> list[int]:
+    """Return the ids of an array of int32, with the image tokens that `_images_of` has found among them."""
+    ids: list[int] = np.frombuffer(numbers, np.int32).tolist()
+    found: list[tuple[ImageToken, list[int]]] = pickle.loads(images) if images else []
+    for token, places in found:
+        for place in places:
+            ids[place] = token
+    return ids
+
+
+def _outline(each: Trajectory) -> tuple[dict[str, Any], tuple[bytes, bytes] | None, tuple[int, int], int]:
     """Return what every rank must know of a trajectory, to work out advantages and to plan the passes."""
     names = ("group", "finish_reason", "scored", "agent", "policy_versions", "held_by")
     fields = {name: getattr(each, name) for name in names}
     fields["masks"] = None if each.masks is None else each.masks[:0].cpu().clone()  # for their shape
-    prompt = np.array(each.prompt_ids, np.int32) if _has_its_own_prompt(each) else None
+    prompt = None
+    if _has_its_own_prompt(each):
+        prompt = np.array(each.prompt_ids, np.int32).tobytes(), _images_of(each.prompt_ids)
     return fields, prompt, (len(each.completion_ids), each.action_count), len(each.branches)
 
 
@@ -111,7 +152,7 @@ def _fill(trajectories: Sequence[Trajectory], message: bytes) -> None:
     columns = (np.split(sent[name], sent[f"{name}/lengths"].cumsum()[:-1]) for name in names)
     for each, *values in zip(trajectories, *columns, strict=True):
         row = {name: value.tobytes() for name, value in zip(names, values, strict=True)}
-        each.completion_ids = np.frombuffer(row["ids"], np.int32).tolist()
+        each.completion_ids = _with_images(row["ids"], row["images"])
         each.sampler_logprobs = np.frombuffer(row["logprobs"], np.float64).tolist()
         each.action_mask = list(map(bool, row["actions"])) or None
         each.masks = None if each.masks is None else _expanded(row["masks"], each.masks)

@@ -6,8 +6,10 @@ Nothing here imports torch or runs the user's code.
 import heapq
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, pairwise
 
+from trainer.data.indexed import likely_size
 from trainer.data.notices import notify
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
@@ -15,7 +17,7 @@ from trainer.text.config.agent import likely_request
 from trainer.text.config.data import ChatSettings
 from trainer.text.config.job import PromptJob, TextJob
 from trainer.text.config.pairs import SIDES, PairJob, describe_left_out
-from trainer.text.config.prompts import TokenSequence
+from trainer.text.config.prompts import ImageToken, TokenSequence
 from trainer.text.data.markers import shape_of
 from trainer.text.data.rendering import Renderer
 
@@ -40,12 +42,15 @@ class Preview:
     renderer: Renderer
 
     @classmethod
-    def of(cls, job: TextJob) -> "Preview":
-        """Load a stage's tokenizer. An earlier stage's export brings that stage's template with it."""
-        source, chat = PretrainedSource.of(job.model), job.data.chat
+    def of(cls, job: TextJob, *, has_images: bool = False) -> "Preview":
+        """Load a stage's tokenizer, and its processor if its rows have images.
+
+        An earlier stage's export brings that stage's template and the settings of its processor with it.
+        """
+        source, chat, settings = PretrainedSource.of(job.model), job.data.chat, job.model.processor
         for earlier in reversed(job.stages()[:-1]):
             if isinstance(earlier, TextJob) and earlier.passes_its_model_on:
-                theirs = PretrainedSource.of(earlier.model)
+                theirs, settings = PretrainedSource.of(earlier.model), earlier.model.processor | settings
                 source = replace(source, config_changes=theirs.config_changes | source.config_changes)
                 source = replace(source, other_tokenizer=source.other_tokenizer or theirs.other_tokenizer)
                 if earlier.data.chat and not (chat and chat.template):
@@ -53,7 +58,10 @@ class Preview:
                         update={"template": earlier.data.chat.template}
                     )
         tools = (lambda row: [{"type": "function", "function": _STAND_IN}]) if job.uses_tools else None
-        renderer = Renderer(source, empty_prompts=job.empty_prompts, say=notify, chat=chat, tools=tools)
+        processor = settings if has_images else None
+        renderer = Renderer(
+            source, empty_prompts=job.empty_prompts, say=notify, chat=chat, tools=tools, processor=processor
+        )
         renderer.fix_date(job.data.date)
         return cls(job, renderer)
 
@@ -119,7 +127,11 @@ class Preview:
         return "".join(pieces) + ("" if sequence.completion else f"{OPENING}...{CLOSING}")
 
     def _decode(self, ids: list[int]) -> str:
-        return self.renderer.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        decode = partial(self.renderer.tokenizer.decode, clean_up_tokenization_spaces=False)
+        runs = groupby(ids, lambda each: isinstance(each, ImageToken))
+        return "".join(
+            f"[{len(list(run))} image tokens]" if is_image else decode(list(run)) for is_image, run in runs
+        )
 
 
 def _representatives(rows: Sequence[Row]) -> list[Row]:
@@ -132,7 +144,7 @@ def _representatives(rows: Sequence[Row]) -> list[Row]:
         row = rows[number]
         if len(first_of_shape) < _MOST_SHAPES:
             first_of_shape.setdefault(_shape(row), number)
-        return len(str(row))
+        return likely_size(row)
 
     largest = heapq.nlargest(_LARGEST, range(len(rows)), size_of)
     return [rows[number] for number in sorted({*largest, *first_of_shape.values()})]

@@ -8,11 +8,14 @@ from typing import Any
 
 from more_itertools import rstrip
 from transformers import GenerationConfig
+from transformers.utils.chat_template_utils import encode_marked_chat
 
+from trainer.data.images import images_in
 from trainer.data.rows import Row
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.data import ChatSettings, DataSettings, as_a_users_turn, read_template
 from trainer.text.config.prompts import (
+    ImageToken,
     Message,
     Prompt,
     TokenSequence,
@@ -20,6 +23,7 @@ from trainer.text.config.prompts import (
     check_messages,
     check_prompt,
     continued,
+    image_places,
     is_chat,
     is_prefill,
     text_of,
@@ -49,11 +53,22 @@ class Renderer:
         say: Callable[[str], None] = print,
         chat: ChatSettings | None = None,
         tools: Callable[[Row], Sequence[Mapping[str, Any]]] | None = None,
+        processor: Mapping[str, Any] | None = None,
     ) -> None:
-        """`say` is told of what the chat template leaves out of a row. `tools` gives a row's tool schemas."""
+        """`say` is told of what the chat template leaves out of a row. `tools` gives a row's tool schemas.
+
+        With the settings of a `processor`, even empty ones, chats may hold images.
+        """
         self.source, self._empty_prompts, self.name = source, empty_prompts, source.name
         self.tokenizer = tokenizer = source.tokenizer()
         self.config = source.config()
+        self.images = None
+        if processor is not None:
+            from trainer.text.data.image_processor import ImageProcessor  # it imports Pillow
+
+            self.images = ImageProcessor(source, tokenizer, processor)
+            if "image" not in str(tokenizer.chat_template):
+                tokenizer.chat_template = self.images.chat_template or tokenizer.chat_template
         if file := Path(chat.template) if chat and chat.template else None:
             tokenizer.chat_template = read_template(file)
 
@@ -64,7 +79,13 @@ class Renderer:
         stop_ids = self._declared_stop_ids()
         stops = tokenizer.convert_ids_to_tokens(stop_ids)
         self.template = ChatTemplate(
-            tokenizer, source.name, stops, say, fill=fill, file=file.name if file else None
+            tokenizer,
+            source.name,
+            stops,
+            say,
+            fill=fill,
+            file=file.name if file else None,
+            images=self.images,
         )
         if end_of_turn := self.template.end_of_turn:
             stop_ids.append(tokenizer.convert_tokens_to_ids(end_of_turn))
@@ -101,6 +122,9 @@ class Renderer:
         encoded: list[list[int]] = []
         for chat, run in groupby(rows, is_chat):
             texts = [self.template.prompt(row, row["prompt"]) if chat else row["prompt"] for row in run]
+            if chat and self.images:
+                encoded += map(self.images.encode, texts)
+                continue
             # The template writes its own special tokens; plain text gets the tokenizer's.
             found = self.tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"]
             encoded += found if chat else (with_one_bos(self.tokenizer, each) for each in found)
@@ -132,6 +156,8 @@ class Renderer:
             max(prompt_tokens, new_tokens) if self.config.is_encoder_decoder else prompt_tokens + new_tokens
         )
         if limit and needed > limit:
+            if self.images and any(images_in(row)):
+                remedy += ". model.processor can give an image fewer tokens"
             raise row.error(
                 f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the {limit} positions of "
                 f"{self.source.name}; {remedy}"
@@ -152,6 +178,13 @@ class Renderer:
         if room < 1:
             raise row.error(f"data.max_prompt_tokens ({limit}) leaves no room beside the special tokens")
         text = ids[end - room : end] if side == "left" else ids[before : before + room]
+        if sum(len(places) for _, places in image_places(ids)) > sum(
+            type(each) is ImageToken for each in text
+        ):
+            raise row.error(
+                f"data.max_prompt_tokens ({limit}) would cut an image out of these {len(ids)} tokens; raise "
+                "it, or give images fewer tokens with model.processor"
+            )
         return ids[:before] + text + ids[end:]
 
     def encode_dialogue(self, row: Row, messages: Sequence[Message], first: int = 1) -> list[list[int]]:
@@ -193,6 +226,10 @@ class Renderer:
         start, joined = self._bare(before), self._bare(before + text)
         return joined[len(start) :] if joined[: len(start)] == start else self._bare(text)
 
+    def encode_marked(self, text: str) -> list[int]:
+        """Return the ids of a chat's text in which some control tokens are marked as mere text."""
+        return self.images.encode(text) if self.images else encode_marked_chat(self.tokenizer, text)
+
     def encode_for_scoring(self, row: Row, text: Prompt) -> list[int]:
         """Return the ids of a whole chat or text, as a reward model reads it."""
         return ids_to_score(self.tokenizer, self.template, row, text)
@@ -231,6 +268,8 @@ class Renderer:
         )
 
     def _bare(self, text: str) -> list[int]:
+        if self.images:
+            return self.images.encode(text)
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _encode_turns(self, row: Row, texts: Sequence[str]) -> list[list[int]]:
@@ -276,7 +315,10 @@ def ids_to_score(tokenizer: Any, template: ChatTemplate, row: Row, text: Prompt)
     """
     is_chat = isinstance(text, list)
     written = template.render(row, text) if isinstance(text, list) else text
-    ids = tokenizer(written, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+    if is_chat and template.images:
+        ids = template.images.encode(written)
+    else:
+        ids = tokenizer(written, add_special_tokens=not is_chat, verbose=False)["input_ids"]
     ids = ids if is_chat else with_one_bos(tokenizer, ids)
     if not is_chat and tokenizer.eos_token_id not in (None, *ids[-1:]):
         ids.append(tokenizer.eos_token_id)

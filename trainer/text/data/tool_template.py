@@ -8,11 +8,12 @@ from functools import cached_property, lru_cache, partial
 from os.path import commonprefix
 from typing import Any
 
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from trainer.data.rows import Row
 from trainer.errors import InputError
-from trainer.text.config.prompts import Message
+from trainer.text.config.images import as_parts
+from trainer.text.config.prompts import Message, has_images
 from trainer.text.data.chat_template import shared_start
 from trainer.text.data.reasoning import CUE_TOKENS, split_reasoning
 from trainer.text.data.rendering import Renderer
@@ -91,7 +92,7 @@ class ToolTemplate:
         marked = [*messages[:first], *self._marked(messages[first:])]
         if marked == messages:
             return self._renderer.tokenize_prompts([Row(row | {"prompt": messages}, row.where)])[0]
-        return encode_marked_chat(self._renderer.tokenizer, self._renderer.template.prompt(row, marked))
+        return self._renderer.encode_marked(self._renderer.template.prompt(row, marked))
 
     def common_length(self, row: Row, ids: Sequence[int]) -> int:
         """Return how many of a prompt's first ids any other question would have too: a system prompt's."""
@@ -113,10 +114,8 @@ class ToolTemplate:
         variables = Row({name: row[name] for name in ("chat_template_kwargs",) if name in row}, row.where)
         closed, text = self._cut(variables, calls, marked, proves=self._proves)
         renderer, stop_ids = self._renderer, self._renderer.stop_ids
-        if marked == list(results):
-            ids = renderer.encode_after(closed, text)
-        else:
-            ids = encode_marked_chat(renderer.tokenizer, text)
+        is_plain = marked == list(results)
+        ids = renderer.encode_after(closed, text) if is_plain else renderer.encode_marked(text)
         if last not in stop_ids:  # a stop string ended the turn, so nothing has closed it yet
             ending = [each for each, stop in zip(stop_ids, self._stops, strict=True) if closed.endswith(stop)]
             return ending[:1] + ids
@@ -131,6 +130,9 @@ class ToolTemplate:
         for each in messages:
             if each["role"] != "system" or (opens and not found) or self._writes_later_systems:
                 found.append(each)
+            elif found and has_images(found[-1]) and found[-1]["role"] == "user":
+                added = as_parts(f"\n\n{each['content']}")
+                found[-1] = found[-1] | {"content": found[-1]["content"] + added}
             elif found and found[-1]["role"] in ("system", "user"):
                 found[-1] = found[-1] | {"content": f"{found[-1]['content']}\n\n{each['content']}"}
             else:

@@ -1,13 +1,16 @@
 """A conversation with a trained model, which keeps the history that fits into the model's context."""
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from more_itertools import all_equal, flatten
 
+from trainer.data.images import Image
 from trainer.data.rows import Row
 from trainer.engine.method import Exported
 from trainer.errors import InputError
+from trainer.text.config.images import as_parts, part_of
 from trainer.text.config.job import TextJob
 from trainer.text.config.prompts import Message, text_of
 from trainer.text.eval.sample import HasDataset
@@ -36,8 +39,18 @@ class Chat:
         self._say, self._count = say, 0
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
         self._exchanges: list[list[Message]] = []  # each has a user's message and all that followed it
+        self._attached: list[Image] = []
         self._is_chat = not job.has_agent and source.is_trained_on_chats()
         self.notes = list(self._notes())
+
+    def attach(self, file: str) -> None:
+        """Show an image with the next message."""
+        if not self._renderer.images:
+            raise InputError(
+                "the model is given only text; for a vision-language model, --set model.images=true"
+            )
+        (image := Image.of(Path(file).expanduser())).open()
+        self._attached.append(image)
 
     def reply(self, text: str) -> list[Message]:
         """Return what follows a user's message: the model's messages, and the results of its tools."""
@@ -46,8 +59,9 @@ class Chat:
             text.encode()
         except UnicodeEncodeError:
             raise self._row(text).error("has bytes that are not valid text; send it as UTF-8") from None
-        question: Message = {"role": "user", "content": text}
-        row = self._fitting(question) if self._is_chat else self._row(text)
+        images, self._attached = list(map(part_of, self._attached)), []
+        question: Message = {"role": "user", "content": images + as_parts(text) if images else text}
+        row = self._fitting(question) if self._is_chat else self._row([question] if images else text)
         if not (self._is_chat or self._job.has_agent):
             self._renderer.refuse_if_far_too_long(row)
             self._check_fits(row)
@@ -66,6 +80,7 @@ class Chat:
     def clear(self) -> None:
         """Forget the conversation so far, but not the system prompt."""
         self._exchanges.clear()
+        self._attached.clear()
 
     def _notes(self) -> Iterable[str]:
         job = self._job
@@ -82,6 +97,8 @@ class Chat:
             yield "the model has no chat template, so it completes each line alone"
         if self._system and not self._is_chat:
             raise InputError("--system is for a model that is given a chat, which this one is not")
+        if self._renderer.images:
+            yield "`/image FILE` shows an image with your next message"
         most = job.new_tokens("val")
         yield f"a reply ends after {most} tokens; --set evaluation.max_new_tokens=N changes that"
 

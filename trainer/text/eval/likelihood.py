@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from more_itertools import chunked, divide, repeat_each
+from more_itertools import chunked, divide, flatten, repeat_each
 
 from trainer.engine.method import Context
+from trainer.text.config.prompts import image_places
+from trainer.text.data.exchange import bring_images
 from trainer.text.learner import MicroBatch
 from trainer.text.memory.sizing import TOKENS_PER_PASS
 from trainer.text.models.head import Distribution
@@ -83,6 +85,11 @@ def score_groups(
         lambda size: [list(chunked(each, at_once)) for each in divide(size, groups)]
     )
     sums: list[float] = []
+    if any(any(map(image_places, (group.prompt.ids, *group.completions))) for group in groups):
+        own = flatten(context.with_padding(by_rank)[context.ranks.rank])
+        bring_images(
+            context.ranks, ([*group.prompt.ids, *each] for group in own for each in group.completions)
+        )
     for part, is_padding in context.in_lockstep(by_rank):
         scores = score(part).cpu().split([len(group.completions) for group in part])
         sums += [each.sum().item() for each in scores] * (not is_padding)

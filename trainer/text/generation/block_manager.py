@@ -8,7 +8,7 @@ This is plain Python. It lists the `Operation`s that the device must do, and `Mo
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,16 +29,15 @@ def pages_needed(sequences: int, max_length: int) -> int:
 
 
 class Prefix(NamedTuple):
-    """Tokens that sequences start from. Equal ones are shared only if `cache_key` is equal too."""
+    """Tokens that sequences start from. Equal ones are shared."""
 
     ids: tuple[int, ...]
-    cache_key: Hashable
     # Its first tokens, in whole pages, that others begin with too, such as a system prompt and its schemas.
     common: int = 0
 
     def begins_with(self, other: "Prefix") -> bool:
         """Say whether this has the other's keys and values at its start."""
-        return self.cache_key == other.cache_key and self.ids[: len(other.ids)] == other.ids
+        return self.ids[: len(other.ids)] == other.ids
 
 
 @dataclass(eq=False)
@@ -157,7 +156,7 @@ class BlockManager:
 
     def _pages_of(self, prefix: Prefix) -> list[int]:
         if prefix not in self._prefixes:
-            common = Prefix(prefix.ids[: prefix.common], prefix.cache_key)
+            common = Prefix(prefix.ids[: prefix.common])
             shared = self._share(self._pages_of(common)) if prefix.common else []
             table = PageTable(
                 shared + self._take(pages_for(len(prefix.ids)) - len(shared)), len(shared) * PAGE_SIZE

@@ -23,7 +23,9 @@ from trainer.text.models.layout import PACKED_ATTENTION
 from trainer.text.models.llama import JOINED_PROJECTIONS, LlamaTrunk, has_llama_blocks
 from trainer.text.models.lora import adapted_weights, merged_name
 from trainer.text.models.mixed_precision import fuse_gelu, without_weights
+from trainer.text.models.parts import text_attention
 from trainer.text.models.routing import follows_routes, route_shape
+from trainer.text.models.vision import inputs_for
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class InferenceModel:
         self._copies: list[_Copy] = []
         self.module = module = without_weights(policy.skeleton).to(self.device)
         self._stock_attention = module.config._attn_implementation
-        module.set_attn_implementation(PACKED_ATTENTION)
+        self.images = policy.images
+        self._attend_with(PACKED_ATTENTION)
         fuse_gelu(module)
         self._adopt(policy.compute_weights())
         self._prepacked = prepack(module, fp32_too=True)
@@ -111,13 +114,17 @@ class InferenceModel:
         return CacheShape(probe.layers, key_heads, head_dim, self.dtype, math.prod(self.route_shape or [0]))
 
     @torch.no_grad()
-    def plain_logits(self, ids: Sequence[int]) -> Tensor:
+    def plain_logits(self, ids: Sequence[int], **pixels: Any) -> Tensor:
         """Return one sequence's [T, V] logits as transformers alone computes them, to check the engine by."""
-        self.module.set_attn_implementation(self._stock_attention)
+        self._attend_with(self._stock_attention)
         try:
-            return self.module(input_ids=torch.tensor([ids], device=self.device), use_cache=False).logits[0]
+            inputs = inputs_for(self.module, pixels | {"input_ids": torch.tensor([ids])})
+            return self.module(**inputs, use_cache=False).logits[0]
         finally:
-            self.module.set_attn_implementation(PACKED_ATTENTION)
+            self._attend_with(PACKED_ATTENTION)
+
+    def _attend_with(self, implementation: str) -> None:
+        self.module.set_attn_implementation(text_attention(self.module.config, implementation))
 
     def _transformers_trunk(
         self, ids: Tensor, positions: Tensor, attention: Attention, **more: Tensor

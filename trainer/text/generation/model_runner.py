@@ -11,6 +11,7 @@ import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +40,14 @@ from trainer.text.generation.kv_cache import (
 from trainer.text.kernels import Kernels
 from trainer.text.kernels.types import Attention, PagedBatch
 from trainer.text.models.routing import route_dtype
+from trainer.text.models.vision import Piece, placed
 
 Step = Callable[[], None]
 
 # Emptying torch's cache makes training allocate all its memory anew, so it is done only for these reasons:
 _LEAST_FREE_SHARE = 1 / 8  # a capture can take only memory that is free, and none that torch has cached
 _MOST_RELEASED_POOLS = 8  # torch returns a released pool to the driver only when it runs out of memory
-_STATE_ROWS = 6
+_STATE_ROWS = 7
 _NARROWEST_TABLE = pages_for(1024)
 
 
@@ -170,7 +172,8 @@ class DecodeBatch:
                 continue
             each, token, ahead = own
             seed, limit = each.request.seed, each.request.params.max_new_tokens
-            state[:, column] = token, each.position + ahead, len(each.ids) + ahead, limit, seed, 1
+            position, shift = each.position + ahead, each.shift or 0
+            state[:, column] = token, position, len(each.ids) + ahead, limit, seed, shift, 1
             if ahead:
                 table[column] = table[column - 1]
             else:
@@ -181,7 +184,7 @@ class DecodeBatch:
     def read(self, sequences: Sequence[scheduler.Sequence | None], steps: int) -> list[bool]:
         """Append what the last `steps` drew to the sequences, and return whether each is still running."""
         integers, logprobs = self.integers.cpu().numpy(), self.logprobs.cpu().numpy()
-        _, _, offsets, _, _, running = integers[:_STATE_ROWS].tolist()
+        _, _, offsets, _, _, _, running = integers[:_STATE_ROWS].tolist()
         drawn = zip(
             sequences, offsets, integers[-steps:].T.tolist(), logprobs[-steps:].T.tolist(), strict=False
         )
@@ -254,7 +257,13 @@ class ModelRunner:
             tokens = [(prefill.tokens[n], n) for prefill, positions in chunk for n in positions]
             ids, positions = to_device(torch.tensor(tokens).T.contiguous(), self.cache.device)
             attention = PrefillAttention(self.cache, chunk, self._kernels)
-            self._hidden(ids, positions, attention, partial(getattr, attention, "slots"))
+            starts = accumulate((len(own) for _, own in chunk), initial=0)
+            pieces = (
+                Piece(each.tokens, own, start) for (each, own), start in zip(chunk, starts, strict=False)
+            )
+            images = self._model.images
+            with placed(self._model.module, images.place(pieces, len(ids)) if images else None):
+                self._hidden(ids, positions, attention, partial(getattr, attention, "slots"))
 
     def _hidden(
         self, ids: Tensor, positions: Tensor, attention: Attention, slots: Callable[[], Tensor]
@@ -322,6 +331,9 @@ class ModelRunner:
         has_drafts: bool = False,
     ) -> Step:
         """Write some columns into the batch, and return the step that decodes them."""
+        if images := self._model.images:
+            for each in (own.sequence for own in columns if own and own.sequence.shift is None):
+                each.shift = images.shift_after(each.request.prompt.ids)
         size, width = len(columns), max(len(each.sequence.pages) for each in columns if each)
         step: Step = partial(self.step, params, size, width, attention_of=self._attention(has_drafts))
         if row_by_row and not self._kernels.fuses("paged_attention"):
@@ -346,12 +358,13 @@ class ModelRunner:
     ) -> None:
         """Decode one token for the first `size` columns of the batch. Nothing here reads a value back."""
         batch, processor = self.batch, params.processor
-        last_tokens, positions, offsets, limits, seeds, running = batch.integers[:_STATE_ROWS, :size]
+        last_tokens, positions, offsets, limits, seeds, shifts, running = batch.integers[:_STATE_ROWS, :size]
         pages = PagedBatch(batch.page_table[:size, :table_width], positions)
         attention = attention_of(self.cache, pages, self._kernels)
+        turned = positions + shifts if self._model.images else positions
         with self._model.experts.dense(self.has_fixed_rows or self._graphs_need_dense):
             # A sequence that has ended must not overwrite the route of its last position.
-            hidden = self._hidden(last_tokens, positions, attention, lambda: slots_of(pages) * running)
+            hidden = self._hidden(last_tokens, turned, attention, lambda: slots_of(pages) * running)
         logits = self._model.head(hidden)
         if params.greedy:
             best, tokens = processor.scores(logits, offsets).max(1)

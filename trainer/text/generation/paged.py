@@ -140,6 +140,7 @@ class PagedGenerator(LocalGenerator):
         if self.synced_version != self.policy.version:
             self.policy.drop_gathered()
             self.model.sync()
+            self.policy.sync_tower()
             self.synced_version = self.policy.version
 
     def release(self) -> None:
@@ -215,7 +216,7 @@ class PagedGenerator(LocalGenerator):
         rows = min(runner.sequences, self._expected(requests), most)
         # Prompts with tools all begin with the schemas, and each is prefilled alone, so they share those.
         first, shared = prefix_of(requests[0]), commonprefix([prefix_of(each).ids for each in requests])  # noqa: RUF071 (they are not paths)
-        common = Prefix(first.ids[: len(shared) // PAGE_SIZE * PAGE_SIZE], first.cache_key)
+        common = Prefix(first.ids[: len(shared) // PAGE_SIZE * PAGE_SIZE])
         return Scheduler(rows, BlockManager(runner.pages), fixed_rows=True, common=common)
 
 

@@ -31,6 +31,8 @@ class Sequence:
     table: PageTable | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    # What the images of its prompt add to a later token's rotary position. The runner works it out.
+    shift: int | None = None
 
     @property
     def position(self) -> int:
@@ -63,7 +65,7 @@ class History(NamedTuple):
 
 def prefix_of(request: Request) -> Prefix:
     """Return the part of a request's prompt that is prefilled."""
-    return Prefix(tuple(request.prompt.ids[:-1]), request.prompt.cache_key)
+    return Prefix(tuple(request.prompt.ids[:-1]))
 
 
 class Scheduler:
@@ -132,7 +134,7 @@ class Scheduler:
             return self._blocks.free(table)
         # A row that has ended goes on writing at its last position, so that is prefilled again.
         table.cached = len(request.prompt.ids) - 1 + (0 if request.prompt_lengths else kept - 1)
-        held = Prefix((*request.prompt.ids, *sequence.ids)[: table.cached], request.prompt.cache_key)
+        held = Prefix((*request.prompt.ids, *sequence.ids)[: table.cached])
         self.end(request.conversation)  # an agent may have had another request under way
         self.histories[request.conversation], self._idle[table] = History(held, table, sequence), None
 
@@ -148,7 +150,7 @@ class Scheduler:
         if self.fixed_rows and request.prompt_lengths:
             first = whole.ids[: request.prompt_lengths[0] - 1]
             common = min(request.common_length, len(first) - 1) // PAGE_SIZE * PAGE_SIZE
-            return Prefix(first, whole.cache_key, max(0, common))
+            return Prefix(first, max(0, common))
         if self._common and whole != self._common and whole.begins_with(self._common):
             return whole._replace(common=len(self._common.ids))
         return whole

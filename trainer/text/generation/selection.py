@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from more_itertools import map_reduce
+from torch.nn.functional import pad
 
 from trainer.engine.method import Context
 from trainer.errors import InputError, RlkError, first_line
@@ -36,7 +37,7 @@ from trainer.text.memory.sizing import (
 )
 from trainer.text.models.language_model import LanguageModel
 from trainer.text.models.trainable import TrainableModel
-from trainer.text.types import Prompt
+from trainer.text.types import Completion, Prompt
 
 T = TypeVar("T")
 Trial = Callable[[], str | None]  # returns why a choice will not do, if it will not
@@ -258,12 +259,20 @@ def disagreement(generator: PagedGenerator, params: SamplingParams) -> str | Non
     config = model.module.config.get_text_config()
     longest = min(PAGE_SIZE + 2, getattr(config, "max_position_embeddings", 2**20) - _TRIAL_TOKENS)
     prompts = [[(7 * n + 3) % config.vocab_size for n in range(length)] for length in (longest, longest, 2)]
-    gaps = []
+    gaps, pixels = [], dict[int, dict[str, Any]]()
+    if model.images:
+        processor = model.images.processor
+        prompts[1], pixels[1] = (
+            processor.between("a", processor.probe, "a"),
+            processor.inputs(processor.probe),
+        )
     try:
         requests = [Request(Prompt(each), n + 1, params, n) for n, each in enumerate(prompts)]
-        for prompt, completion in zip(prompts, generator.generate_all(requests), strict=True):
-            logits = model.plain_logits([*prompt, *completion.ids[:-1]])[len(prompt) - 1 :].cpu()
-            ids = torch.tensor(completion.ids)
+        for n, (prompt, completion) in enumerate(zip(prompts, generator.generate_all(requests), strict=True)):
+            if n in pixels:
+                completion, pixels[n] = _as_transformers_takes_it(completion, pixels[n], processor.token_id)
+            logits = model.plain_logits([*prompt, *completion.ids[:-1]], **pixels.get(n, {}))
+            logits, ids = logits[len(prompt) - 1 :].cpu(), torch.tensor(completion.ids)
             expected = plain.token_logprobs(logits, ids, torch.arange(len(ids)), params.processor)
             gaps += (expected - torch.tensor(completion.log_probs)).abs().tolist()
     finally:
@@ -272,6 +281,18 @@ def disagreement(generator: PagedGenerator, params: SamplingParams) -> str | Non
     if fmean(gaps) <= MAX_GAP[model.dtype] / min(1.0, params.processor.temperature):
         return None
     return f"its log-probabilities are {fmean(gaps):.2g} away from those of transformers' own forward pass"
+
+
+def _as_transformers_takes_it(
+    drawn: Completion, inputs: dict[str, Any], image_token: int
+) -> tuple[Completion, dict[str, Any]]:
+    """End a completion at any image token, and lengthen those of a prompt's inputs that go by its tokens."""
+    count = drawn.ids.index(image_token) + 1 if image_token in drawn.ids else len(drawn.ids)
+    types = {
+        name: pad(each, (0, count - 1)) for name, each in inputs.items() if name.endswith("token_type_ids")
+    }
+    inputs = {name: each for name, each in inputs.items() if name not in ("input_ids", "attention_mask")}
+    return Completion(drawn.ids[:count], drawn.log_probs[:count], False), inputs | types
 
 
 def kernel_shapes(config: Any) -> KernelShapes:

@@ -13,6 +13,7 @@ from trainer.spec import refs
 from trainer.spec.sections import ModelSettings
 from trainer.text.config.job import TextJob
 from trainer.text.config.scores import BertScoreSettings, ClassifierSettings
+from trainer.text.memory.tower import Tower
 
 # The models that rlk's fused blocks compute, and those whose attention transformers lets nobody replace.
 _LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -63,6 +64,7 @@ class Architecture:
     stored_itemsize: int  # of a weight in its files
     shared_inner: int = 0  # of the expert that every token of a mixture takes
     gated_delta: GatedDelta | None = None
+    tower: Tower | None = None  # which `weights` leaves out
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Architecture | None":
@@ -121,6 +123,7 @@ class Architecture:
                 or size("mamba_d_state", "linear_num_key_heads")
             ),
             gated_delta=delta,
+            tower=Tower.of(config, hidden),
             shared_inner=size("shared_expert_intermediate_size"),
             stored_itemsize=2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4,
         )

@@ -20,6 +20,7 @@ TOKENS_PER_PASS = {"cpu": 2560, "cuda": 8192}
 HOST_PER_GPU = 4 * GIB  # a rank's interpreter and data, and the host's side of CUDA, NCCL and Triton
 # The libraries, and what an allocator cannot use of the memory that it holds.
 _RESERVED, _FRAGMENTATION = GIB, 1.1
+IMAGE_CACHE = 2 * GIB  # the features of the latest images, which each rank keeps on the host
 _OPTIMIZER_BYTES = {"adamw": 8, "rmsprop": 4, "sgd": 0}
 _NF4_BYTES = 4.5 / 8  # four bits, and an fp32 scale for every 64 weights
 _SPARE_CACHE_TOKENS = 48  # a paged sequence's last page, a copy of a shared one, and one in reserve
@@ -272,7 +273,10 @@ class Sizing:
 
     @property
     def _server_without_a_cache(self) -> float:
-        return self.itemsize * self.model.weights / self.servers.gpus_each + _SERVER_ACTIVATIONS
+        return (
+            self.itemsize * (self.model.weights + self._tower_weights) / self.servers.gpus_each
+            + _SERVER_ACTIVATIONS
+        )
 
     @property
     def _key_shards(self) -> int:
@@ -303,7 +307,7 @@ class Sizing:
         is_whole = settings.weights == "random" or settings.base or is_dora
         read = model.weights if is_whole else largest
         each = max([part, 4 * read, *map(self._weights_of, self.files.reward_models)])
-        return ranks_per_node * HOST_PER_GPU + _FRAGMENTATION * (
+        return ranks_per_node * (HOST_PER_GPU + IMAGE_CACHE * bool(self._tower_weights)) + _FRAGMENTATION * (
             (ranks_per_node - 1) * each + max(each, export) + self._on_the_host_for_vllm()
         )
 
@@ -323,6 +327,33 @@ class Sizing:
         """The model's dimensions once its embeddings have grown."""
         grown = self.files.grown_vocabulary
         return replace(self.model, vocabulary=grown) if grown > self.model.vocabulary else self.model
+
+    @property
+    def _tower_weights(self) -> int:
+        """The weights of the vision tower, if the job gives it images."""
+        return self.model.tower.weights if self.model.tower and self.job.model.images is True else 0
+
+    @property
+    def _trains_tower(self) -> bool:
+        settings = self.job.model
+        return bool(self._tower_weights) and not settings.freeze_towers and settings.trainable_layers is None
+
+    @property
+    def _trained_in_the_tower(self) -> int:
+        lora, tower = self.job.model.lora, self.model.tower
+        if not (tower and self._trains_tower):
+            return 0
+        return lora.r * tower.layers * (11 * tower.hidden + 3 * tower.inner) if lora else tower.weights
+
+    def _encoding(self, tokens: float) -> float:
+        """Return the tower's activations if images fill the sequences. A frozen one takes one at a time."""
+        if not (self._tower_weights and (tower := self.model.tower)):
+            return 0
+        each = tower.kept_per_token(self.itemsize)
+        if not (self._trains_tower and tokens):
+            return self.longest * each
+        inputs = self.itemsize * tower.patches_in_a_token * tower.hidden
+        return tokens * (each + tower.layers * (inputs if self.recomputes else each))
 
     @property
     def _is_fused(self) -> bool:
@@ -366,7 +397,11 @@ class Sizing:
         """The number of weights that are trained in one model."""
         lora, model = self.job.model.lora, self._policy
         block = model.adapter_weights(lora.r, experts=self._adapts_experts) if lora else model.block_weights
-        return self._trained_blocks * block + self._trains_embeddings * model.embedding_weights
+        return (
+            self._trained_blocks * block
+            + self._trains_embeddings * model.embedding_weights
+            + self._trained_in_the_tower
+        )
 
     @property
     def _frozen_bytes(self) -> float:
@@ -374,6 +409,7 @@ class Sizing:
         model, settings = self._policy, self.job.model
         blocks = model.blocks if settings.lora else model.blocks - self._trained_blocks
         weights = blocks * model.block_weights + (not self._trains_embeddings) * model.embedding_weights
+        weights += self._tower_weights * bool(settings.lora or not self._trains_tower)
         quantized = blocks * (model.block_weights - model.expert_weights) if settings.quantization else 0
         return _NF4_BYTES * quantized + self.itemsize * (weights - quantized)
 
@@ -390,24 +426,31 @@ class Sizing:
     def _state(self) -> float:
         job, model, load = self.job, self._policy, self.job.load()
         if not self.trains:
-            return self.itemsize * model.weights * (1 + job.evaluates_against_its_start())
+            return (
+                self.itemsize
+                * (model.weights + self._tower_weights)
+                * (1 + job.evaluates_against_its_start())
+            )
         # A gradient, which an exact run sums in int64, and the optimiser's moments.
         to_train = (8 if job.train.exact else 4) + _OPTIMIZER_BYTES[job.optimizer.name]
         copies = load.trained + load.delayed
         fp32 = (4 * copies + load.trained * to_train + 4 * load.vectors + self._lag_itemsize) * self.trained
-        computing = copies * self._frozen_bytes + self._has_reference * self.itemsize * model.weights
+        computing = copies * self._frozen_bytes + self._has_reference * self.itemsize * (
+            model.weights + self._tower_weights
+        )
         teacher = self.itemsize * self.files.teacher.weights if self.files.teacher else 0
         if not self.is_sharded:
             computing += copies * self.itemsize * self.trained * (self.itemsize < 4)
             computing *= 1.5 if self._is_cpu_bf16 else 1  # prepacked
-        # Each of ILQL's Q heads has a target, and neither is sharded.
-        return (fp32 + computing + teacher) / self.shard_size + (8 + to_train) * self._q_head_weights
+        # Each of ILQL's Q heads has a target, and neither is sharded. Nor is the tower that encodes images.
+        whole = (8 + to_train) * self._q_head_weights + self.is_sharded * self.itemsize * self._tower_weights
+        return (fp32 + computing + teacher) / self.shard_size + whole
 
     def _gathered(self) -> float:
         """Return the bytes that FSDP holds whole in a pass: each model's embeddings, and two blocks."""
         model, load, teacher = self._policy, self.job.load(), self.files.teacher
         models = load.trained + load.delayed + self._has_reference
-        weights = models * model.embedding_weights + 2 * self.block_on_a_rank
+        weights = models * (model.embedding_weights + self._tower_weights) + 2 * self.block_on_a_rank
         return self.itemsize * (
             weights + (teacher.embedding_weights + 2 * teacher.block_weights if teacher else 0)
         )
@@ -432,6 +475,8 @@ class Sizing:
                 not self.job.model.lora
             )
             reduced += (head + 4 * model.embedding_weights) * self._trains_embeddings
+            reduced += (self.itemsize + 4) * self._trained_in_the_tower
+        reduced += self._encoding(micro_batch * self.longest)
         if self.context > 1:  # the whole row's last hidden states: gathered, picked, and their gradient
             reduced += 3 * self.itemsize * tokens * self.context * model.hidden
         return load.activations * (kept + block) + (1 + load.q_heads) * logits + head + reduced
@@ -439,7 +484,7 @@ class Sizing:
     def _decoding_weights(self) -> float:
         """Return the bytes of the copies of weights that decoding makes."""
         model = self._policy
-        weights: float = self.itemsize * model.weights * self.is_sharded
+        weights: float = self.itemsize * (model.weights + self._tower_weights) * self.is_sharded
         if self.is_paged:
             # Adapters are merged into a copy of the blocks. Without any, only joined projections are copied.
             share = 1 if self.job.model.lora else 2 / 3
@@ -462,7 +507,11 @@ class Sizing:
             prefilled = min(prefilled, TOKENS_PER_PASS[self.device])
             if isinstance(drafted := job.sampling.draft_tokens, int) and (job.train.exact or job.has_turns):
                 sequences *= 1 + drafted  # each fixed row has further ones for its draft
-        return max(16 * sequences * model.vocabulary, prefilled * model.kept_per_token(self.itemsize))
+        return max(
+            16 * sequences * model.vocabulary,
+            prefilled * model.kept_per_token(self.itemsize),
+            self._encoding(0),
+        )
 
     def _weights_of(self, scorer: RewardModel) -> float:
         return (4 if scorer.is_fp32 else self.itemsize) * scorer.model.trunk_weights

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.text.models.layout import Layout, right_padded
+from trainer.text.models.vision import ImageEncoder, Piece
 from trainer.text.types import Group
 
 
@@ -64,16 +65,29 @@ class PlainDecoder:
         group_size: int,
         width: int,
         device: torch.device,
+        images: ImageEncoder | None = None,
     ) -> None:
-        self._forward = forward
+        self._forward, self._images = forward, None
         repeated = [prompt for prompt in prompts for _ in range(group_size)]
         self._ids, real, self._positions = _left_padded(repeated, width, device)
         self._mask = real.long()
         self._cache: Any = None
         self._live = torch.arange(len(repeated), device=device)
+        if images:
+            pieces = (
+                Piece(each, range(len(each)), (n + 1) * width - len(each)) for n, each in enumerate(repeated)
+            )
+            self._images = images.place(pieces, len(repeated) * width)
 
     def prefill(self) -> DecoderOutput:
-        return self._run()
+        if not self._images:
+            return self._run()
+        output = self._run(images=self._images)
+        shifts = torch.tensor(
+            self._images.shifts[0].reshape(self._ids.shape)[:, -1:], device=self._ids.device
+        )
+        self._positions, self._images = self._positions + shifts, None  # no prompt ends within an image
+        return output
 
     def decode(self, tokens: Tensor) -> DecoderOutput:
         self._ids = self._ids.new_zeros(len(self._ids), 1).index_put_((self._live,), tokens[:, None])
@@ -89,10 +103,10 @@ class PlainDecoder:
             self._ids, self._positions, self._mask = self._ids[rows], self._positions[rows], self._mask[rows]
             self._cache.reorder_cache(rows)
 
-    def _run(self) -> DecoderOutput:
+    def _run(self, **more: Any) -> DecoderOutput:
         inputs = {"input_ids": self._ids, "position_ids": self._positions, "attention_mask": self._mask}
         predicting = _last_of_each_row(self._ids)[self._live]
-        output, self._cache = self._forward(predicting, **inputs, cache=self._cache, use_cache=True)
+        output, self._cache = self._forward(predicting, **inputs, **more, cache=self._cache, use_cache=True)
         return output
 
 

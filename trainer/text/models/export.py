@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,6 +18,9 @@ from trainer.text.models.mixed_precision import copy_of
 from trainer.text.models.parts import is_multimodal, put_text_side, text_side
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
 from trainer.text.models.streaming import ReadWeights, WeightStream, saved_dtype, write_weights
+
+if TYPE_CHECKING:
+    from trainer.text.data.image_processor import ImageProcessor
 
 ADAPTER_FOLDER = "adapter"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,8 +60,8 @@ class Exporter:
         save_all_but_weights(stream.model, dtype, folder)
         write_weights(stream.layout(dtype), stream.tensors(dtype, _CPU), folder)
 
-    def save_processor(self, folder: Path) -> None:
-        """Copy the starting checkpoint's processor. The tokenizer must have been saved already."""
+    def save_processor(self, folder: Path, images: "ImageProcessor | None" = None) -> None:
+        """Copy the starting checkpoint's processor with the job's settings. Save the tokenizer first."""
         # transformers prefers a template in this older file to the tokenizer's, which training used.
         template = () if (folder / "chat_template.jinja").exists() else ("chat_template.json",)
         for source in self.start.lineage() if self.start else ():
@@ -66,6 +69,8 @@ class Exporter:
                 for file in source.folder().glob(pattern):
                     if not (folder / file.name).exists():
                         shutil.copyfile(file, folder / file.name)
+        if images:
+            images.write_settings(folder)
 
     def save_generation_config(self, training: GenerationConfig, folder: Path) -> None:
         """Save the checkpoint's generation settings or those of `training`, with training's stop tokens."""

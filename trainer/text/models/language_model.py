@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -31,9 +31,16 @@ from trainer.text.models.layout import (
 from trainer.text.models.llama import fuse_llama_layers, has_llama_blocks
 from trainer.text.models.mixed_precision import MixedPrecisionModel, held_rounded, without_weights
 from trainer.text.models.parallel import own_inputs
+from trainer.text.models.parts import text_attention, tower_weights
 from trainer.text.models.routing import follows_routes, routes_in_a_pass
 from trainer.text.models.stored import Nf4Weights, StoredWeights
-from trainer.text.types import Group
+from trainer.text.models.vision import ImageEncoder, Piece, inputs_for, placed
+from trainer.text.types import Group, Prompt
+
+if TYPE_CHECKING:
+    from trainer.text.data.image_processor import ImageProcessor
+
+_IMAGE_TOLERANCE = 5e-3
 
 
 class SupportsPredict(Protocol):
@@ -78,11 +85,16 @@ class LanguageModel:
         stored: StoredWeights | None = None,
         *,
         quantized: bool = False,
+        images: ImageEncoder | None = None,
     ) -> None:
         """`constants` are weights that nothing will ever change, so they are held only as they compute.
 
         With `stored`, `master` has stand-ins for its weights, and each rank reads what it keeps from there.
+        An encoder of `images` gets this model's tower, unless it has that of another copy already.
         """
+        is_own = images is not None and images.module is None
+        self.images, self._tower_version = images, -1
+        self.trains_tower = is_own and any(each.requires_grad for each in tower_weights(master).values())
         self.execution, self.is_seq2seq = execution, bool(master.config.is_encoder_decoder)
         self.vocabulary, self.hidden_size = master.get_output_embeddings().weight.shape
         self._head_is_separable = is_separable(master)
@@ -118,6 +130,8 @@ class LanguageModel:
         self.is_hybrid = unpack_for_recurrent_layers(self.module)
         if packed and has_llama_blocks(master):
             fuse_llama_layers(self.module, self._kernels)
+        if images and is_own and not self.trains_tower:
+            images.take_tower(master, self.compute_weights(), dtype)
 
     @classmethod
     def frozen(
@@ -127,11 +141,12 @@ class LanguageModel:
         stored: StoredWeights | None = None,
         *,
         quantized: bool = False,
+        images: ImageEncoder | None = None,
     ) -> "LanguageModel":
         """Return a model that is never trained, and so keeps only the weights that it computes with."""
         master.requires_grad_(False)
         constants = list(master.parameters()) if stored or quantized else []  # others are rounded anyway
-        model = cls(master, execution, constants, stored, quantized=quantized)
+        model = cls(master, execution, constants, stored, quantized=quantized, images=images)
         model.skeleton = without_weights(master)
         model._precision_wrapper.freeze()
         return model
@@ -168,6 +183,13 @@ class LanguageModel:
     def gather_for_decoding(self) -> None:
         """Make sure that this rank can decode alone. With a sharded model, every rank must call this."""
         self._precision_wrapper.to_decode()
+        self.sync_tower()
+
+    def sync_tower(self) -> None:
+        """Give `images` the present weights of a tower that is trained. Every rank must call this."""
+        if self.images and self.trains_tower and self._tower_version != self.version:
+            self.images.take_tower(self.skeleton, self.compute_weights(), self.execution.dtype)
+            self._tower_version = self.version
 
     def drop_gathered(self) -> None:
         """Leave this rank with nothing but its shards of every sharded model. Every rank must call this."""
@@ -181,7 +203,8 @@ class LanguageModel:
         module = self._precision_wrapper.to_decode()
         if self.is_seq2seq:
             return Seq2SeqDecoder(partial(_forward, module), module, prompts, group_size, width)
-        return PlainDecoder(partial(self._forward_padded, module), prompts, group_size, width, self.device)
+        forward = partial(self._forward_padded, module)
+        return PlainDecoder(forward, prompts, group_size, width, self.device, self.images)
 
     @property
     def _sharing_with(self) -> ContextGroup | None:
@@ -192,7 +215,8 @@ class LanguageModel:
     def _forward_padded(self, module: Any, predicting: Tensor, **inputs: Any) -> tuple[DecoderOutput, Any]:
         """Run `_forward` with transformers' own attention, also where the model trains on packed rows."""
         config = module.config
-        trains_with, config._attn_implementation = config._attn_implementation, self._decodes_with
+        trains_with = text_attention(config, config._attn_implementation)
+        config._attn_implementation = text_attention(config, self._decodes_with)
         try:
             return _forward(module, predicting, **inputs)
         finally:
@@ -205,8 +229,25 @@ class LanguageModel:
             fused = self._kernels.fuses("varlen_attention")
             layout = pack(groups, self.device, partial(packed_attention, fused=fused))
             layout.inputs.update({"unpacker": Unpacker(layout.spans, self.device)} if self.is_hybrid else {})
-            return layout
-        return pad(groups, self.device, with_positions=self._has_long_rope)
+        else:
+            layout = pad(groups, self.device, with_positions=self._has_long_rope or bool(self.images))
+        if images := self.images:
+            images = (
+                ImageEncoder(images.processor, self.module, has_gradient=True)
+                if self.trains_tower
+                else images
+            )
+            ids = layout.ids
+            pieces = (
+                Piece(
+                    [*ids[each.prefix.start : each.prefix.stop], *ids[each.own.start : each.own.stop]],
+                    range(len(each.prefix), each.keys),
+                    each.own.start,
+                )
+                for each in layout.spans
+            )
+            layout.inputs["images"] = images.place(pieces, len(ids))
+        return layout
 
     def _routing(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
         # A layout leaves each last token out, and the router is to see that too.
@@ -218,7 +259,8 @@ class LanguageModel:
             copies = inputs["attention_mask"].flatten()
         if group := self._sharing_with:
             inputs, copies = own_inputs(inputs, group), group.own_slice(copies)
-        result = self.module(**inputs, output_router_logits=True, logits_to_keep=1, use_cache=False)
+        with placed(self.module, inputs.pop("images", None)):
+            result = self.module(**inputs, output_router_logits=True, logits_to_keep=1, use_cache=False)
         if not getattr(result, "router_logits", None):
             raise InputError("the model gives no router logits; set model.router_aux_loss_coef to 0")
         top_k = self.module.config.get_text_config().num_experts_per_tok
@@ -248,6 +290,30 @@ class LanguageModel:
         return output.hidden, output.logits if wanted else None
 
 
+class ImageTrial:
+    """This compares rlk's passes over an image with transformers' own, at every token, for an fp32 model.
+
+    A mistake that the sampler and the trainer share would show nowhere else.
+    """
+
+    @torch.no_grad()
+    def __init__(self, master: Any, processor: "ImageProcessor") -> None:
+        self._master, self._images = master, ImageEncoder(processor, master)
+        self._ids = processor.between("a b", processor.probe, "c d")
+        inputs = inputs_for(master, processor.inputs(processor.probe, "a b", "c d"))
+        if list(map(int, self._ids)) != inputs["input_ids"][0].tolist():
+            raise ValueError("its processor changes the text around an image")
+        everywhere = torch.arange(len(self._ids), device=master.device)
+        self._expected = _forward(master, everywhere, False, **inputs, use_cache=False)[0].hidden
+
+    @torch.no_grad()
+    def passes(self, execution: Execution) -> bool:
+        """Say whether the model, computing in this way, has transformers' states but for rounding."""
+        model, expected = LanguageModel(self._master, execution, images=self._images), self._expected
+        found = model.predict([Group(Prompt(self._ids[:1]), [[*self._ids[1:], 0]])]).hidden
+        return bool(((found - expected).norm(dim=1) <= _IMAGE_TOLERANCE * expected.norm(dim=1)).all())
+
+
 def _forward(
     module: Any, predicting: Tensor, logits: bool = True, group: ContextGroup | None = None, **inputs: Any
 ) -> tuple[DecoderOutput, Any]:
@@ -264,6 +330,9 @@ def _forward(
 
     if getattr(module.config.get_text_config(), "output_router_logits", False):
         inputs["output_router_logits"] = False  # transformers' own balancing loss fails on a cached prefix
-    with module.get_output_embeddings().register_forward_pre_hook(pick):
+    with (
+        module.get_output_embeddings().register_forward_pre_hook(pick),
+        placed(module, inputs.pop("images", None)),
+    ):
         result = module(**inputs)
     return DecoderOutput(result.logits.squeeze(0), picked[0]), getattr(result, "cache", None)

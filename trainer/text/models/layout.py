@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from more_itertools import flatten
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -29,7 +30,8 @@ class Layout:
 
     inputs: dict[str, Any]  # the model's keyword arguments
     predicting: Tensor  # [N] for each completion token, the flat position whose output predicts it
-    spans: Sequence[Span] = ()  # of a packed row
+    spans: Sequence[Span] = ()  # the flat positions of each sequence
+    ids: Sequence[int] = ()  # at the flat positions
 
 
 def pack(
@@ -62,7 +64,7 @@ def pack(
         "position_ids": to_device(torch.tensor([positions]), device),
         "attention": (attention or TiledAttention)(spans, device),
     }
-    return Layout(inputs, to_device(torch.tensor(predicting), device), spans)
+    return Layout(inputs, to_device(torch.tensor(predicting), device), spans, ids)
 
 
 def copies_in_pack(groups: Sequence[Group]) -> list[int]:
@@ -87,7 +89,9 @@ def pad(groups: Sequence[Group], device: torch.device, *, with_positions: bool =
     ]
     inputs = {"input_ids": ids, "attention_mask": real.long()}
     inputs |= {"position_ids": real.cumsum(1) - 1} if with_positions else {}  # padding repeats a row's last
-    return Layout(inputs, torch.tensor(predicting, device=device))
+    spans = [Span(range(n * width, n * width + len(row)), range(0)) for n, row in enumerate(rows)]
+    flat = list(flatten(row + [0] * (width - len(row)) for row in rows))
+    return Layout(inputs, torch.tensor(predicting, device=device), spans, flat)
 
 
 def choose_rope_by_row(model: Any) -> bool:

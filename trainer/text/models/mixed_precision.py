@@ -16,6 +16,7 @@ from transformers.activations import NewGELUActivation
 from trainer.engine.distributed.sharding import rounded, take_gradient
 from trainer.text.models.cpu import prepack
 from trainer.text.models.layout import PACKED_ATTENTION
+from trainer.text.models.parts import text_attention
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def copy_of(model: Any, weight_for: Callable[[nn.Parameter], nn.Parameter], *, p
     """
     made = copy.deepcopy(model, {id(weight): weight_for(weight) for weight in model.parameters()})
     if packed:
-        made.set_attn_implementation(PACKED_ATTENTION)
+        made.set_attn_implementation(text_attention(made.config, PACKED_ATTENTION))
     return made
 
 

@@ -47,6 +47,7 @@ def own_inputs(inputs: Mapping[str, Any], group: ContextGroup) -> dict[str, Any]
         if name in inputs
     }
     attention = UlyssesAttention(inputs["attention"], group, inputs["input_ids"].shape[1])
+    own |= {"images": inputs["images"].own_slice(group)} if inputs.get("images") else {}
     return {**inputs, **own, "attention": attention}
 
 

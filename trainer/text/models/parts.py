@@ -13,7 +13,9 @@ _PLACEHOLDERS = ("pad_token", "image_token", "audio_token", "video_token")
 
 def decoder_blocks(model: Any) -> nn.ModuleList:
     """Return the blocks of a causal model, or of an encoder-decoder's decoder."""
-    return _blocks(model.get_decoder() if model.config.is_encoder_decoder else text_side(model))
+    if model.config.is_encoder_decoder:
+        return _blocks(model.get_decoder())
+    return _blocks(text_trunk(model) if is_multimodal(model.config) else model)
 
 
 def all_blocks(model: Any) -> list[nn.Module]:
@@ -33,7 +35,11 @@ def recompute_blocks(model: Any) -> None:
             return checkpoint(plain, *arguments, use_reentrant=False)
         return plain(*arguments)
 
-    for block in all_blocks(model):
+    of_text, blocks = set(text_side(model).modules()), all_blocks(model)
+    towers = [each for each in model.modules() if isinstance(each, nn.ModuleList) and each not in of_text]
+    if trained := [each for each in towers if any(weight.requires_grad for weight in each.parameters())]:
+        blocks += _blocks(nn.ModuleDict({str(n): each for n, each in enumerate(trained)}))
+    for block in blocks:
         block.forward = partial(forward, block.forward)
 
 
@@ -58,6 +64,20 @@ def text_side(model: Any) -> nn.Module:
     if not is_multimodal(model.config):
         return model
     return nn.ModuleList([text_trunk(model), model.get_output_embeddings()])
+
+
+def tower_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Return by name the weights that no text passes through: a multimodal model's towers and projections."""
+    of_text = set(text_side(model).parameters())
+    return {name: each for name, each in model.named_parameters() if each not in of_text}
+
+
+def text_attention(config: Any, implementation: str) -> Any:
+    """Return the setting that gives a model's text side an attention, and leaves any towers their own."""
+    if not is_multimodal(config):
+        return implementation
+    text = (name for name in config.sub_configs if getattr(config, name, None) is config.get_text_config())
+    return dict.fromkeys(["", *text], implementation)
 
 
 def put_text_side(whole: Any, text_model: Any) -> None:

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.model import ExportSettings
 from trainer.text.data.rendering import MARK, Renderer, padding_id
 from trainer.text.models.export import Exporter
+from trainer.text.models.parts import is_multimodal
 from trainer.text.models.trainable import TrainableModel
 
 _KEY = "score.weight"
@@ -30,7 +32,8 @@ def freeze_language_head(master: Any) -> None:
 
 def as_a_trunk(source: PretrainedSource) -> PretrainedSource:
     """Return a source whose language head may be missing. Raise if it cannot become a reward model."""
-    _blank_classifier(source.config(), source)
+    if not is_multimodal(source.config()):
+        _blank_classifier(source.config(), source)
     return replace(source, needs_language_head=False)
 
 
@@ -38,7 +41,9 @@ def stored_score_head(source: PretrainedSource) -> Tensor | None:
     """Return the [1, H] head of a model that is a reward model already, or None for a language model."""
     config = source.config()
     is_a_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    if source.random_weights or not is_a_classifier or config.num_labels != 1:
+    if source.random_weights or not (
+        (is_a_classifier and config.num_labels == 1) or getattr(config, MARK, False)
+    ):
         return None
     for path in source.folder().glob("*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -50,16 +55,29 @@ def stored_score_head(source: PretrainedSource) -> Tensor | None:
 def save_classifier(
     trunk: TrainableModel, head: Tensor, renderer: Renderer, settings: ExportSettings, folder: Path
 ) -> None:
-    """Save a trunk and its [1, H] head as a sequence classifier with one label. Adapters are merged."""
+    """Save a trunk and its [1, H] head as a sequence classifier with one label. Adapters are merged.
+
+    transformers has no such class for most vision-language models. Those keep their own, with the head apart.
+    """
     stream, tokenizer = trunk.text_stream(), copy.deepcopy(renderer.tokenizer)
-    classifier = _blank_classifier(stream.model.config, renderer.source)
-    setattr(classifier, classifier.base_model_prefix, stream.model.base_model)
-    classifier.score.weight = nn.Parameter(head.detach().to("cpu", torch.float32, copy=True))
+    weight, classifier = head.detach().to("cpu", torch.float32, copy=True), stream.model
+    if (
+        is_apart := is_multimodal(classifier.config)
+        and type(classifier.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    ):
+        classifier.config = copy.deepcopy(classifier.config)
+    else:
+        classifier = _blank_classifier(stream.model.config, renderer.source)
+        setattr(classifier, classifier.base_model_prefix, stream.model.base_model)
+        classifier.score.weight = nn.Parameter(weight)
     tokenizer.pad_token_id = classifier.config.get_text_config().pad_token_id = padding_id(tokenizer)
     setattr(classifier.config, MARK, True)
     stream.model = classifier
     Exporter(settings).save_stream(stream, folder)
     tokenizer.save_pretrained(folder)
+    trunk.save_processor(folder)
+    if is_apart:
+        save_file({_KEY: weight}, folder / "score.safetensors")
 
 
 def _blank_classifier(config: Any, source: PretrainedSource) -> Any:

@@ -22,6 +22,7 @@ from trainer.text.models.mixed_precision import copy_of
 from trainer.text.models.parts import decoder_blocks, recompute_blocks, text_side, train_embeddings
 from trainer.text.models.stored import StoredWeights
 from trainer.text.models.streaming import ReadWeights, WeightStream
+from trainer.text.models.vision import ImageEncoder
 from trainer.text.types import Group
 
 
@@ -40,6 +41,7 @@ class TrainableModel(LanguageModel):
         exporter: Exporter | None = None,
         has_new_tokens: bool = False,
         stored: StoredWeights | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         """`prepare` may freeze more of the fp32 model. That does not change what a checkpoint holds.
 
@@ -63,7 +65,9 @@ class TrainableModel(LanguageModel):
         if prepare:
             prepare(master)
         constants = [weight for name, weight in master.named_parameters() if name not in saved]
-        super().__init__(master, execution, constants, stored, quantized=bool(settings.quantization))
+        super().__init__(
+            master, execution, constants, stored, quantized=bool(settings.quantization), images=images
+        )
         self._saved = {name: weight for name, weight in self.named_parameters() if name in saved}
         if settings.gradient_checkpointing is True:
             recompute_blocks(self.module)
@@ -110,8 +114,13 @@ class TrainableModel(LanguageModel):
         self.master.generation_config = training = renderer.generation_config(sampling)
         self.save(folder)
         renderer.tokenizer.save_pretrained(folder)
-        self._exporter.save_processor(folder)
+        self._exporter.save_processor(folder, renderer.images)
         self._exporter.save_generation_config(training, folder)
+
+    def save_processor(self, folder: Path) -> None:
+        """Save the processor of a model that is given images, beside its tokenizer."""
+        if self.images:
+            self._exporter.save_processor(folder, self.images.processor)
 
     def save(self, folder: Path) -> None:
         """Save a plain transformers model. Adapters are merged into its weights, and also saved apart."""

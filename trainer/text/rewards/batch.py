@@ -4,11 +4,13 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+from trainer.data.images import Image, map_images
 from trainer.data.rows import Row
+from trainer.text.config.images import COLUMNS as IMAGE_COLUMNS
 from trainer.text.config.prompts import Message, is_chat
 from trainer.text.data.reasoning import split_reasoning
 from trainer.usercode.function import Effects, UserScorer, columns_of
@@ -73,7 +75,8 @@ def _arguments(batch: RewardBatch, effects: Effects) -> dict[str, Any]:
         for scored, value in zip(batch.scored, values, strict=True):
             effects.append(partial(scored.extra.update, {column: value}))
 
-    columns = columns_of(batch.rows)
+    columns, opened = columns_of(batch.rows), cache(Image.open)
+    columns |= {name: map_images(columns[name], opened) for name in IMAGE_COLUMNS if name in columns}
     columns.pop("completion", None)
     chat = is_chat(batch.rows[0])
     prompts = columns.pop("prompt")

@@ -13,7 +13,7 @@ from trainer.data.rows import Row
 from trainer.engine.method import Context
 from trainer.errors import InputError
 from trainer.pretrained import PretrainedSource, label_index
-from trainer.text.config.prompts import Prompt, continued, is_chat, text_of, with_system
+from trainer.text.config.prompts import Prompt, continued, is_chat, text_of, with_system, without_images
 from trainer.text.config.scores import ClassifierSettings
 from trainer.text.data.chat_template import ChatTemplate
 from trainer.text.data.rendering import MARK, ids_to_score, with_one_bos
@@ -81,7 +81,7 @@ class Classifier:
         if self._settings.include_prompt and not is_chat(row):
             text = row["prompt"] + separator + completion
         elif self._settings.include_prompt:
-            chat = continued(row["prompt"], {"role": "assistant", "content": completion})
+            chat = continued(without_images(row["prompt"]), {"role": "assistant", "content": completion})
             if templated := bool(self._tokenizer.chat_template):
                 text = self._template.render(row, chat)
             else:
@@ -92,7 +92,7 @@ class Classifier:
     def _encode_as_trained(self, row: Row, separator: str, completion: str) -> list[int]:
         text: Prompt = completion
         if self._settings.include_prompt and is_chat(row):
-            text = continued(row["prompt"], {"role": "assistant", "content": completion})
+            text = continued(without_images(row["prompt"]), {"role": "assistant", "content": completion})
         elif self._settings.include_prompt:
             text = row["prompt"] + separator + completion
         return ids_to_score(self._tokenizer, self._template, row, text)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from trainer.data.images import Image, map_images
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.method import Context
@@ -18,8 +19,9 @@ from trainer.text.agents.endpoint import Endpoint
 from trainer.text.agents.program import Program, Result
 from trainer.text.agents.tree import Tree, Turn
 from trainer.text.config.agent import as_a_chat
+from trainer.text.config.images import with_loaded_parts
 from trainer.text.config.job import TextJob
-from trainer.text.config.prompts import Message
+from trainer.text.config.prompts import Message, text_of
 from trainer.text.data.dataset import PromptDataset
 from trainer.text.generation.generator import Generator, Request
 from trainer.text.rollout.partial import PartialRollouts
@@ -270,6 +272,7 @@ class AgentHost:
             for own in entry["turns"]:
                 parent = None if own["parent"] is None else turns[own["parent"]]
                 chat = Chat(**{"tools": parent.chat.tools if parent else []} | own["chat"])
+                chat = replace(chat, messages=with_loaded_parts(chat.messages))
                 turn, asked = session.tree.add(parent, chat, own["repeat"])
                 await session.sample(turn, asked)
                 if _fingerprint(turn) != own["drawn"]:
@@ -326,7 +329,7 @@ class AgentHost:
         said = [messages[-1]["content"].strip()[:_QUOTED_CHARACTERS] for messages in leaves.values()]
 
         def merit(leaf: Turn) -> tuple[int, ...]:
-            *before, reply = (message["content"] for message in leaves[leaf])
+            *before, reply = map(text_of, leaves[leaf])
             read = "\n".join(before)
             return reply == answer, sum(each in read for each in said), len(before), leaf.seed
 
@@ -360,7 +363,7 @@ def _entry(played: _Played) -> dict[str, Any]:
         left_out = ("ignored", "tools") if turn.parent else ("ignored",)
         chat = {name: value for name, value in vars(turn.chat).items() if name not in left_out}
         parent, drawn = turn.parent and places[turn.parent], _fingerprint(turn)
-        return {"parent": parent, "chat": chat, "repeat": turn.repeat, "drawn": drawn}
+        return {"parent": parent, "chat": map_images(chat, Image.url), "repeat": turn.repeat, "drawn": drawn}
 
     return {
         "turns": list(map(of, played.turns)),

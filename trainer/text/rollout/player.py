@@ -23,7 +23,7 @@ from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rollout.agent import AgentHost
 from trainer.text.rollout.agent_outcomes import BrokenAgentCheck, add_agents_rewards
 from trainer.text.rollout.conversation import Conversation
-from trainer.text.tools.env import BrokenToolCheck, Env
+from trainer.text.tools.env import BrokenToolCheck, Content, Env
 from trainer.text.types import Example, ToolCall, Trajectory
 from trainer.usercode import runner
 from trainer.usercode.rewards import Scored
@@ -41,7 +41,7 @@ class Start:
     request: Request  # for its first turn
     source: str | None = None
     env: Env | None = None  # if the job has tools
-    observation: str | None = None  # what the environment's `reset` has added to the prompt
+    observation: Content | None = None  # what the environment's `reset` has added to the prompt
 
 
 class Player:
@@ -185,16 +185,16 @@ class Player:
         encoded: dict[tuple[int, str], Example] = {}
         for each, (row, observation) in zip(starts, resets, strict=True):
             if observation is not None:
-                if (each.group, observation) not in encoded:
+                if (task := (each.group, repr(observation))) not in encoded:
                     (example,) = self._dataset.encode([row], each.request.params.max_new_tokens, None)
-                    encoded[each.group, observation] = example
+                    encoded[task] = example
                     if example.is_truncated:
                         self._say_once(
                             f"warning: {row.where}: with the text of `reset`, the prompt is too long and "
                             "is cut, and so may others be. Raise data.max_prompt_tokens"
                         )
                 each.row, each.observation = row, observation
-                each.request = replace(each.request, prompt=encoded[each.group, observation].prompt)
+                each.request = replace(each.request, prompt=encoded[task].prompt)
             self._context.ranks.on_progress()
         if len({(each.group, tuple(each.request.prompt.ids)) for each in starts}) > len(
             {each.group for each in starts}

@@ -12,7 +12,7 @@ from trainer.engine.method import Context
 from trainer.runs.records import DECODE_STEPS, PREEMPTIONS
 from trainer.text.config.job import TextJob
 from trainer.text.data.dataset import PromptDataset
-from trainer.text.data.exchange import gather_trajectories
+from trainer.text.data.exchange import bring_images, gather_trajectories
 from trainer.text.generation.generator import Generator, Request, SamplingParams
 from trainer.text.rewards.batch import RewardBatch
 from trainer.text.rollout.balance import LengthHistory
@@ -41,6 +41,7 @@ class Rollout:
 
     def __init__(self, job: TextJob, context: Context, dataset: PromptDataset) -> None:
         self._job, self._context, self._has_preempted = job, context, False
+        self._has_images_of_its_own = bool(dataset.renderer.images) and job.has_turns
         self._players = {name: Player(context, each) for name, each in dataset.sources.items()}
         # An exact run's batches and rows follow from the order of the prompts alone.
         is_dealt = context.ranks.world_size > 1 and not context.exact and "train" in dataset.examples
@@ -151,6 +152,9 @@ class Rollout:
             self._log_counts(unscored.generator)
         drawn = gather_trajectories(self._context.ranks, unscored.rollouts, unscored.examples, whole=whole)
         drawn.sort(key=lambda each: each.group)
+        if self._has_images_of_its_own:  # rank 0 makes the report's thumbnails
+            shown = (own for each in drawn if self._context.ranks.is_main for own in each.sequences)
+            bring_images(self._context.ranks, ([*each.prompt_ids, *each.completion_ids] for each in shown))
         for name, player in self._players.items():
             player.check(
                 _of(name, unscored.starts), _of(name, drawn), is_training=unscored.key[0] == "sample"

@@ -13,13 +13,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from trainer.data.images import Image, is_pillow, map_images
 from trainer.data.rows import Row
 from trainer.engine import randomness
 from trainer.engine.journal import hash_request
 from trainer.engine.method import Context, ToolError
-from trainer.errors import first_line
+from trainer.errors import InputError, first_line
 from trainer.spec.masking import known_secrets, mask_text
-from trainer.text.config.prompts import text_of
+from trainer.text.config.images import as_parts, part_of, with_loaded_parts
+from trainer.text.config.prompts import is_image_part, text_of
 from trainer.text.tools.parsing import Call
 from trainer.text.tools.toolbox import Instance, Toolbox
 from trainer.text.types import ToolCall
@@ -32,6 +34,8 @@ _NEEDS_THE_MAIN_THREAD = (
     "no current event loop",
 )
 _PATIENCE_STEPS, _PATIENCE_CALLS = 10, 8
+
+Content = str | list[dict[str, Any]]  # of a message
 
 
 class Env:
@@ -55,23 +59,28 @@ class Env:
         """The user's object, or None if the rollout has only tools or the journal stands in for it."""
         return self.instance.environment if self.instance else None
 
-    async def reset(self, row: Row, seed: int) -> tuple[Row, str | None]:
-        """Return the row with what the environment adds to its prompt, and that text alone."""
+    async def reset(self, row: Row, seed: int) -> tuple[Row, Content | None]:
+        """Return the row with what the environment adds to its prompt, and that content alone."""
         self._row, found = row, None
         self._extend_history(row)
         if self._toolbox.has_environments and self._journal.stands_in_for_environments():
             found = self._journal.find(seed, self._history, f"the reset of an environment for {row.where}")
+            found = with_loaded_parts(found)
         if found is None:
             found = await self._reset(row, seed)
             if self.environment is not None:
-                self._journal.record(seed, self._history, found)
+                self._record(seed, found)
         self._extend_history(found)
         self.class_name, text = found
         if text is None:
             return row, None
         *earlier, last = row["prompt"]
-        added = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
-        prompt = [*earlier, last | {"content": last["content"] + added if last["content"] else added}]
+        if isinstance(text, list):
+            content = as_parts(last["content"]) + text
+        else:
+            added = [{"type": "text", "text": text}] if isinstance(last["content"], list) else text
+            content = last["content"] + added if last["content"] else added
+        prompt = [*earlier, last | {"content": content}]
         return Row(row | {"prompt": prompt}, row.where), text
 
     async def step(self, calls: Sequence[Call], turn: int, seed: int) -> list[ToolCall]:
@@ -97,6 +106,11 @@ class Env:
         if self._journal.is_kept:
             self._history = hash_request(self._place, [self._history, event])
 
+    def _record(self, seed: int, answer: Any, *, is_failure: bool = False) -> None:
+        """Put an answer into the journal, with the pixels that a replay will need."""
+        whole = map_images(answer, Image.url) if self._journal.is_kept else answer
+        self._journal.record(seed, self._history, whole, is_failure=is_failure)
+
     def _find(self, seed: int, called: str) -> Any:
         """Return the journal's answer to a call, or None. A live instance must see every call itself."""
         if self.environment is not None:
@@ -105,9 +119,9 @@ class Env:
         found = self._journal.find(seed, self._history, description)
         if found is None and self.instance is None:
             raise self._journal.abandon(f"it has no answer to {description}")
-        return found
+        return with_loaded_parts(found)
 
-    async def _reset(self, row: Row, seed: int) -> list[str | None]:
+    async def _reset(self, row: Row, seed: int) -> list[Any]:
         """Make and reset an instance, and return its class's name and what it adds to the prompt."""
         name = self._toolbox.name_in(row)
         with self._required("the constructor"):
@@ -119,12 +133,21 @@ class Env:
         offered = {key: value for key, value in row.items() if name is None or key != "environment"}
         columns = copy.deepcopy(named_by(inspect.signature(self.environment.reset).parameters, offered))
         with self._required("reset"):
-            reset = partial(self.environment.reset, **columns)
+            reset = partial(self.environment.reset, **map_images(columns, Image.open))
             observation = await self._call(reset, randomness.seed_for(seed, "reset"))
+        if _shows_an_image(observation):
+            try:
+                return [
+                    type(self.environment).__name__,
+                    _blocks(_content(observation, self._toolbox.reads_images)),
+                ]
+            except (TypeError, InputError) as error:
+                cause = " ".join([str(error), *getattr(error, "__notes__", ())])
+                raise ToolError(f"{row.where}: {type(self.environment).__name__}.reset: {cause}") from None
         if not (observation is None or isinstance(observation, str) or _are_text_blocks(observation)):
             raise ToolError(
                 f"{row.where}: {type(self.environment).__name__}.reset returned {observation!r:.60}; it must "
-                "return None, text, or a list of blocks of the type 'text'"
+                "return None, text, or a list of blocks of the types 'text' and 'image'"
             )
         text = None if observation is None else _readable(text_of({"content": observation}))
         return [type(self.environment).__name__, text]
@@ -165,9 +188,7 @@ class Env:
             return partial(_ready, ToolCall(turn, name, arguments, *found))
 
         def record(result: Any, status: Any = "ok") -> ToolCall:
-            self._journal.record(
-                seed, self._history, [result, status], is_failure=status in ("error", "timeout")
-            )
+            self._record(seed, [result, status], is_failure=status in ("error", "timeout"))
             return ToolCall(turn, name, arguments, result, status)
 
         def accept(content: Any) -> None:
@@ -178,7 +199,11 @@ class Env:
 
         answers, value, failure = list[ToolCall](), None, None
         if name in self._tools and isinstance(arguments, dict):
-            tool = partial(_content_of_call, partial(self._tools[name], **copy.deepcopy(arguments)))
+            tool = partial(
+                _content_of_call,
+                partial(self._tools[name], **copy.deepcopy(arguments)),
+                self._toolbox.reads_images,
+            )
             try:
                 value = await runner.start(tool, seed, self._seconds, self._worker, accept)
             except runner.CallError as error:
@@ -262,36 +287,62 @@ async def _ready(call: ToolCall) -> ToolCall:
     return call
 
 
-def _content_of_call(tool: Callable[[], Any]) -> Any:
+def _content_of_call(tool: Callable[[], Any], reads_images: bool) -> Any:
     """Call a tool, and turn its result into text within the call, since `__str__` is the user's code too."""
 
     async def awaited(value: Awaitable[Any]) -> str | list[str]:
-        return _content(await value)
+        return _content(await value, reads_images)
 
     value = tool()
-    return awaited(value) if inspect.isawaitable(value) else _content(value)
+    return awaited(value) if inspect.isawaitable(value) else _content(value, reads_images)
 
 
-def _content(value: Any) -> str | list[str]:
-    """Return the texts of a result that is blocks of text, and any other result as `str` writes it."""
+def _content(value: Any, reads_images: bool) -> str | list[str]:
+    """Return the texts and the images of a result that is blocks, and any other as `str` writes it."""
     if _are_text_blocks(value):
         return [block["text"] for block in value]
-    if isinstance(value, list) and any(
-        isinstance(each, dict) and each.get("type") == "image" for each in value
-    ):
-        raise TypeError("The tool returned an image, and this model reads only text.")
-    return str(value)
+    if not _shows_an_image(value):
+        return str(value)
+    if not reads_images:
+        error = TypeError("The tool returned an image, and this model reads only text.")
+        error.add_note("Images need a vision-language model, with model.images: true.")
+        raise error
+    return [
+        _held(each)
+        if is_pillow(each) or is_image_part(each)
+        else each["text"]
+        if _is_text(each)
+        else str(each)
+        for each in (value if isinstance(value, list) else [value])
+    ]
 
 
-def _blocks(texts: Sequence[str]) -> list[dict[str, str]]:
-    return [{"type": "text", "text": _readable(text)} for text in texts]
+def _held(given: Any) -> Image:
+    """Return a tool's image, which is read at once since its file may soon hold another, and tried."""
+    image = Image.of(Image.of(given).content())
+    image.open()
+    return image
+
+
+def _shows_an_image(value: Any) -> bool:
+    return any(
+        is_pillow(each) or is_image_part(each) for each in (value if isinstance(value, list) else [value])
+    )
+
+
+def _blocks(parts: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        part_of(each) if isinstance(each, Image) else {"type": "text", "text": _readable(each)}
+        for each in parts
+    ]
+
+
+def _is_text(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
 def _are_text_blocks(value: Any) -> bool:
-    def is_text(block: Any) -> bool:
-        return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
-
-    return isinstance(value, list) and bool(value) and all(map(is_text, value))
+    return isinstance(value, list) and bool(value) and all(map(_is_text, value))
 
 
 def _readable(text: str) -> str:

@@ -120,9 +120,12 @@ class _Connection:
 class McpServer:
     """The tools of one entry of `tools`. A server that ends or hangs is started again."""
 
-    def __init__(self, settings: McpSettings, key: str, seconds: float, context: Context) -> None:
+    def __init__(
+        self, settings: McpSettings, key: str, seconds: float, context: Context, *, reads_images: bool = False
+    ) -> None:
         """`key` is the entry's dotted name in the job, and `seconds` the time limit of a call."""
         self._settings, self._key, self._seconds, self._context = settings, key, seconds, context
+        self._read = remote.content_of_result if reads_images else remote.text_of_result
         target = settings.mcp
         shown = target if isinstance(target, str) else " ".join(Path(word).name for word in target[:3])
         self._title, self._say_once = f"the MCP server `{shown}` ({key})", cache(context.say)
@@ -180,11 +183,11 @@ class McpServer:
             "tools": [remote.schema_of(each.name, each.description, each.input_schema) for each in chosen]
         }
 
-    async def _call(self, name: str, arguments: Json) -> str:
+    async def _call(self, name: str, arguments: Json) -> Any:
         def warn(kind: str) -> None:
             self._say_once(f"warning: the tool '{name}' has returned {kind}, which the model does not get")
 
-        return remote.text_of_result(await remote.in_background(self._result(name, arguments)), warn)
+        return self._read(await remote.in_background(self._result(name, arguments)), warn)
 
     async def _result(self, name: str, arguments: Json) -> Json:
         async with self._turn:

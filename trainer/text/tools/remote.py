@@ -1,6 +1,7 @@
 """What the tools of MCP and OpenEnv servers share: their schemas, their results, and a loop for sockets."""
 
 import asyncio
+import base64
 import functools
 import inspect
 import json
@@ -136,6 +137,19 @@ def schema_of(name: str, description: str | None, parameters: Json) -> Json:
 
     whole = {"type": "object", "properties": {}} | plain(parameters, ())
     return {"name": name, "description": (description or "").strip(), "parameters": whole}
+
+
+def content_of_result(result: Mapping[str, Any], on_dropped: Callable[[str], None]) -> str | list[Json]:
+    """Return an MCP tool's result for a model that reads images: as parts, if it has an image."""
+    blocks = result.get("content") or ()
+    if result.get("isError") or result.get("is_error") or all(each.get("type") != "image" for each in blocks):
+        return text_of_result(result, on_dropped)
+    return [
+        {"type": "image", "image": base64.b64decode(each["data"])}
+        if each.get("type") == "image"
+        else {"type": "text", "text": text_of_result({"content": [each]}, on_dropped)}
+        for each in blocks
+    ]
 
 
 def text_of_result(result: Mapping[str, Any], on_dropped: Callable[[str], None]) -> str:

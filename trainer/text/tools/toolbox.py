@@ -56,8 +56,9 @@ class _Kind:
 class Toolbox:
     """A job's standalone tools, and a source of instances of each of its environments."""
 
-    def __init__(self, job: TextJob, context: Context) -> None:
+    def __init__(self, job: TextJob, context: Context, *, reads_images: bool = False) -> None:
         """Import the user's code, start any servers, and find the tools of each environment."""
+        self.reads_images = reads_images  # whether the model does, so that a result may hold one
         self._servers: list[McpServer] = []
         try:
             self._set_up(job, context)
@@ -164,7 +165,11 @@ class Toolbox:
             return [] if context.replays else _load_tools(entry)
         if isinstance(entry, McpSettings):
             server = McpServer(
-                entry, f"{self._prefix}tools.{number}", self._settings.timeout_seconds, context
+                entry,
+                f"{self._prefix}tools.{number}",
+                self._settings.timeout_seconds,
+                context,
+                reads_images=self.reads_images,
             )
             self._servers.append(server)
             return list(server.tools())

@@ -12,9 +12,18 @@ const DROPPED = {
   true: "dropped: not trained on",
 };
 
+const IMAGE = /\[(sha256:[0-9a-f]{64})\]/;
+
+function drawImage(name) {
+  const alt = `[image ${name.slice(7, 15)}]`;
+  const jpeg = data.thumbnails[name];
+  return jpeg ? Object.assign(element("img", "thumbnail"), { alt, src: `data:image/jpeg;base64,${jpeg}` }) : alt;
+}
+
 function drawTurns(turns, pattern) {
   return turns.map(([role, text]) => {
-    const said = element("div", "text", ...wrapped(text, pattern, "mark"));
+    const parts = text.split(IMAGE).flatMap((part, n) => (n % 2 ? [drawImage(part)] : wrapped(part, pattern, "mark")));
+    const said = element("div", "text", ...parts);
     return element("div", `turn ${TURN_KINDS.get(role.split(" ")[0]) ?? "said"}`, element("div", "role", role), said);
   });
 }

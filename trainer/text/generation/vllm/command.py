@@ -34,7 +34,7 @@ def serve_command(
     `config` is the model's, and `length` is the longest sequence, or None for as long as fits. With `routes`,
     each answer says which experts the model chose.
     """
-    settings = job.sampling.vllm
+    settings, has_images = job.sampling.vllm, job.model.images is True
     arguments = [
         "--served-model-name=policy",
         f"--dtype={str(dtype).removeprefix('torch.')}",
@@ -44,8 +44,9 @@ def serve_command(
         "--generation-config=vllm",
         "--disable-uvicorn-access-log",
         *["--trust-remote-code"] * job.model.trust_remote_code,
-        # The served folder has the job's tokenizer, but no processor of images or sound.
-        *["--language-model-only"] * (config.get_text_config() is not config),
+        # Unless the job has images, the served folder has its tokenizer and no processor.
+        *["--language-model-only"] * (config.get_text_config() is not config and not has_images),
+        *["--enable-scale-out", '--limit-mm-per-prompt={"video": 0, "audio": 0}'] * has_images,
         *["--enable-return-routed-experts", "--enable-prefix-caching"] * routes,  # the first needs the second
         *["--enable-sleep-mode"] * (settings.colocate is True and device.type == "cuda"),
     ]

@@ -25,7 +25,7 @@ from trainer.text.generation.generator import MAX_GAP, Generator, Request
 from trainer.text.generation.vllm import keepers, nccl
 from trainer.text.generation.vllm.command import is_batch_invariant, serve_command
 from trainer.text.generation.vllm.patches import PatchTransport
-from trainer.text.generation.vllm.protocol import Mixture
+from trainer.text.generation.vllm.protocol import Mixture, first_scored
 from trainer.text.generation.vllm.server import Probe, Server, ServerLostError, TransferError, Weights
 from trainer.text.generation.vllm.weights import (
     AdapterTransport,
@@ -85,7 +85,14 @@ class VllmGenerator(Generator):
         self._logs = [] if urls else [run.logs / f"vllm-{first + n}.log" for n in range(count)]
         self._mixture = _mixture_of(policy) if job.sampling.routing_replay else None
         self._servers = [
-            Server(address, job.sampling.vllm, None if urls else self._logs[n], context.say, self._mixture)
+            Server(
+                address,
+                job.sampling.vllm,
+                None if urls else self._logs[n],
+                context.say,
+                self._mixture,
+                renderer.images,
+            )
             for n, address in enumerate(addresses)
         ]
         # NCCL cannot join two processes on one GPU, so a colocated server is fed from the next one's GPUs.
@@ -94,9 +101,13 @@ class VllmGenerator(Generator):
         ]
         self._own = [server for server, owner in zip(self._servers, owners, strict=True) if owner == place]
         most = min(_PROBE_TOKENS, (length or renderer.positions or _PROBE_TOKENS) - 1)
+        opening = list(prompt[-most // 2 :])
+        if images := renderer.images:
+            opening = images.between("a", images.probe, "")
+            most += len(opening)
+            self._length = length and max(length, most + 1)
         self._probes = [
-            Probe([*prompt[-most // 2 :], *renderer.encode_after("", text)][:most], (), ())
-            for text in _PROBE_TEXTS
+            Probe([*opening, *renderer.encode_after("", text)][:most], (), ()) for text in _PROBE_TEXTS
         ]
         self._loop, self._slots = asyncio.new_event_loop(), asyncio.Semaphore(job.sampling.max_sequences)
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
@@ -275,7 +286,8 @@ class VllmGenerator(Generator):
 
     @torch.no_grad()
     def _scores(self, ids: Sequence[int]) -> list[float]:
-        groups = [Group(Prompt([ids[0]]), [list(ids[1:])])]
+        first = first_scored(ids)
+        groups = [Group(Prompt(ids[:first]), [list(ids[first:])])]
         output, tokens = self.policy.predict(groups), Tokens.of(groups, self.policy.device)
         return Distribution(stop_ids=()).logprobs(output, tokens).full.tolist()
 

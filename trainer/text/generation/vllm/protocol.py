@@ -1,17 +1,26 @@
-"""What rlk asks of a vLLM server, and how it reads the answers. Text never travels, only token ids."""
+"""What rlk asks of a vLLM server, and how it reads the answers. Text never travels, only ids and images."""
 
 import base64
 import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trainer.data.images import Image
+from trainer.text.config.prompts import image_places
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.models.routing import route_dtype
 from trainer.text.types import Completion
+
+if TYPE_CHECKING:
+    from trainer.text.data.image_processor import ImageProcessor
+
+# The keys that both of vLLM's routes take at the top of a request.
+_AT_THE_TOP = ("model", "return_token_ids", "return_weight_versions")
 
 
 class MalformedError(Exception):
@@ -65,7 +74,7 @@ def completion_in(
             choice["finish_reason"],
         )
         is_sound = all(type(each) is int for each in ids) and all(map(math.isfinite, logprobs))
-        is_ours = choice["prompt_token_ids"] == list(prompt)
+        is_ours = choice["prompt_token_ids"] == list(map(int, prompt))
     except (KeyError, TypeError, ValueError):
         raise MalformedError(f"its answer is no completion: {answer!r:.200}") from None
     if not (is_sound and is_ours and 0 < len(ids) == len(logprobs) <= params.max_new_tokens):
@@ -115,6 +124,47 @@ def _routes_in(choice: dict[str, Any], positions: int, mixture: Mixture) -> np.n
     return np.asarray(routes, route_dtype(mixture.experts))
 
 
+def with_images(body: dict[str, Any], processor: "ImageProcessor", weights: str) -> dict[str, Any]:
+    """Return a request for `/v1/completions` as one for `/inference/v1/generate`, which takes images too.
+
+    The server keeps an image's features under its `uuid`, so that names the `weights` as well.
+    """
+    images = [token.image for token, _ in image_places(body["prompt"])]
+    return {
+        "token_ids": processor.collapsed(body["prompt"]),
+        "content_parts": [
+            {"type": "image_url", "url": _url(each), "uuid": f"{each}/{weights}"} for each in images
+        ],
+        "sampling_params": {key: each for key, each in body.items() if key not in ("prompt", *_AT_THE_TOP)},
+        "model": body["model"],
+        "return_token_ids": True,
+    }
+
+
+_url = lru_cache(16)(Image.upright_url)  # the members of a group ask one after another
+
+
+def as_a_completion(answer: Any, prompt: Sequence[int]) -> dict[str, Any]:
+    """Return an answer of `/inference/v1/generate` in the form of one of `/v1/completions`."""
+    try:
+        (choice,), read = answer["choices"], answer["prompt_token_ids"]
+        logprobs = {"token_logprobs": [each["logprob"] for each in choice["logprobs"]["content"] or ()]}
+    except (KeyError, TypeError, ValueError):
+        raise MalformedError(f"its answer is no completion: {answer!r:.200}") from None
+    if read != list(map(int, prompt)):
+        raise UnusableError(
+            f"it has made other tokens of a prompt's images than rlk has ({len(read or ())} tokens against "
+            f"{len(prompt)}). It needs the settings of model.processor; or set sampling.engine=paged"
+        )
+    of_the_prompt = {"prompt_token_ids": read, "prompt_logprobs": answer.get("prompt_logprobs")}
+    return {"choices": [choice | of_the_prompt | {"logprobs": logprobs}]}
+
+
+def first_scored(tokens: Sequence[int]) -> int:
+    """Return the place of a probe's first token that is compared: its second, or that after its image."""
+    return max((places[-1] + 1 for _, places in image_places(tokens)), default=1)
+
+
 def scoring_request(tokens: Sequence[int]) -> dict[str, Any]:
     """Return the body of a request for the log-probabilities of given tokens."""
     # With top_k 1 the further token is certain, if the server reports probabilities as it samples them.
@@ -123,11 +173,12 @@ def scoring_request(tokens: Sequence[int]) -> dict[str, Any]:
 
 
 def scores_in(answer: Any, tokens: Sequence[int]) -> tuple[list[float], bool]:
-    """Return the log-probabilities of all tokens but the first, and whether it reports processed ones."""
+    """Return the log-probabilities of the tokens from `first_scored` on, and whether they are processed."""
     try:
         (choice,) = answer["choices"]
-        pairs = zip(choice["prompt_logprobs"][1:], tokens[1:], strict=True)
-        scores = [float(entry[str(token)]["logprob"]) for entry, token in pairs]
+        first = first_scored(tokens)
+        pairs = zip(choice["prompt_logprobs"][first:], tokens[first:], strict=True)
+        scores = [float(entry[str(int(token))]["logprob"]) for entry, token in pairs]
         # Two tokens that tie for the first place are both kept, so that each has a half.
         share = math.exp(-choice["logprobs"]["token_logprobs"][0])
     except (LookupError, TypeError, ValueError, OverflowError):

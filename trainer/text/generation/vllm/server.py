@@ -11,19 +11,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import aiohttp
 
 from trainer.engine.distributed.ranks import PeerLostError
 from trainer.engine.method import ServerError
 from trainer.errors import first_line
+from trainer.text.config.prompts import image_places
 from trainer.text.config.sampling import VllmSettings
 from trainer.text.generation.generator import SamplingParams
 from trainer.text.generation.vllm import protocol
 from trainer.text.generation.vllm.patches import number_of
 from trainer.text.generation.vllm.weights import Sent
 from trainer.text.types import Completion
+
+if TYPE_CHECKING:
+    from trainer.text.data.image_processor import ImageProcessor
 
 T = TypeVar("T")
 
@@ -80,11 +84,13 @@ class Server:
         log: Path | None,
         say: Callable[[str], None],
         mixture: protocol.Mixture | None = None,
+        images: "ImageProcessor | None" = None,
     ) -> None:
         """`log` is that of a server which rlk has started."""
         self.address, self._settings, self._log, self._say = address, settings, log, say
         self.title = f"the vLLM server {log.stem.removeprefix('vllm-') if log else f'at {address}'}"
         self.weights: Weights | None = None
+        self._images = images
         self.comes_back = True  # whether it starts again after it has died, and can then find its weights
         self._session: aiohttp.ClientSession | None = None
         self._model, self._recovering, self._recoveries = "", asyncio.Lock(), 0
@@ -339,7 +345,14 @@ class Server:
             | {"model": self._adapter or self._model}
             | ({"return_weight_versions": True} if label else {})
         )
-        answer = await self._ask("/v1/completions", body, 60 * self._settings.request_minutes * limits)
+        seconds = 60 * self._settings.request_minutes * limits
+        if self._images and image_places(body["prompt"]):
+            asked = protocol.with_images(body, self._images, label or self._sent.model.name)
+            answer = protocol.as_a_completion(
+                await self._ask("/inference/v1/generate", asked, seconds), body["prompt"]
+            )
+        else:
+            answer = await self._ask("/v1/completions", body, seconds)
         # A server that has started again answers at once, from the weights that it started with.
         if label and protocol.labels_in(answer) != {label}:
             raise UnavailableError("it has answered from other weights")

@@ -93,6 +93,7 @@ class ServedWeights:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         save_all_but_weights(model, self._dtype, folder)
         self._tokenizer.save_pretrained(folder)  # type: ignore[attr-defined]
+        self.policy.save_processor(folder)
 
 
 class WeightTransport(ABC):
