@@ -2,6 +2,7 @@
 
 `learn` trains the template `grpo` at lags 0 and 1, with LoRA and without, and kills the server and the
 trainer once in each run. `lag` times one job at both lags. The trainer and the server have a thread each.
+`served.py patches` needs no server: it gives the bytes in which a real model's updates travel in bf16.
 """
 
 import argparse
@@ -83,12 +84,40 @@ def lag(folder, settings):
     print(f"a lag of 1 gives {seconds[0] / seconds[1]:.2f} times the steps a second")
 
 
+def patches(folder, settings):
+    """Take steps of GRPO at the usual rate, and write each update's patches as a run does for its servers."""
+    from trainer.testing.running import build
+    from trainer.text.generation.vllm.patches import PatchTransport
+    from trainer.text.generation.vllm.weights import ServedWeights
+
+    job = [
+        f"model.name={SMOL}",
+        TIMED[3],
+        "data.val=null",
+        "sampling={min_new_tokens: 0, max_new_tokens: 16}",
+        "algorithm.k=4",
+    ]
+    job += ["optimizer={lr: 1e-6, schedule: constant, warmup_steps: 0}", "train={steps: 4, batch_size: 2}"]
+    method = build("grpo", *job, *settings, dtype="bf16")
+    served = ServedWeights(method.policy, method.dataset.renderer.tokenizer, method.context.ranks)
+    transport, known = PatchTransport(served, folder), set()
+    whole = sum(each.stat().st_size for each in transport.send().model.glob("*.safetensors"))
+    print(f"the whole model: {whole / 1e6:.1f} MB", "| step | MB | of the whole |", "|---|---|---|", sep="\n")
+    for step in range(1, method.context.steps + 1):
+        method.step(step)
+        transport.send()
+        new = set(transport.folder.glob("patch-*")) - known
+        size, known = sum(each.stat().st_size for each in new), known | new
+        print(f"| {step} | {size / 1e6:.1f} | {size / whole:.1%} |", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["learn", "lag"])
-    parser.add_argument(
-        "--set", action="append", default=[], help="for `lag`, a setting that evens out the phases"
-    )
+    parser.add_argument("what", choices=["learn", "lag", "patches"])
+    parser.add_argument("--set", action="append", default=[], help="a further setting for `lag` or `patches`")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        learn(Path(name)) if given.what == "learn" else lag(Path(name), given.set)
+        if given.what == "learn":
+            learn(Path(name))
+        else:
+            {"lag": lag, "patches": patches}[given.what](Path(name), given.set)

@@ -16,7 +16,7 @@ from trainer.runs.directory import RunDirectory
 from trainer.text.memory.servers import missing_program
 
 # A rate at which a server that missed an update would fail its proof, and a sample's gap would show it.
-_SETTINGS = ("train={steps: 3, batch_size: 8}", "optimizer={lr: 3e-4, schedule: constant}")
+_SETTINGS = ("train={steps: 3}", "optimizer={lr: 3e-4, schedule: constant}")
 _MOST_GAP = 0.1
 
 
@@ -33,7 +33,9 @@ def check_transfer(device: torch.device, folder: Path) -> dict[str, Any]:
         cases["nccl, colocated"] = "{weights: nccl, colocate: true, gpus: 1}"
         cases["nccl, apart"] = "{weights: nccl, colocate: false, servers: 1, gpus: 1}"
     folder = Path(tempfile.mkdtemp(dir=folder))
-    job = workloads.GrpoWorkload(workloads.SMALL, 8, 32, 16, group_size=4).write(folder, device)
+    shape, new_tokens = (workloads.SMALL, 32) if gpus else (workloads.TINY, 4)
+    workload = workloads.GrpoWorkload(shape, 8, new_tokens, 16, group_size=4, prompt_tokens=(3, 18))
+    job = workload.write(folder, device)
     return {name: _train(job, folder / str(n), settings) for n, (name, settings) in enumerate(cases.items())}
 
 

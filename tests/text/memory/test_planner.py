@@ -213,6 +213,12 @@ def test_vllm_is_taken_only_where_our_engine_cannot_serve_and_vllm_can(settings,
     assert plan.sizing.job.sampling.engine == engine and plan.fits
 
 
+def test_a_hybrids_server_decodes_no_more_sequences_than_it_has_states_for():
+    sizing = planned("model.name=./9b", "model.lora.r=8", gpus=1, gib=48).sizing
+    (most,) = re.findall(r"--max-num-seqs=(\d+)", " ".join(sizing.job.sampling.vllm.args))
+    assert 16 < int(most) < sizing.server_cache / sizing.model.recurrent_state(2) < 512
+
+
 def test_a_pass_is_split_only_where_it_would_not_fit_on_one_rank():
     long = ["model.name=./32b", "sampling.max_new_tokens=16384"]
     whole, split = (planned(*long, gpus=gpus) for gpus in (32, 16))

@@ -109,7 +109,8 @@ def check_arguments(commands):
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = make_arg_parser(FlexibleArgumentParser())
+    with mock.patch.object(vllm.platforms.current_platform, "device_type", "cpu"):
+        parser = make_arg_parser(FlexibleArgumentParser())
     for command in commands:
         parser.parse_args(command["arguments"])
         assert {name for name in command["environment"] if name.startswith("VLLM_")} <= set(dir(vllm.envs))

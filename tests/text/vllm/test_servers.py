@@ -13,6 +13,7 @@ import yaml
 
 from tests.support.running import RLK, curve, load, rlk, rlk_here, said, wait_until
 from trainer.assets import CHART
+from trainer.gpu_test.transfer import check_transfer
 from trainer.runs.directory import RunDirectory
 from trainer.testing import assert_same_bits
 from trainer.text.generation.vllm.command import serve_command
@@ -58,6 +59,16 @@ def test_a_missing_command_and_a_server_that_cannot_start_are_named(project):
     broken = "sh -c 'echo ValueError: this model is not supported; exit 1'"
     failed = rlk("run", "rloo.yaml", VLLM, code=1, env=os.environ | {"RLK_VLLM": broken})
     assert "has failed to start 3 times. ValueError: this model is not supported" in failed.stderr
+
+
+@pytest.mark.long
+def test_the_gpu_tests_check_trains_through_a_colocated_server_or_says_that_there_is_none(
+    project, monkeypatch, stand_in_command
+):
+    monkeypatch.setenv("RLK_VLLM", "no-such-vllm")
+    assert "no-such-vllm" in check_transfer(torch.device("cpu"), project)["skipped"]
+    monkeypatch.setenv("RLK_VLLM", stand_in_command)
+    assert check_transfer(torch.device("cpu"), project)["patches, colocated"]["sampler_gap"] < 1e-4
 
 
 def pod_of(*flags):

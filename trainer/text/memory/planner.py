@@ -191,7 +191,9 @@ def _candidates(asked: Sizing) -> list[Plan]:
     # An exact run's candidates are for other ranks than its own, which are checked once one is chosen.
     for layout in layouts if job.train.exact else _possible(layouts):
         for each in recomputes:
-            sizing = _with_a_cache(_with_servers(layout.with_settings({_RECOMPUTE: each})))
+            sizing = _with_a_cache(
+                _with_server_limits(_with_servers(layout.with_settings({_RECOMPUTE: each})))
+            )
             plans.append(Plan(asked, sizing, micro_batch(sizing)))
     return plans
 
@@ -263,6 +265,19 @@ def _with_a_share(sizing: Sizing) -> Sizing:
         percent = max(math.floor(100 * free), math.ceil(100 * sizing.least_server_share))
         changes["args"] = [*settings.args, f"--gpu-memory-utilization={min(percent, 100) / 100}"]
     return sizing.with_settings({f"sampling.vllm.{name}": value for name, value in changes.items()})
+
+
+def _with_server_limits(sizing: Sizing) -> Sizing:
+    """Tell servers on GPUs what the plan has assumed of them, where their arguments do not."""
+    args, state = sizing.job.sampling.vllm.args, sizing.model.recurrent_state(sizing.itemsize)
+    if not sizing.servers.gpus_each:
+        return sizing
+    if sizing.asked_server_share is None:  # vLLM would leave nothing for NCCL's buffers
+        args = [*args, f"--gpu-memory-utilization={sizing.server_share}"]
+    # vLLM does not start if its cache lacks a recurrent state for each sequence that it may decode.
+    if state and not any(each.replace("_", "-").startswith("--max-num-seqs") for each in args):
+        args = [*args, f"--max-num-seqs={max(1, min(_MOST_SEQUENCES, int(sizing.server_cache / state / 2)))}"]
+    return sizing.with_settings({"sampling.vllm.args": args})
 
 
 def _of_the_best_size(sizings: Sequence[Sizing]) -> Sizing:

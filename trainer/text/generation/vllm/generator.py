@@ -108,6 +108,7 @@ class VllmGenerator(Generator):
             (version,) = self._wait_for([self._servers[0].version()])
             self.release()
         except BaseException:
+            self._disconnect()
             self._keepers.close()
             raise
         is_invariant = is_batch_invariant(job, policy.master.config, context.device)
@@ -168,10 +169,7 @@ class VllmGenerator(Generator):
 
     def close(self) -> None:
         """Drop all requests, stop the servers that rlk has started, and remove their weights."""
-        self._drop_requests()
-        self._may_stop = False
-        self._wait_for(each.close() for each in self._servers)
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._disconnect()
         for server in self._own if self._logs else ():
             keepers.command_file(server.address).unlink(missing_ok=True)
         self._transport.keep_only(None)
@@ -268,6 +266,12 @@ class VllmGenerator(Generator):
             raise StopRequestedError
         if cause := next(filter(None, causes), None):
             raise (TransferError if self._servers[0].comes_back else ServerLostError)(cause)
+
+    def _disconnect(self) -> None:
+        self._drop_requests()
+        self._may_stop = False
+        self._wait_for(each.close() for each in self._servers)
+        self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _drop_requests(self) -> None:
         for each in list(self._running):

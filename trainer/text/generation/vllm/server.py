@@ -33,6 +33,7 @@ _FAILED_STARTS = 3
 _TOKENS_IN_A_TIME_LIMIT = 4096
 _UNKNOWN_BACKEND = "Invalid weight transfer backend"  # as a release without it logs
 _EXITED = "rlk: vllm serve exited"  # as charts/rlk/vllm_keeper.py logs it
+_NO_ROUTES = "Value error, AuxOutput Connector"  # as one logs that cannot return routes, such as a CPU's
 _FLAGS = "VLLM_SERVER_DEV_MODE=1 and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 
 
@@ -232,6 +233,11 @@ class Server:
             last_start = self._log_tail().rpartition("rlk: starting")[2]
             if self._sent.label and _UNKNOWN_BACKEND in last_start and str(self._sent.model) in last_start:
                 raise TransferError(f"{self.title} lacks the transfer backend, which came with vLLM 0.36")
+            if _NO_ROUTES in last_start and str(self._sent.model) in last_start:
+                raise ServerError(
+                    f"{self.title} cannot say which experts it chose{self._last_error()}. A run with "
+                    "sampling.routing_replay=false does without that"
+                )
             now = self._log_tail().count(_EXITED)
             exits, waited = now if exits is None else min(exits, now), time.monotonic() - began
             if now - exits >= _FAILED_STARTS:
@@ -393,7 +399,7 @@ class Server:
         return ""
 
     def _last_error(self) -> str:
-        errors = re.findall(r"(?:\w+Error|error): .*", self._log_tail())
+        errors = re.findall(r"(?:\w+Error:|error:|Value error,) .*", self._log_tail())
         # The front end ends with a remark that the engine has failed, which says less than the engine does.
         telling = [each for each in errors if "initialization failed" not in each] or errors
         return (f". {telling[-1]:.400}" if telling else "") + (f"; see {self._log}" if self._log else "")
