@@ -1,13 +1,16 @@
 """Context and expert parallelism on two and four ranks, against one process."""
 
+import time
 from typing import NamedTuple
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support import tiny
-from tests.support.running import curve, load, said, train
+from tests.support.running import RLK, curve, load, rlk, said, train
+from tests.text.models.test_paths import FAMILIES
 from trainer import inference
 from trainer.engine.checkpoint.state import read_part
 from trainer.errors import InputError
@@ -36,10 +39,11 @@ LLAMA, RECOMPUTE = "model.name=MODELS/llama", "model.gradient_checkpointing=true
 MIXTURE, BALANCED = "model.name=MODELS/mixture", "model.router_aux_loss_coef=0.1"
 # The models have four heads and two key heads, and the mixture six experts, which four ranks hold unevenly.
 QUICK = {
-    "context": Case("rloo", 2, layout("none", 2), (LLAMA,)),
     "both": Case("rloo", 4, layout("fsdp", 4, 2), (MIXTURE, RECOMPUTE, BALANCED), resumes=True),
 }
 LONG = {
+    "context": Case("rloo", 2, layout("none", 2), (LLAMA,)),
+    "hybrid": Case("rloo", 2, layout("fsdp", 1, 2), ("model.name=MODELS/hybrid", RECOMPUTE)),
     "context-4": Case("rloo", 4, layout("none", 4), (LLAMA, RECOMPUTE), resumes=True),
     "context-2-of-4": Case("rloo", 4, layout("none", 2), ("train.batch_size=3",), resumes=True),
     "context-fsdp": Case("rloo", 2, layout("fsdp", 2), (LLAMA, "model.lora.r=2"), resumes=True),
@@ -76,6 +80,8 @@ def write_models(folder):
     tiny.save(tiny.model("qwen3_moe", num_experts=6, **experts), folder / "mixture")
     # With one expert for a token and 32 in all, some ranks get no tokens.
     tiny.save(tiny.model("mixtral", num_local_experts=32, num_experts_per_tok=1), folder / "sparse")
+    hybrid = FAMILIES["qwen3_5_text"] | {"shared_expert_intermediate_size": 8, "num_experts": 4}
+    tiny.save(tiny.model("qwen3_5_moe_text", **hybrid, **experts), folder / "hybrid")
     tiny.save(tiny.model("llama"), folder / "llama")
     tiny.save(tiny.model("mistral", sliding_window=3), folder / "window")
     tiny.save(tiny.model("llama", num_attention_heads=2), folder / "two-heads")
@@ -99,10 +105,7 @@ def runs(request, tmp_path_factory, home):
                 gradients.train(job, folder / name / "whole", *settings)
                 for out, stop in [("unbroken", None), *[("resumed", 1), ("resumed", None)] * case.resumes]:
                     plans[case.ranks].append((job, folder / name / out, [*settings, case.layout], stop))
-            rloo, settings = home / "rloo.yaml", settings_of("both", folder)
-            plans[4].append((rloo, folder / "moved", [*settings, CASES["both"].layout], 1))
-            plans[2].append((rloo, folder / "moved", [*settings, layout("fsdp", 1, 2)], None))
-            three_ranks.train_in_turn(list(plans.items()), preload=["peft"] * (len(needed) > len(QUICK)))
+            three_ranks.train_in_turn([each for each in plans.items() if each[1]])
     return lambda *names: RunDirectory(folder.joinpath(*names))
 
 
@@ -132,14 +135,39 @@ def test_the_export_is_what_one_process_makes_of_the_last_checkpoint(runs, home,
     assert found.keys() == wanted.keys() and all(torch.equal(found[name], wanted[name]) for name in wanted)
 
 
-def test_a_run_goes_on_with_other_degrees(runs):
-    moved, whole = runs("moved"), runs("both", "whole")
+@pytest.mark.long
+def test_a_run_goes_on_with_other_degrees(runs, home):
+    moved, whole, settings = runs("moved"), runs("both", "whole"), settings_of("both", runs().path)
+    starts = [(4, CASES["both"].layout, 1), (2, layout("fsdp", 1, 2), None)]
+    three_ranks.train_in_turn(
+        [(ranks, [(home / "rloo.yaml", moved.path, [*settings, own], stop)]) for ranks, own, stop in starts]
+    )
     environments = Lock.read(moved.lock).stages[0].environments.values()
     assert [each.settings.get("train.context_parallel") for each in environments] == [4, None]
     for part in ("policy", "optimizer"):
         found, wanted = (read_part(run.checkpoints / "step-000002", part) for run in (moved, whole))
         assert found.keys() == wanted.keys()
         assert all((found[key] - wanted[key]).norm() <= 1e-3 * wanted[key].norm() for key in wanted)
+
+
+@pytest.mark.long
+def test_a_killed_run_of_the_real_command_resumes_to_the_same_bits(runs, home, tmp_path):
+    degrees = "train={context_parallel: 2, expert_parallel: 2, steps: 8, save_every: 1, eval_every: null}"
+    model = MIXTURE.replace("MODELS", str(runs().path / "models"))
+    command = ["run", home / "rloo.yaml", "--procs=2", f"--set={degrees}", f"--set={model}"]
+    unbroken, killed = (RunDirectory(tmp_path / name) for name in ("unbroken", "killed"))
+    rlk(*command, f"--out={unbroken.path}")
+    victim = psutil.Popen([*RLK, *command, f"--out={killed.path}"])
+    while victim.poll() is None and "checkpoint" not in killed.result():
+        time.sleep(0.01)
+    processes = [*reversed(victim.children(recursive=True)), victim]
+    for process in processes:
+        process.kill()
+    psutil.wait_procs(processes, timeout=5)
+    assert killed.result()["status"] == "running"
+    rlk(*command, f"--out={killed.path}")
+    assert "resuming from checkpoint" in said(killed) and "splitting the experts" in said(killed)
+    assert_same_bits(killed, unbroken)
 
 
 @pytest.mark.long

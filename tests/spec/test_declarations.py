@@ -38,7 +38,7 @@ def test_every_key_has_a_sentence():
             "rounding",
             "train.deterministic train.micro_batch_tokens sampling.vllm.batch_invariant "
             "sampling.share_prefix sampling.vllm.servers sampling.vllm.gpus sampling.vllm.args "
-            "sampling.vllm.weights agent.max_concurrent sampling.draft_tokens",
+            "sampling.vllm.weights sampling.vllm.colocate agent.max_concurrent sampling.draft_tokens",
         ),
         (
             "settled",

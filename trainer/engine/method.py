@@ -19,9 +19,7 @@ from trainer.engine.distributed.ranks import Ranks
 from trainer.engine.distributed.sharding import Shards, checksum
 from trainer.engine.journal import Journal
 from trainer.errors import RlkError
-from trainer.runs.lock import DEGREES
 from trainer.runs.records import Record
-from trainer.spec.fields import replace
 from trainer.spec.sections import TrainSettings
 
 T = TypeVar("T")
@@ -335,8 +333,6 @@ class Method(ABC):
     @classmethod
     def export_checkpoint(cls, job: Any, context: Context, load: LoadParts, folder: Path) -> None:
         """Write what `export` would have written at a checkpoint, in a process that does not train."""
-        for degree in DEGREES:  # this process is alone
-            job = replace(job, tuple(degree.split(".")), 1)
         method = cls(job, context)
         load(method.parts)
         method.export(folder)

@@ -38,6 +38,10 @@ _CHOSEN_FOR = {
     "train.micro_batch_size": _LAYOUT,
     "train.halve_micro_batch_at": (*_LAYOUT, *_MICRO_BATCH),
     "model.gradient_checkpointing": (*_LAYOUT, *_MICRO_BATCH),
+    **dict.fromkeys(
+        ("sampling.vllm.colocate", "sampling.vllm.gpus"),
+        ("sampling.engine", "sampling.url", "sampling.vllm.servers"),
+    ),
     "sampling.kv_cache_gib": (*_LAYOUT, "sampling.batch_size", "sampling.engine"),
 }
 
@@ -213,8 +217,8 @@ class Lock(_Part):
         filled.changeable = job.changeable()
         for depth, stage in enumerate(reversed(job.stages())):
             for name, value in stage.earlier_defaults.items():
-                section, last = _holder(self.job, "first." * depth + name)
-                if last not in section:
+                section, _, last = ("first." * depth + name).rpartition(".")
+                if last not in (value_at(self.job, section) or {}):
                     filled.settle("first." * depth + name, value)
         return filled
 

@@ -29,7 +29,7 @@ from trainer.text.models.parallel import why_experts_stay_whole, why_passes_stay
 from trainer.text.models.parts import grow_embeddings, is_multimodal, tokens_without_embeddings
 from trainer.text.models.routing import EXPERTS_IMPLEMENTATION, mixtures_of
 from trainer.text.models.stored import MustLoadWholeError, StoredWeights
-from trainer.text.models.trainable import TrainableModel
+from trainer.text.models.trainable import ModelToExport, TrainableModel
 from trainer.text.planning import RunPlanner
 from trainer.text.types import Group, Prompt
 
@@ -80,23 +80,24 @@ class ModelLoader:
         self.engine: Generator | None = None  # unless that is the simple one, which is made for each use
         self._say_once = cache(context.say)
 
-    def load_policy(self, prepare: Callable[[Any], None] | None = None) -> TrainableModel:
-        """Return a new copy of the model to train. `prepare` may freeze parts of it first."""
+    def load_policy(
+        self, prepare: Callable[[Any], None] | None = None, *, to_export: bool = False
+    ) -> TrainableModel:
+        """Return a new copy of the model to train. `prepare` may freeze parts of it first.
+
+        A model that is only `to_export` a checkpoint cannot compute, since it may not read any weights yet.
+        """
         job, source = self.job, self.dataset.source
-        master, stored, has_new_tokens = self._load(source)
+        master, stored, has_new_tokens = self._load(source, by_blocks=to_export)
         if len(lineage := source.lineage()) > 1:
             self._say_once(f"starting from {lineage[-1].name} with the adapter {source.name} merged into it")
         if is_multimodal(source.config()) and job.model.freeze_towers:
             self._say_once(f"training the text side of {source.name}; its other parts stay as they are")
-        return TrainableModel(
-            master,
-            self._execution_of(master),
-            job.model,
-            prepare=prepare,
-            exporter=Exporter(job.export, source, self._context.say),
-            has_new_tokens=has_new_tokens,
-            stored=stored,
-        )
+        exporter = Exporter(job.export, source, self._context.say)
+        options: dict[str, Any] = {"prepare": prepare, "exporter": exporter, "has_new_tokens": has_new_tokens}
+        if to_export and stored and not job.model.quantization:
+            return ModelToExport(master, job.model, stored, **options)
+        return TrainableModel(master, self._execution_of(master), job.model, stored=stored, **options)
 
     def load_frozen(
         self, source: PretrainedSource | None = None, *, quantized: bool = False
@@ -163,7 +164,9 @@ class ModelLoader:
         """The most tokens that a model must be able to attend over."""
         return ANY_LENGTH if self.dataset.has_unmeasured_rows else self.longest
 
-    def _load(self, source: PretrainedSource) -> tuple[Any, StoredWeights | None, bool]:
+    def _load(
+        self, source: PretrainedSource, *, by_blocks: bool = False
+    ) -> tuple[Any, StoredWeights | None, bool]:
         """Return an fp32 model, its weights if it has only stand-ins yet, and whether its embeddings grew."""
         context, settings, stored = self._context, self.job.model, None
         # A CPU that computes in fp32 keeps all that it reads, just as it is.
@@ -171,7 +174,7 @@ class ModelLoader:
         with torch.random.fork_rng(devices=[]):  # random weights are the same in every copy
             torch.default_generator.manual_seed(randomness.seed_for(self.job.seed, "weights"))
             try:
-                if context.shards or settings.quantization or not keeps_all:
+                if by_blocks or context.shards or settings.quantization or not keeps_all:
                     if settings.lora and settings.lora.variant == "dora":
                         raise MustLoadWholeError("DoRA starts from the norms of its weights")
                     stored = StoredWeights(source)

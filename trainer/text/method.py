@@ -155,7 +155,9 @@ class TextMethod(Method):
         if cls.export is not TextMethod.export:
             return super().export_checkpoint(job, context, load, folder)
         dataset = PromptDataset(job, context, splits=[])
-        policy = ModelLoader(job, context, dataset, trains=False).load_policy(cls.prepare_policy)
+        policy = ModelLoader(job, context, dataset, trains=False).load_policy(
+            cls.prepare_policy, to_export=True
+        )
         load({"policy": policy})
         policy.export(folder, dataset.renderer, job.sampling)
 

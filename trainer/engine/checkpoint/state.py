@@ -111,6 +111,12 @@ class Reader:
                     self.shapes[key], self.dtypes[key] = (total, *rest) if stored.ndim else (), stored.dtype
                     self._pieces[key].append((path, range(start, start + rows)))
 
+    def read_whole(self, key: str) -> Tensor:
+        """Return a new tensor with all the rows of a stored one."""
+        tensor = torch.empty(self.shapes[key], dtype=self.dtypes[key])
+        self.read_into(key, tensor)
+        return tensor
+
     def read_into(self, key: str, target: Tensor, start: int = 0) -> None:
         """Fill `target` with the rows of a tensor from `start` on, and read no others."""
         target, filled = torch.atleast_1d(target.detach()), 0
@@ -176,7 +182,7 @@ def write_share(state: State, folder: Path, rank: int = 0, world_size: int = 1) 
 def read_part(folder: Path, name: str) -> dict[str, Tensor]:
     """Return the whole tensors of one part of a checkpoint, however many ranks wrote it."""
     stored = _reader(folder, name)
-    return {key: _read_whole(stored, key) for key in stored.shapes}
+    return {key: stored.read_whole(key) for key in stored.shapes}
 
 
 def load_state(parts: Mapping[str, Stateful], folder: Path) -> None:
@@ -207,7 +213,11 @@ def _load_part(part: Stateful, stored: Reader) -> None:
     """Read into the tensors that the part holds already, where it can take that, so that none is held twice.
 
     A part says so with `loads_in_place`. Any other might clear its tensors before it copies into them.
+    A part that has `read_later` is given the files, and reads nothing now.
     """
+    if read_later := getattr(part, "read_later", None):
+        read_later(stored)
+        return
     is_a_plain_module = getattr(type(part), "load_state_dict", None) is torch.nn.Module.load_state_dict
     in_place = getattr(part, "loads_in_place", is_a_plain_module)
     if reserve := getattr(part, "reserve", None):  # an optimiser has no state before its first step
@@ -220,7 +230,7 @@ def _load_part(part: Stateful, stored: Reader) -> None:
             stored.read_into(key, local(own), first_row(own))
             state[key] = own
         else:
-            state[key] = _read_whole(stored, key)
+            state[key] = stored.read_whole(key)
     tied = {key: state[first] for key, first in _first_names(held).items() if key != first}
     part.load_state_dict(tied | state)
 
@@ -234,12 +244,6 @@ def _reader(folder: Path, name: str) -> Reader:
     if not (paths := _files(folder, name)):
         raise FileNotFoundError(f"it has no file {name}.safetensors")
     return Reader(paths)
-
-
-def _read_whole(stored: Reader, key: str) -> Tensor:
-    tensor = torch.empty(stored.shapes[key], dtype=stored.dtypes[key])
-    stored.read_into(key, tensor)
-    return tensor
 
 
 def _first_names(state: Mapping[str, Tensor]) -> dict[str, str]:

@@ -90,7 +90,7 @@ class RewardModel(TextMethod):
     @classmethod
     def export_checkpoint(cls, job: RewardModelJob, context: Context, load: LoadParts, folder: Path) -> None:
         dataset = _without_prompts(job, context, PretrainedSource.of(job.model))
-        trunk = ModelLoader(job, context, dataset, trains=False).load_policy()
+        trunk = ModelLoader(job, context, dataset, trains=False).load_policy(to_export=True)
         scorer = Scorer(trunk, dataset.renderer, job.seed)
         load({"policy": trunk, "score": scorer})
         save_classifier(trunk, scorer.weight, dataset.renderer, job.export, folder)

@@ -130,9 +130,3 @@ def save_all_but_weights(model: Any, dtype: torch.dtype, folder: Path) -> None:
         if part := getattr(blank.config, name, None):
             part.dtype = dtype
     blank.save_pretrained(folder, state_dict={})
-
-
-def convert(model: Any, dtype: torch.dtype) -> None:
-    """Convert the weights, but for those that transformers would load in fp32 anyway. Buffers stay."""
-    for name, weight in model.named_parameters():
-        weight.data = weight.data.to(saved_dtype(model, name, dtype))

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.engine.checkpoint.state import Reader
 from trainer.engine.distributed.sharding import local, local_shard
-from trainer.errors import InputError
+from trainer.errors import InputError, RlkError
 from trainer.text.config.model import TextModelSettings
 from trainer.text.config.sampling import SamplingSettings
 from trainer.text.data.rendering import Renderer
@@ -123,15 +124,6 @@ class TrainableModel(LanguageModel):
         """peft's configuration, if the adapters are all that is trained, and else None."""
         return self._adapted.active_peft_config if self._adapted and not self._trains_embeddings else None
 
-    def merged(self, weights: Mapping[str, Tensor], dtype: torch.dtype, *, with_adapters: bool = True) -> Any:
-        """Return a plain transformers model on the CPU with these whole weights."""
-        names = {each: name for name, each in self.master.named_parameters()}
-        copy = copy_of(
-            self._adapted or self.master,
-            lambda each: nn.Parameter(weights[names[each]].detach().to("cpu", torch.float32, copy=True)),
-        )
-        return copy if not self._adapted else copy.merge_and_unload() if with_adapters else copy.unload()
-
     def _without_values(self, but: Collection[str] = ()) -> tuple[Any, Any, ReadWeights]:
         """Return a copy on the meta device, its peft wrapper if any, and the means to read its weights.
 
@@ -173,6 +165,39 @@ class TrainableModel(LanguageModel):
             values = {name: exact.get(each, each) for name, each in values.items()}
         values |= in_4_bits
         return [values[name].to(device).to(dtype).contiguous() for name in names]
+
+
+class ModelToExport(TrainableModel):
+    """A model that is only exported. It holds no weights, and reads each block's from the files.
+
+    Those that are trained come from a checkpoint, and the others from the model that the run started from.
+    """
+
+    def __init__(
+        self, stand_ins: Any, settings: TextModelSettings, start: StoredWeights, **options: Any
+    ) -> None:
+        super().__init__(stand_ins, Execution(), settings, **options)
+        self._start = start
+
+    def read_later(self, checkpoint: Reader) -> None:
+        """Take a checkpoint's files, or raise `KeyError` if they hold other weights than are trained."""
+        shapes = {name: tuple(weight.shape) for name, weight in self._saved.items()}
+        if differing := shapes.items() ^ checkpoint.shapes.items():
+            raise KeyError(f"{min(differing)[0]} is missing, is not trained, or has another shape")
+        self._checkpoint = checkpoint
+
+    def _read(self, names: Sequence[str], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        weights = {self.master.get_parameter(name): name for name in names}
+        frozen = {each for each, name in weights.items() if name not in self._saved}
+        named = self.master.named_parameters(remove_duplicate=False)
+        values = dict(self._start.read({name: each for name, each in named if each in frozen}))
+        try:
+            values |= {each: self._checkpoint.read_whole(weights[each]) for each in weights.keys() - frozen}
+        except FileNotFoundError:
+            raise RlkError(
+                "the run has pruned the checkpoint meanwhile; train.keep_last keeps more"
+            ) from None
+        return [values[each].to(device, dtype).contiguous() for each in weights]
 
 
 class _WithoutAdapters:
