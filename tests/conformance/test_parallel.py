@@ -150,6 +150,12 @@ def test_a_run_goes_on_with_other_degrees(runs, home):
         assert all((found[key] - wanted[key]).norm() <= 1e-3 * wanted[key].norm() for key in wanted)
 
 
+def test_the_mixture_samples_in_the_engine_whose_routes_are_replayed(runs):
+    lock = Lock.read(runs("both", "unbroken").lock)
+    assert lock.job["sampling"]["routing_replay"]
+    assert lock.stages[0].environments[0].settings["sampling.engine"] == "paged"
+
+
 @pytest.mark.long
 def test_a_killed_run_of_the_real_command_resumes_to_the_same_bits(runs, home, tmp_path):
     degrees = "train={context_parallel: 2, expert_parallel: 2, steps: 8, save_every: 1, eval_every: null}"

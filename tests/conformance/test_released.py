@@ -92,6 +92,7 @@ def test_a_stopped_sharded_run_of_format_2_resumes_with_the_sizes_that_it_had(sh
     job = Lock.read(run.lock).job
     del sharded.job["train"]["packing"]  # which is retired
     sharded.job["model"]["train_embeddings"] = False  # which is newer
+    sharded.job["train"] |= {"context_parallel": 1, "expert_parallel": 1}  # as are these
     assert job["train"] == sharded.job["train"] and job["model"] == sharded.job["model"]
     assert job["sampling"]["batch_size"] == sharded.job["sampling"]["batch_size"]
 

@@ -235,13 +235,10 @@ class LanguageModel:
         if scored is not None:
             predicting = predicting[to_device(scored.nonzero()[:, 0], self.device)]
         wanted, inputs = not self._head_is_separable, layout.inputs
-        width = None if self.execution.shares_prefix else inputs["input_ids"].shape[1]
-        if (
-            self.replays_routes
-            and self._takes_routes
-            and (routes := routes_in_a_pass(groups, width)) is not None
-        ):
-            inputs = inputs | {"routes": to_device(torch.from_numpy(routes), self.device)}
+        if self.replays_routes and self._takes_routes:
+            width = None if self.execution.shares_prefix else inputs["input_ids"].shape[1]
+            if (routes := routes_in_a_pass(groups, width)) is not None:
+                inputs = inputs | {"routes": to_device(torch.from_numpy(routes), self.device)}
         if group := self._sharing_with:
             inputs = own_inputs(inputs, group)
         output, _ = _forward(self.module, predicting, wanted, group, **inputs, use_cache=False)
