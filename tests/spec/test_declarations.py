@@ -38,13 +38,13 @@ def test_every_key_has_a_sentence():
             "rounding",
             "train.deterministic train.micro_batch_tokens sampling.vllm.batch_invariant "
             "sampling.share_prefix sampling.vllm.servers sampling.vllm.gpus sampling.vllm.args "
-            "sampling.vllm.weights agent.max_concurrent sampling.draft_tokens",
+            "sampling.vllm.weights sampling.vllm.colocate agent.max_concurrent sampling.draft_tokens",
         ),
         (
             "settled",
             "train.micro_batch_size train.threads train.device model.kernels sampling.engine "
             "sampling.cuda_graphs train.shard_size train.halve_micro_batch_at train.sharding "
-            "sampling.batch_size sampling.kv_cache_gib",
+            "sampling.batch_size sampling.kv_cache_gib train.context_parallel train.expert_parallel",
         ),
         ("length", "train.steps train.epochs"),
     ],
