@@ -20,9 +20,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 _NCCL_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
 _LOADING = threading.Lock()  # transformers changes torch's defaults while it builds a model
@@ -42,7 +43,7 @@ class Engine:
         self.returns_routes, self.rotates_experts = "--enable-return-routed-experts" in arguments, False
         self.in_place, self.adapters_read, self.asked = {}, 0, []
         self.start_again()
-        self.length = length or self.config.max_position_embeddings
+        self.length = length or self.config.get_text_config().max_position_embeddings
         self.faults, self.lock, self.is_processed = lambda path, body, answer: answer, threading.Lock(), True
 
     def start_again(self):
@@ -59,7 +60,7 @@ class Engine:
 
     def _load(self, config):
         with _LOADING:
-            kind, copies = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], copy.deepcopy(self.tensors)
+            kind, copies = getattr(transformers, config.architectures[0]), copy.deepcopy(self.tensors)
             model, found = kind.from_pretrained(
                 None, config=config, state_dict=copies, output_loading_info=True
             )

@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from tests.support import nccl_stand_in, pretend_cuda, tiny, vllm_stand_in
 from tests.support.running import build, curve, load, prepared, said, train
+from tests.text.models.test_checkpoints import multimodal
 from tests.text.models.test_paths import FAMILIES
 from trainer.engine.distributed.ranks import is_peer_lost
 from trainer.engine.method import ServerError
@@ -64,6 +65,17 @@ def test_patched_weights_equal_whole_ones_byte_for_byte(kept, monkeypatch, kind,
     # Newer bases have taken the place of the first and of its patches.
     assert len(bases) > 1 and len(list(Path("control/vllm").glob("*/base-*"))) == 1
     assert not list(Path("control/vllm").glob("*/patch-000000000001.*"))
+    method.close()
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_a_multimodal_checkpoint_is_served_in_its_own_class_with_its_adapter_merged(kept, kind):
+    tiny.save(multimodal(kind), Path("model"))
+    method = build("rloo.yaml", "model={name: ./model, lora: {r: 2}}", APART, "optimizer.lr=0.01")
+    assert all(method.step(step).metrics["sampler_gap"] < 1e-4 for step in (1, 2))
+    (engine,) = kept.engines
+    assert engine.config.architectures[0].endswith("ForConditionalGeneration")
+    assert "--language-model-only" in engine.arguments and engine.backend == "sparse_disk"
     method.close()
 
 

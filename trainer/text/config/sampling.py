@@ -17,7 +17,15 @@ TopP = Annotated[float, Field(gt=0, le=1, strict=True)]
 Stops = list[Annotated[str, Field(min_length=1)]]
 Url = Annotated[str, Field(pattern=r"^https?://[^/\s@]+(/\S*)?$")]
 # With these, a server could be reached from outside the job, or its answers would be misread.
-_OWN_FLAGS = ("--host", "--port", "--uds", "--config", "--logprobs-mode", "--served-model-name")
+_OWN_FLAGS = (
+    "--host",
+    "--port",
+    "--uds",
+    "--config",
+    "--logprobs-mode",
+    "--served-model-name",
+    "--weight-transfer-config",
+)
 _USUAL_BATCH_SIZE = 128
 _EARLIER = (("gpus", 1), ("colocate", False))  # stored jobs have these under `vllm`, whatever their engine is
 
