@@ -310,6 +310,7 @@ class _Kept:
             engine = Engine(wanted["model"], None, wanted["arguments"])
             if engine.backend and engine.backend not in keepers.backends:
                 error = f"ValueError: Invalid weight transfer backend: {engine.backend}"
+                Path(wanted["log"]).parent.mkdir(exist_ok=True)
                 Path(wanted["log"]).write_text(f"rlk: starting {wanted['model']}\n{error}\n")
                 raise ConnectionError
             self._of, self._engine, engine.address = wanted["of"], engine, str(self._file.with_suffix(""))

@@ -23,6 +23,7 @@ from trainer.spec.inputs import Inputs, hash_json
 from trainer.spec.job import Job
 from trainer.spec.layers import parse_override
 from trainer.spec.yaml_io import dotted
+from trainer.text.config.job import TextJob
 
 # The checkpoint has settled these: it holds the weights, and the state of one optimiser for them.
 _OF_THE_MODEL = ("model.name", "model.weights", "model.lora", "model.trainable_layers")
@@ -188,8 +189,8 @@ def _refuse_undone(job: Job, changed: Sequence[changes.Change]) -> None:
                 "algorithm.kl_coef: with a kl_target the checkpoint holds the coefficient, so this would "
                 "have no effect; change algorithm.kl_target, or set it to null"
             )
-        on_vllm = change.name == "sampling.lag" and job.to_dict()["sampling"]["engine"] == "vllm"
-        if on_vllm and not change.before and change.after:
+        overlaps = change.name == "sampling.lag" and isinstance(job, TextJob) and job.sampling.overlaps
+        if overlaps and not change.before:
             raise InputError("sampling.lag: the checkpoint lacks the older weights that a lag samples from")
 
 
