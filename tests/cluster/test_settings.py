@@ -19,6 +19,7 @@ def test_later_sources_of_settings_win(project, tmp_path, monkeypatch):
     monkeypatch.setenv("RLK_IMAGE", "d")
     monkeypatch.setenv("RLK_GPUS_PER_NODE", "4")
     monkeypatch.setenv("RLK_CPU", "1")
+    monkeypatch.setenv("RLK_VLLM", "/opt/vllm/bin/vllm")  # which is no cluster setting
     Path("job.yaml").write_text("{extends: rloo.yaml, cluster: {image: c, namespace: c, queue: c}}")
     found = settings.load(load("job.yaml", "cluster.cpu=64"), image="e")
     assert found.cpu == "64"

@@ -71,6 +71,7 @@ def _layer(value: Any, label: str) -> Document:
 def _variables() -> Iterator[tuple[Key, Document]]:
     """Yield the settings given by variables such as RLK_IMAGE and RLK_VOLUME_CLAIM."""
     fields = {(name,): field for name, field in ClusterSettings.model_fields.items()}
+    del fields["vllm",]  # RLK_VLLM names the command that starts a server
     nested = {("volume", name): field for name, field in VolumeSettings.model_fields.items()}
     for key, field in [*fields.items(), *nested.items()]:
         name = "RLK_" + "_".join(key).upper()
