@@ -83,7 +83,7 @@ install: .venv/.installed-dev
 constraints:
 	$(BIN)/pip install --quiet --upgrade --target .tools/uv uv
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > .tools/installed.txt
-	.tools/uv/bin/uv pip compile pyproject.toml --quiet --extra dev --constraints .tools/installed.txt --no-header --no-annotate \
+	.tools/uv/bin/uv pip compile pyproject.toml --quiet --extra dev --extra hybrid --constraints .tools/installed.txt --no-header --no-annotate \
 		--python-version 3.11.2 --python-platform x86_64-manylinux_2_28 --output-file constraints.txt
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python

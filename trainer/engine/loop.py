@@ -32,9 +32,6 @@ from trainer.runs.records import Record
 from trainer.spec.job import Job
 from trainer.spec.masking import masked
 
-# The most bytes that a rank copies to the host, so that training goes on during a save. On a CPU the copy
-# takes its memory from training. Eight GPUs' copies must stay below the size of a large model.
-_LARGEST_COPY = {"cpu": 2**28, "cuda": 12 * 2**30}
 _PATIENCE_STEPS = 10
 _PREFIX = "rewards/"
 
@@ -265,7 +262,7 @@ class Loop:
             with self._context.phase("save"):  # logged with the step that waited for it
                 self._writer.finish_saving()
                 state = own_share(self._method.parts, ranks) | self._rewards.snapshot()
-                in_place = wait or size_of(state) > _LARGEST_COPY[ranks.device.type]
+                in_place = wait or size_of(state) > checkpoints.LARGEST_COPY[ranks.device.type]
                 state = state if in_place else copy_to_host(state)
                 self._writer.start_saving(state, self.step, self._evaluations)
                 if in_place:

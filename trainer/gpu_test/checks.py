@@ -19,6 +19,7 @@ from trainer.engine import hardware
 from trainer.errors import RlkError
 from trainer.gpu_test import layouts, timing, workloads
 from trainer.gpu_test.tracing import Launch, trace
+from trainer.gpu_test.transfer import check_transfer
 from trainer.methods.rloo.method import Rloo
 from trainer.runs import files, provenance, records
 from trainer.runs.directory import RunDirectory
@@ -191,6 +192,10 @@ class Checks:
             require(outcome(gpus, "none") == expected, f"{gpus} GPUs differ from one")
             require(outcome(gpus, "fsdp") == outcome(1, "fsdp"), f"with FSDP, {gpus} GPUs differ from one")
         return {"emulated_ranks": 3, "gpus": gpus}
+
+    def transfer(self) -> Figures:
+        """Check that each transport gives a real vLLM server the trainer's weights."""
+        return check_transfer(self._device, self._folder)
 
     def layouts(self) -> Figures:
         """Check that context and expert parallelism give the gradient of one process, on up to 8 GPUs."""

@@ -19,7 +19,7 @@ from trainer.spec.secrets import redact
 
 FORMAT = 1
 ON_EACH_DEVICE = ("kernels", "graph replay", "determinism", "sampler against trainer")
-ON_THE_MACHINE = ("kill and resume", "exactness", "layouts", "G1")
+ON_THE_MACHINE = ("kill and resume", "exactness", "layouts", "transfer", "G1")
 CHECKS = ("environment", *ON_EACH_DEVICE, *ON_THE_MACHINE)
 # The limits only end a check that hangs. The longer ones are for checks that start `rlk run` several times,
 # or that train a model of a real size.

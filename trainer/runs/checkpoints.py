@@ -10,6 +10,9 @@ from trainer.spec.inputs import hash_file, hash_json
 
 FORMAT = 2  # format 1 is the same, but always has one file for each part
 MANIFEST = "checkpoint.json"
+# The most bytes that a rank copies to the host, so that training goes on during a save. On a CPU the copy
+# takes its memory from training. Eight GPUs' copies must stay below the size of a large model.
+LARGEST_COPY = {"cpu": 2**28, "cuda": 12 * 2**30}
 
 
 def folder_for(root: Path, step: int) -> Path:

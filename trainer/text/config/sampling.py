@@ -162,10 +162,10 @@ class SamplingSettings(Section):
         "when few sequences are left and that pays, and 0 never.",
         on_resume="rounding",
     )
-    routing_replay: bool = setting(
-        True,
+    routing_replay: bool | Literal["auto"] = setting(
+        "auto",
         "Whether a mixture of experts trains each token on the experts that the paged engine or vLLM chose "
-        "for it.",
+        "for it. `auto` is true.",
     )
     cuda_graphs: bool | Literal["auto"] = setting(
         "auto", "Whether decoding on a GPU is replayed from CUDA graphs.", on_resume="settled"

@@ -88,7 +88,7 @@ class SamplingParams:
             changes.temperature == 0,
             changes.beams,
             stop,
-            sampling.routing_replay and not evaluation,
+            bool(sampling.routing_replay) and not evaluation,
         )
 
     def batches_with(self, other: "SamplingParams") -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainer.runs.checkpoints import LARGEST_COPY
 from trainer.spec import fields
 from trainer.spec.cluster import Servers
 from trainer.text.config.job import PromptJob, TextJob
@@ -296,8 +297,9 @@ class Sizing:
             exporting = replace(need, training=export, scoring=0)
             exporting = replace(exporting, kv_cache=0, decoding=0, syncing=0)
             return (ranks_per_node - 1) * need.peak + max(need.peak, exporting.peak)
-        # During a background save, each rank holds a copy of its part of the checkpoint.
+        # During a background save, each rank holds a copy of its part of the checkpoint, unless that is too large.
         part = self.checkpoint_bytes / self.ranks
+        part *= part <= LARGEST_COPY["cuda"]
         # On its way to the GPU, a rank holds a block of the policy if it can be read so, or a reward model.
         is_dora = settings.lora and settings.lora.variant == "dora"
         is_whole = settings.weights == "random" or settings.base or is_dora

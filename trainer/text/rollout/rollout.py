@@ -63,7 +63,7 @@ class Rollout:
     ) -> UnscoredRollouts:
         """Play this rank's share of the prompts `group_size` times each, or until told to stop.
 
-        This makes no collective call.
+        Its only collective call is that of a colocated server's `release`.
         """
         found = self.nothing_yet(generator, examples, key, first)
         shares = self.starts(generator, params, examples, group_size, key, first)

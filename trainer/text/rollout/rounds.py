@@ -56,7 +56,7 @@ class Rounds:
         self._drawn_here: dict[int, Begun] = {}
 
     def draw(self, generator: Generator, step: int, group_size: int) -> UnscoredRollouts:
-        """Play this rank's share of a step's round, or until told to stop. This makes no collective call."""
+        """Play this rank's share of a step's round, or until told to stop, as `Rollout.generate` does."""
         if step != self._round + 1:
             self.close()
         self._loop = self._loop or runner.LastingLoop()
