@@ -102,8 +102,8 @@ def write(kind, folder, **text):
 
 
 def shape(colour, seed=0, size=(16, 16)):
-    """Return a square of a colour, at a random place on white."""
-    image, rng = PIL.Image.new("RGB", size, "white"), random.Random(seed)
+    """Return a square of a colour, at a random place on grey."""
+    image, rng = PIL.Image.new("RGB", size, "gray"), random.Random(seed)
     x, y = rng.randint(0, size[0] - 11), rng.randint(0, size[1] - 11)
     PIL.ImageDraw.Draw(image).rectangle((x, y, x + 10, y + 10), COLOURS[colour])
     return image

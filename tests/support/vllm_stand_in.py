@@ -22,15 +22,10 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import torch
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoProcessor,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 _NCCL_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
 _LOADING = threading.Lock()  # transformers changes torch's defaults while it builds a model
@@ -67,10 +62,7 @@ class Engine:
 
     def _load(self, config):
         with _LOADING:
-            is_causal, copies = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING, copy.deepcopy(self.tensors)
-            kind = (MODEL_FOR_CAUSAL_LM_MAPPING if is_causal else MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)[
-                type(config)
-            ]
+            kind, copies = getattr(transformers, config.architectures[0]), copy.deepcopy(self.tensors)
             model, found = kind.from_pretrained(
                 None, config=config, state_dict=copies, output_loading_info=True
             )
@@ -338,6 +330,7 @@ class _Kept:
             engine = Engine(wanted["model"], None, wanted["arguments"])
             if engine.backend and engine.backend not in keepers.backends:
                 error = f"ValueError: Invalid weight transfer backend: {engine.backend}"
+                Path(wanted["log"]).parent.mkdir(exist_ok=True)
                 Path(wanted["log"]).write_text(f"rlk: starting {wanted['model']}\n{error}\n")
                 raise ConnectionError
             self._of, self._engine, engine.address = wanted["of"], engine, str(self._file.with_suffix(""))

@@ -11,15 +11,30 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from typer.testing import CliRunner
 
 from tests.support import tiny_vision, vllm_stand_in
-from tests.support.running import build, curve, train
+from tests.support.running import build, curve, load, train
 from trainer import inference
 from trainer.cli.app import app
+from trainer.data.images import Image
 from trainer.errors import RlkError
+from trainer.launch.prepare import Launch
+from trainer.launch.replay import replay_of
 from trainer.launch.trained import Trained
 from trainer.runs.directory import RunDirectory
+from trainer.runs.lock import Lock
 from trainer.testing import three_ranks
+from trainer.text.config.images import part_of
+from trainer.text.config.prompts import image_places
+from trainer.text.generation.generator import Request
+from trainer.text.rollout.conversation import Conversation
+from trainer.text.types import Completion, ToolCall
 
-LEARN = ("train={steps: 40, batch_size: 16}", "algorithm.k=16", "evaluation.samples=8")
+LEARN = (
+    "train={steps: 40, batch_size: 8}",
+    "algorithm={k: 16, kl_coef: 0.03}",
+    "optimizer.lr=1e-2",
+    "evaluation.samples=8",
+)
+ANY_REWARD = "rewards=[{type: python, function: lengths.py:odd}]"  # it varies in every group
 EXACT = ("train={exact: true, steps: 3, batch_size: 5, micro_batch_size: 2}", "sampling.batch_size=3")
 TOOLS = '''
 import random
@@ -37,7 +52,8 @@ class Camera:
 
 class Screen:
     def reset(self, completion, **_):
-        return [{"type": "text", "text": "!"}, {"type": "image", "image": shape(completion, random.randrange(99))}]
+        image = shape(completion, random.randrange(99))
+        return [{"type": "text", "text": "!"}, {"type": "image", "image": image}]
 
     def wait(self):
         """Do nothing."""
@@ -58,7 +74,7 @@ def agent(row, base_url, api_key):
 AGENT = (
     "agent=tools.py:agent",
     "rewards=[]",
-    "sampling={max_new_tokens: 24, stop: [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o]}",
+    "sampling={max_new_tokens: 40, stop: [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o]}",
     "data.val=null",
 )
 SCREEN = (
@@ -102,22 +118,19 @@ def test_the_task_is_learned_when_a_tool_returns_the_image():
         return {
             "messages": [{"role": "user", "content": "?"}, call, seen, answer],
             "image": f"train{number}.png",
+            "tools": [{"type": "function", "function": {"name": "look"}}],
         }
 
     Path("shown.jsonl").write_text("".join(json.dumps(transcript(n)) + "\n" for n in range(16)))
-    tools = '{"type": "function", "function": {"name": "look"}}'
-    Path("shown.jsonl").write_text(
-        Path("shown.jsonl").read_text().replace('"image": "t', f'"tools": [{tools}], "image": "t')
-    )
     first = train(
         "sft.yaml",
         "sft",
         "data={train: shown.jsonl, val: null}",
-        "train={steps: 30, batch_size: 16}",
+        "train={steps: 20, batch_size: 16}",
         "optimizer.lr=1e-2",
     )
     settings = [*SCREEN, "environment=tools.py:Camera", f"model.name={first.export}", "evaluation.samples=8"]
-    settings += ["sampling.max_new_tokens=16", "train.steps=25", "algorithm.k=8", "optimizer.lr=1e-3"]
+    settings += ["sampling.max_new_tokens=16", "train.steps=25", "algorithm.k=8", "optimizer.lr=5e-3"]
     before, *_, after = curve(run := train("job.yaml", "run", *settings), "val")
     assert before["reward"] < 0.45 and after["reward"] > 0.85
     assert any(each["tool_calls"][1:] for each in run.train_samples) and any(
@@ -126,17 +139,10 @@ def test_the_task_is_learned_when_a_tool_returns_the_image():
 
 
 def test_a_tools_image_that_does_not_fit_is_left_out_whole():
-    from trainer.data.images import Image
-    from trainer.text.config.images import part_of
-    from trainer.text.config.prompts import image_places
-    from trainer.text.generation.generator import Request
-    from trainer.text.rollout.conversation import Conversation
-    from trainer.text.types import Completion, ToolCall
-
     images = [part_of(Image.of(tiny_vision.shape("red", size=size))) for size in ((16, 16), (32, 32))]
     for setting, kept in [
         ("sampling.max_new_tokens=99", [4, 16]),
-        ("sampling.max_new_tokens=27", [4]),
+        ("sampling.max_new_tokens=32", [4]),
         ("tool_use.max_result_tokens=19", [4]),
     ]:
         method = build(
@@ -160,10 +166,12 @@ def test_a_tools_image_that_does_not_fit_is_left_out_whole():
     ids=["agent", "rounds"],
 )
 def test_images_of_agents_and_environments_are_trained_on_and_replayed(settings):
-    run = train("job.yaml", "run", *settings, "rewards=[lengths.py:odd]", "optimizer.lr=1e-7")
+    run = train("job.yaml", "run", *settings, ANY_REWARD, "optimizer.lr=1e-7")
     assert all(each["sampler_gap"] < 1e-3 and each["grad_norm"] for each in curve(run, "train"))
     assert all("sha256:" in str(each["messages"]) and "base64" not in str(each) for each in run.train_samples)
-    command("rerun", "run", "--replay", "--verify", "--out", "again") if False else None
+    lock, job = Lock.read(run.lock), load("job.yaml", *settings, ANY_REWARD, "optimizer.lr=1e-7")
+    replayed = train(Launch(job, replay=replay_of(lock, job, str(run.path))), "again")
+    assert weights(replayed) == weights(run)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +254,7 @@ def test_vllm_samples_from_images_and_proves_each_update_on_one(vlm):
             "job.yaml",
             "run",
             *settings,
-            "rewards=[lengths.py:odd]",
+            ANY_REWARD,
             "data.val=null",
             "model.freeze_towers=false",
         )
@@ -257,7 +265,7 @@ def test_vllm_samples_from_images_and_proves_each_update_on_one(vlm):
 
 
 def test_a_stopped_exact_run_resumes_to_the_same_bits_and_a_changed_pixel_is_changed_data():
-    settings = (*EXACT, "rewards=[lengths.py:odd]", "data={val: null, shuffle: false}")
+    settings = (*EXACT, ANY_REWARD, "data={val: null, shuffle: false}")
     whole = train("job.yaml", "whole", *settings)
     train("job.yaml", "run", *settings, stop_after=1)
     original, image = Path("images/train0.png").read_bytes(), PIL.Image.open("images/train0.png")
@@ -280,7 +288,7 @@ def test_an_exact_run_keeps_its_bits_on_any_number_of_ranks():
     )
     common = (
         *EXACT,
-        "rewards=[lengths.py:odd]",
+        ANY_REWARD,
         "sampling.max_new_tokens=3",
         "algorithm.kl_coef=0.1",
         "train.steps=2",
@@ -296,7 +304,7 @@ def test_an_exact_run_keeps_its_bits_on_any_number_of_ranks():
         "screen": (*common, *SCREEN, "train.sharding=fsdp", "metrics=[kl]"),
     }
     plain = (
-        "rewards=[lengths.py:odd]",
+        ANY_REWARD,
         "sampling.max_new_tokens=3",
         "model.freeze_towers=false",
         "data.val=null",
