@@ -213,6 +213,21 @@ def diffusion(template, seed, folder):
     }
 
 
+def vision(template, seed, folder):
+    """The control is the same job on the same rows, whose images have been shuffled among them."""
+    rows = list(map(json.loads, Path(api.load(template).data.train).read_text().splitlines()))
+    images = np.random.default_rng(seed).permutation([row["image"] for row in rows]).tolist()
+    shuffled = folder / "shuffled.jsonl"
+    shuffled.write_text(to_lines(row | {"image": each} for row, each in zip(rows, images, strict=True)))
+    found = train(template, seed, folder / "run", {}).metrics["val"]
+    control = train(template, seed, folder / "control", {"data.train": shuffled}).metrics["val"]
+    return {
+        "trained": picked(found["after"], "reward"),
+        "its start": picked(found["before"], "reward"),
+        "trained on shuffled images": picked(control["after"], "reward"),
+    }
+
+
 EXPERIMENTS = dict.fromkeys(("rloo", "grpo", "ppo", "nlpo", "a2c", "trpo"), sentiment)
 EXPERIMENTS |= {
     "ilql": ilql,
@@ -221,6 +236,7 @@ EXPERIMENTS |= {
     "gec-weak": gec,
     "trajectory": trajectory,
     "diffusion": diffusion,
+    "vision": vision,
 }
 
 

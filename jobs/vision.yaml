@@ -30,8 +30,8 @@ algorithm:
   kl_coef: 0
 
 optimizer:
-  lr: 3.0e-5
+  lr: 1.0e-4
 
 train:
-  steps: 18
+  steps: 24
   batch_size: 4                 # prompts in a step, over all processes

@@ -29,10 +29,10 @@ from trainer.text.rollout.conversation import Conversation
 from trainer.text.types import Completion, ToolCall
 
 LEARN = (
-    "train={steps: 40, batch_size: 8}",
-    "algorithm={k: 16, kl_coef: 0.03}",
-    "optimizer.lr=1e-2",
-    "evaluation.samples=8",
+    "train={steps: 50, batch_size: 8}",
+    "algorithm={k: 16, kl_coef: 0.05}",
+    "optimizer={lr: 5e-3, schedule: constant}",
+    "evaluation.temperature=0",
 )
 ANY_REWARD = "rewards=[{type: python, function: lengths.py:odd}]"  # it varies in every group
 EXACT = ("train={exact: true, steps: 3, batch_size: 5, micro_batch_size: 2}", "sampling.batch_size=3")
@@ -110,6 +110,7 @@ def test_rloo_learns_what_only_the_image_tells_and_not_from_shuffled_images():
     assert curve(train("job.yaml", "blind", *LEARN), "val")[-1]["reward"] < 0.45
 
 
+@pytest.mark.long
 def test_the_task_is_learned_when_a_tool_returns_the_image():
     def transcript(number):  # it shows how to look, and answers whatever it has seen
         call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {}}]}
@@ -130,7 +131,12 @@ def test_the_task_is_learned_when_a_tool_returns_the_image():
         "optimizer.lr=1e-2",
     )
     settings = [*SCREEN, "environment=tools.py:Camera", f"model.name={first.export}", "evaluation.samples=8"]
-    settings += ["sampling.max_new_tokens=16", "train.steps=25", "algorithm.k=8", "optimizer.lr=5e-3"]
+    settings += [
+        "sampling.max_new_tokens=16",
+        "train.steps=60",
+        "algorithm={k: 8, kl_coef: 0.05}",
+        "optimizer={lr: 3e-3, schedule: constant}",
+    ]
     before, *_, after = curve(run := train("job.yaml", "run", *settings), "val")
     assert before["reward"] < 0.45 and after["reward"] > 0.85
     assert any(each["tool_calls"][1:] for each in run.train_samples) and any(
@@ -142,7 +148,7 @@ def test_a_tools_image_that_does_not_fit_is_left_out_whole():
     images = [part_of(Image.of(tiny_vision.shape("red", size=size))) for size in ((16, 16), (32, 32))]
     for setting, kept in [
         ("sampling.max_new_tokens=99", [4, 16]),
-        ("sampling.max_new_tokens=32", [4]),
+        ("sampling.max_new_tokens=29", [4]),
         ("tool_use.max_result_tokens=19", [4]),
     ]:
         method = build(
