@@ -1,7 +1,7 @@
 # GRPO on Geometry3K's diagrams with Qwen2.5-VL-7B, sharded over 8 GPUs of 80 GB
 # Aim: a higher accuracy on `val` than the starting model's. The settings are untuned.
 # Cost: 200 steps of 512 completions, each of up to 2,048 tokens. The tower stays frozen.
-# Status: never run, at any size. The data set's columns are as verl's example of it has them.
+# Status: never run at this size, or on the real data set.
 method: rloo
 
 model:

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
+from tests.support import tiny_vision
 from trainer.data import hub, public
 
 TEXTS = ["a b c d e f", "b a d c f e", "c d a b g h", "d e f g a b", "e f a c h i"]
@@ -15,6 +16,11 @@ M2 = "".join(f"S {text}\nA 1 2|||R:OTHER|||j|||REQUIRED|||-NONE-|||0\n\n" for te
 ROBOTS = {"hopper": (11, 3), "halfcheetah": (17, 6), "walker2d": (17, 6), "ant": (111, 8)}
 HUB = {
     "openai/gsm8k": lambda n, text: {"question": text, "answer": f"It is <<{n}+0={n}>>{n}.\n#### {n}"},
+    "hiyouga/geometry3k": lambda n, text: {
+        "images": [tiny_vision.shape("red", n)],
+        "problem": f"<image>{text}",
+        "answer": str(n),
+    },
     "stanfordnlp/imdb": lambda n, text: {"text": text, "label": n % 2},
     "allenai/common_gen": lambda n, text: {
         "concept_set_idx": n // 2,

@@ -10,7 +10,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from tests.support import agents, tiny_images
+from tests.support import agents, tiny_images, tiny_vision
 from tests.support.running import curve, load, rlk_here, train
 from trainer.data import public
 from trainer.errors import InputError, RlkError
@@ -53,6 +53,11 @@ def made_tiny(stage, request):
         yield "evaluation.fixed.steps=3"
     elif stage.method.startswith("gec"):
         yield "model.name=models/bert"
+    elif stage.model.processor:
+        yield from (
+            f"model.name={tiny_vision.write('qwen2_5_vl', Path('vl').absolute())}",
+            "sampling.max_new_tokens=5",
+        )
     elif stage.has_agent:
         yield from ("model.name=models/llama", f"data.chat.template={agents.FILES / 'chat.jinja'}")
         yield from (

@@ -6,7 +6,6 @@ import hashlib
 import io
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -24,7 +23,7 @@ MAX_BYTES, MAX_PIXELS = 2**26, 2**26
 # Pillow knows further formats, for some of which it would run another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,")
-_BARE_BASE64 = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG begin
+_BARE_BASE64 = ("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD")  # how a PNG, a JPEG, a WebP and a GIF begin
 _ORIENTATION, _TURNED = 274, (5, 6, 7, 8)  # EXIF's tag, and the values at which the sides change places
 _THUMBNAIL = (160, 160)
 
@@ -223,8 +222,7 @@ def _opened(content: bytes, source: object) -> Iterator["PIL.Image.Image"]:
     called = str(source) if isinstance(source, Path) else "the image"
     too_large = InputError(f"{called} has over {MAX_PIXELS:,} pixels; scale it down")
     try:
-        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            stored = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+        stored = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
         if stored.width * stored.height > MAX_PIXELS:
             raise too_large
         yield stored

@@ -26,7 +26,9 @@ _KEY = re.compile(
 )
 _PASSWORD = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|_PASS|_PWD)(_?\d+)?$", re.I)
 # Megabytes of base64 would sooner or later spell a token by chance.
-_INLINE_IMAGE = re.compile(r"(?:data:image/[\w.+-]+;base64,|iVBORw0KGgo|/9j/)[A-Za-z0-9+/]{64,}={0,2}")
+_INLINE_IMAGE = re.compile(
+    r"(?:data:image/[\w.+-]+;base64,|iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/]{64,}={0,2}"
+)
 _SHORTEST, _SHORTEST_PASSWORD, _SHORTEST_NAMED = 12, 8, 6
 
 # The rules of detect-secrets that know a token by its own mark. Its others guess from the words nearby, or

@@ -22,10 +22,13 @@ from trainer.launch.machines import Machines, sizing_of
 from trainer.launch.prepare import check
 from trainer.pretrained import PretrainedSource
 from trainer.spec.inputs import Inputs
+from trainer.text.agents import completions_api, messages_api, responses_api
+from trainer.text.agents.chat import RefusalError
 from trainer.text.config.prompts import ImageToken, TokenSequence, image_places
 from trainer.text.data.preview import Preview
 from trainer.text.data.rendering import Renderer
 from trainer.text.memory.architecture import Architecture
+from trainer.text.tools.remote import content_of_result
 
 RED, GREEN = "images/train0.png", "images/train1.png"
 PLACE = {"type": "image"}
@@ -206,3 +209,25 @@ def test_the_planner_counts_the_tower_and_the_images_tokens():
     assert frozen.need(1).state - blind.need(1).state == 2 * model.tower.weights
     assert sizing(row, "model.processor.max_pixels=78400").longest == frozen.longest - 1500
     assert sizing(row, "model.freeze_towers=false").trained == frozen.trained + model.tower.weights
+
+
+def test_agents_and_mcp_servers_send_images_in_their_own_forms_and_never_as_a_file():
+    url, data = url_of(RED), url_of(RED).partition(",")[2]
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [block, {"type": "text", "text": "a"}]}
+    for api, body in [
+        (
+            completions_api,
+            {"messages": [says("user", {"type": "image_url", "image_url": {"url": url}}, "a")]},
+        ),
+        (responses_api, {"input": [says("user", {"type": "input_image", "image_url": url}, "a")]}),
+        (messages_api, {"messages": [says("user", block, "a")]}),
+        (messages_api, {"messages": [says("user", result)]}),
+    ]:
+        assert outline(api.read(body, None).messages) == "Ra"
+    with pytest.raises(RefusalError, match="it names a file"):
+        completions_api.read({"messages": [says("user", {"type": "image_url", "image_url": RED})]}, None)
+    (part,) = content_of_result(
+        {"content": [{"type": "image", "data": data, "mimeType": "image/png"}]}, print
+    )
+    assert Image.of(part) == Image.of(RED)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from typer.testing import CliRunner
 
-from tests.support import tiny_vision, vllm_stand_in
+from tests.support import pretend_cuda, tiny_vision, vllm_stand_in
 from tests.support.running import build, curve, load, train
 from trainer import inference
 from trainer.cli.app import app
@@ -145,14 +145,19 @@ def test_the_task_is_learned_when_a_tool_returns_the_image():
 
 
 def test_a_tools_image_that_does_not_fit_is_left_out_whole():
-    images = [part_of(Image.of(tiny_vision.shape("red", size=size))) for size in ((16, 16), (32, 32))]
+    images = [part_of(Image.of(tiny_vision.shape("red", size=size))) for size in ((16, 16), (64, 64))]
     for setting, kept in [
-        ("sampling.max_new_tokens=99", [4, 16]),
-        ("sampling.max_new_tokens=29", [4]),
-        ("tool_use.max_result_tokens=19", [4]),
+        ("sampling.max_new_tokens=99", [4, 64]),
+        ("sampling.max_new_tokens=50", [4]),
+        ("tool_use.max_result_tokens=67", [4]),
     ]:
         method = build(
-            "job.yaml", *SCREEN, "environment=tools.py:Camera", "sampling.max_new_tokens=99", setting
+            "job.yaml",
+            *SCREEN,
+            "environment=tools.py:Camera",
+            "sampling.max_new_tokens=99",
+            "model.processor.max_pixels=4096",
+            setting,
         )
         example, dataset = method.dataset.examples["train"][0], method.dataset
         own = Conversation(
@@ -266,8 +271,50 @@ def test_vllm_samples_from_images_and_proves_each_update_on_one(vlm):
         )
         assert all(each["sampler_gap"] < 1e-4 and each["grad_norm"] for each in curve(run, "train"))
         assert "/v1/completions" not in server.asked
+        method = build("job.yaml", *settings)
+        stray = method.dataset.examples["train"][0].prompt.then([method.dataset.renderer.images.token_id])
+        method.loader.engine.sync_weights()
+        assert method.loader.engine.generate_all([Request(stray, 0, method.loader.sampling)])[0].ids
+        method.close()
         with pytest.raises(RlkError, match="other tokens of a prompt's images"):
             train("job.yaml", "other", *settings, "model.processor.do_image_splitting=false")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "text", "settings"),
+    [
+        ("qwen3_vl", {}, ["train.precision=bf16", "model={lora: {r: 2}, freeze_towers: false}"]),
+        ("qwen2_5_vl", {}, ["model={lora: {r: 2}, quantization: nf4}"]),
+        (
+            "qwen3_vl_moe",
+            {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+            ["model.router_aux_loss_coef=0.1"],
+        ),
+        ("qwen3_5", {}, ["train.precision=bf16", "model.trainable_layers=1"]),
+        ("gemma3", {}, ["model.freeze_towers=false", "evaluation={beams: 2, temperature: 0}"]),
+        ("llava", {}, ["model.freeze_towers=false", "train.exact=true"]),
+    ],
+)
+def test_images_go_with_each_way_of_training_and_a_checkpoint_exports_as_its_run(vlm, kind, text, settings):
+    usual = (
+        f"model.name={vlm(kind, **text)}",
+        ANY_REWARD,
+        "algorithm.kl_coef=0.1",
+        "sampling.max_new_tokens=4",
+    )
+    run = train("job.yaml", "run", *usual, *settings, "optimizer.lr=1e-2")
+    rounding = 0.05 if "bf16" in str(settings) else 1e-4
+    assert all(each["sampler_gap"] < rounding and each["grad_norm"] for each in curve(run, "train"))
+    assert [each["kl"] != 0 for each in curve(run, "train")][1]
+    command("export", "run", "--step", 2, "--out", "again", "--set", "export.dtype=fp32")
+    for name in ("model.safetensors", "preprocessor_config.json"):
+        assert (run.export / name).read_bytes() == Path("again", name).read_bytes()
+
+
+def test_trainable_layers_counts_the_blocks_of_the_language_model():
+    names = build("job.yaml", "model.trainable_layers=1").policy.state_dict()
+    assert names and all(name.startswith("model.language_model.layers.1.") for name in names)
 
 
 def test_a_stopped_exact_run_resumes_to_the_same_bits_and_a_changed_pixel_is_changed_data():
@@ -329,3 +376,21 @@ def test_an_exact_run_keeps_its_bits_on_any_number_of_ranks():
         assert all(each["grad_norm"] for each in curve(one, "train"))
     (shared,), (alone,) = curve(RunDirectory(here / "shared")), curve(train("job.yaml", "alone", *plain))
     assert shared["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings", [["model.freeze_towers=false", "train.sharding=fsdp"], ["model.kernels=torch"]]
+)
+def test_images_train_on_pretended_gpus(settings):
+    usual = (
+        ANY_REWARD,
+        "train={precision: auto, batch_size: 2}",
+        "data.val=null",
+        "sampling.max_new_tokens=2",
+    )
+    outcome = pretend_cuda.train(
+        "job.yaml", "run", *usual, "algorithm={k: 2, kl_coef: 0.1}", *settings, ranks=2
+    )
+    assert all(each["sampler_gap"] < 0.1 for each in curve(outcome.result, "train"))
+    assert not outcome.result.result().get("fallbacks")

@@ -21,7 +21,7 @@ from trainer.data.images import Image, Size, images_in
 from trainer.errors import InputError, first_line, suggest
 from trainer.pretrained import PretrainedSource
 from trainer.text.config.images import UnsuitedModelError
-from trainer.text.config.prompts import ImageToken, Message, is_image_part
+from trainer.text.config.prompts import ImageToken, Message, image_places, is_image_part
 
 # Unicode reserves these for a program's own use, so no text means anything by them.
 _NAMED = re.compile("\ufdd0(sha256:[0-9a-f]{64})\ufdd1")
@@ -48,6 +48,7 @@ class ImageProcessor:
         # A template writes the first. The tower's output replaces the second, which is usually the same.
         self._placeholder, self.token_id = processor.image_token, token_id
         self._literals = list(dict.fromkeys([self._placeholder, tokenizer.convert_ids_to_tokens(token_id)]))
+        self._placeholder_id: int = tokenizer.convert_tokens_to_ids(self._placeholder)
         self._expansions: dict[Size, tuple[str, int]] = {}
 
     @property
@@ -103,16 +104,18 @@ class ImageProcessor:
 
     def collapsed(self, ids: Sequence[int]) -> list[int]:
         """Return ids with one placeholder for each image, for a server that expands those by itself."""
-        found, start = list[int](), 0
-        while place := next((n for n in range(start, len(ids)) if type(ids[n]) is ImageToken), None):
-            token: Any = ids[place]
+        found, end = list[int](), 0
+        for token, places in image_places(ids):
             own = self.between("", token.image, "")
-            found += [
-                *ids[start : place - own.index(token)],
-                *self._tokenizer.encode(self._placeholder, add_special_tokens=False),
-            ]
-            start = place - own.index(token) + len(own)
-        return [*found, *ids[start:]]
+            start = places[0] - own.index(token)
+            found += [*ids[end:start], self._placeholder_id]
+            end = start + len(own)
+        return [*found, *ids[end:]]
+
+    def without_sampled_placeholders(self, ids: Sequence[int]) -> list[int]:
+        """Return ids with a letter for each image token that was sampled, which a server would expand."""
+        letter, special = self.encode("a")[-1], (self._placeholder_id, self.token_id)
+        return [letter if type(each) is int and each in special else each for each in ids]
 
     def write_settings(self, folder: Path) -> None:
         """Put the job's settings into the processor's files, which have been copied into a folder."""

@@ -147,7 +147,7 @@ def _cut(call: ToolCall, characters: int) -> ToolCall:
     text = _text(call)
     if len(text) <= characters:
         return call
-    kept, images = f"{text[:characters]}[truncated]", list(filter(is_image_part, call.result))
+    kept, images = f"{text[:characters]}[truncated]", list(filter(is_image_part, as_parts(call.result)))
     result: Any = images + as_parts(kept) if images else kept
     return replace(call, result=result, shown="part")
 

@@ -148,6 +148,8 @@ class Server:
 
     async def complete(self, prompt: Sequence[int], seed: int, params: SamplingParams) -> Completion:
         """Return a completion. Its seed makes a second try the same draw as the first."""
+        if self._images and image_places(prompt):  # importance weights correct for what this changes
+            prompt = self._images.without_sampled_placeholders(prompt)
 
         async def ask() -> Completion:
             answer = await self._generate(protocol.completion_request(prompt, seed, params))
