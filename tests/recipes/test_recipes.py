@@ -54,6 +54,7 @@ def made_tiny(stage, request):
     elif stage.method.startswith("gec"):
         yield "model.name=models/bert"
     elif stage.model.processor:
+        yield from (f"data.{split}.revision={'a' * 40}" for split in ("train", "val"))
         yield from (
             f"model.name={tiny_vision.write('qwen2_5_vl', Path('vl').absolute())}",
             "sampling.max_new_tokens=5",

@@ -62,7 +62,7 @@ class Image(str):
         return image
 
     @classmethod
-    def find(cls, name: object) -> "Image | None":
+    def by_name(cls, name: object) -> "Image | None":
         """Return the image of a name, if this process holds it."""
         return cls._known.get(name) if isinstance(name, str) else None
 
@@ -128,7 +128,7 @@ def images_in(value: Any) -> Iterator[Image]:
     if isinstance(value, Image):
         yield value
     elif isinstance(value, Mapping):
-        if value.get("type") == "image" and (image := Image.find(value.get("image"))):
+        if value.get("type") == "image" and (image := Image.by_name(value.get("image"))):
             yield image
         else:
             yield from images_in(list(value.values()))

@@ -91,7 +91,7 @@ def with_images(row: Row, locate: Locate) -> Row:
         return row
     try:
         images = [Image.of(each, locate) for each in _listed(row[column])] if column else []
-        found = _placed(row, images, locate)
+        found: dict[str, Any] = _placed(row, images, locate)
     except InputError as error:
         raise row.error(str(error)) from None
     if column:

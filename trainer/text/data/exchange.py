@@ -100,7 +100,7 @@ def bring_images(ranks: Ranks, needed: Iterable[Sequence[int]]) -> None:
     missing = ranks.gather(sorted(str(each) for each in images if not each.has_pixels))
     if not any(missing):
         return
-    found = filter(None, map(Image.find, set().union(*missing)))
+    found = filter(None, map(Image.by_name, set().union(*missing)))
     own = {str(each): each for each in found if each.has_pixels}
     holders = {name: rank for rank, names in enumerate(ranks.gather(list(own))) for name in names}
     sent = ([own[name].content() for name in names if holders[name] == ranks.rank] for names in missing)

@@ -81,7 +81,7 @@ class ImageProcessor:
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text that `render` has made, or of a part of one."""
-        images = [image for name in _NAMED.findall(text) if (image := Image.find(name))]
+        images = [image for name in _NAMED.findall(text) if (image := Image.by_name(name))]
         waiting = iter(images)
         ids = encode_marked_chat(
             self._tokenizer, _NAMED.sub(lambda _: self._expansion(next(waiting))[0], text)
