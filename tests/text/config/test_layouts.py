@@ -119,9 +119,10 @@ def test_a_pair_keeps_the_start_of_its_prompt_that_its_chats_lack():
         ("dpo", {"prompt": [Q], "chosen": [A | {"weight": 0}], "rejected": [B]}, "a pair is scored whole"),
         ("sft", {"messages": [Q, A | {"weight": 0.5}]}, "message 2 of 'messages' has the weight 0.5"),
         ("sft", {"messages": [Q, says("function_call", "tide(1)"), A]}, "a call must be JSON"),
-        ("rloo", {"prompt": "Q", "image": "cat.png"}, "has the column 'image'"),
-        ("rloo", {"prompt": "<image> Q", "images": ["17"]}, "has the column 'images'"),
-        ("rloo", {"prompt": "Q", "image": {"bytes": None, "path": "17"}}, "has the column 'image'"),
+        ("rloo", {"prompt": "Q", "video": "cat.mp4"}, "has the column 'video'"),
+        ("rloo", {"prompt": "Q", "image": "cat.png"}, "set data.image_folder"),
+        ("rloo", {"prompt": "<image> Q", "images": ["17"]}, "set data.image_folder"),
+        ("rloo", {"prompt": "Q", "image": {"bytes": None, "path": "17"}}, "set data.image_folder"),
     ],
 )
 def test_a_row_that_would_lose_something_is_refused(method, row, cause):
