@@ -72,7 +72,7 @@ class LastingLoop:
     """An event loop whose tasks outlive a `run`. A thread serves them meanwhile, so no connection dies."""
 
     def __init__(self) -> None:
-        self._events, self._waiting = _EventLoop(), deque[Callable[[], None]]()
+        self._events, self._waiting = _EventLoop("lasting loop"), deque[Callable[[], None]]()
 
     def run(self, main: Coroutine[Any, Any, T], should_stop: Callable[[], bool]) -> T | None:
         """Do as the function `run` does, but cancel the other tasks only if there is no result."""
@@ -182,13 +182,13 @@ async def finish(value: Any, seed: int | None, seconds: float | None) -> Any:
 class _EventLoop:
     """An event loop with a thread of its own, from which it can be borrowed."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.loop, self.last_beginning = asyncio.new_event_loop(), time.monotonic()
         self.calls = WeakKeyDictionary[asyncio.Task[Any], _Call]()  # that each task works for
         self.loop.set_task_factory(self._new_task)
         self._is_free, self._running = threading.Event(), threading.Lock()
         self._is_free.set()
-        threading.Thread(target=self._serve, name="event loop", daemon=True).start()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     @contextmanager
     def borrowed(self) -> Iterator[asyncio.AbstractEventLoop]:
@@ -227,7 +227,7 @@ class _EventLoop:
 @functools.cache
 def event_loop() -> _EventLoop:
     """Return the one loop of the run, since an async client stays bound to the loop that it first ran in."""
-    return _EventLoop()
+    return _EventLoop("event loop")
 
 
 class Worker:

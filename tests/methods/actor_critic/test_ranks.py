@@ -32,6 +32,7 @@ def steps_on_three_ranks(job, *overrides):
         ranks = method.context.ranks
         ranks.rank, ranks.world_size, ranks._all_gather = rank, 3, all_gather
         ranks.sum_ = lambda tensor: tensor.copy_(sum(ranks.gather(tensor.clone())))
+        ranks.all_to_all = lambda contents: [each[rank] for each in ranks.gather(contents)]
         with turn:
             return [method.step(step).metrics for step in STEPS]
 

@@ -25,6 +25,7 @@ from trainer.text.types import Completion, Prompt
 PARAMS = SamplingParams(LogitsProcessor((tiny.EOS,), 1.5), max_new_tokens=24)
 # Prompts whose prefixes are empty, end inside a page, fill one exactly, and take several.
 PROMPTS = [[1], [1, 6, 7], [1, *range(16)], [6 + n * n % 10 for n in range(37)]]
+SERVED = {kind: changes for kind, changes in FAMILIES.items() if kind != "qwen3_5_text"}  # which is a hybrid
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 
 
@@ -56,7 +57,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [*FAMILIES.items(), ("qwen2", WINDOWED), ("llama", {"attention_bias": True, "mlp_bias": True})],
+    [*SERVED.items(), ("qwen2", WINDOWED), ("llama", {"attention_bias": True, "mlp_bias": True})],
 )
 def test_every_family_draws_what_the_simple_engine_draws(kind, changes):
     master = tiny.model(kind, **changes)

@@ -111,7 +111,9 @@ def test_a_pods_host_memory_worked_by_hand(large):
     # Each rank holds its part of the weights and both moments. Rank 0 then exports in its place.
     assert sizes().host_gib == pytest.approx(8 * 4 + 1.1 * weights * 12, rel=0.001)
     assert sizes(gpus=32).host_gib == pytest.approx(8 * 4 + 1.1 * (weights * 12 * 7 / 32 + export), rel=0.001)
-    assert sizes(gpus=1).host_gib == pytest.approx(4 + 1.1 * weights * 12, rel=0.001)
+    assert sizes(gpus=1).host_gib == pytest.approx(
+        4 + 1.1 * export, rel=0.001
+    )  # its part is too large to copy
     assert sizes("model.lora.r=8", gpus=1).host_gib == pytest.approx(4 + 1.1 * export, rel=0.001)
     assert sizes("model.weights=random").host_gib == pytest.approx(8 * (4 + 1.1 * weights * 4), rel=0.001)
     two_stages = sizes("model.lora.r=8", "first={extends: sft.yaml, model: {name: ./7b, lora: null}}", gpus=1)

@@ -297,7 +297,7 @@ class Sizing:
             exporting = replace(need, training=export, scoring=0)
             exporting = replace(exporting, kv_cache=0, decoding=0, syncing=0)
             return (ranks_per_node - 1) * need.peak + max(need.peak, exporting.peak)
-        # During a background save, each rank holds a copy of its part of the checkpoint, unless that is too large.
+        # During a background save, each rank holds a copy of its part of the checkpoint, if not too large.
         part = self.checkpoint_bytes / self.ranks
         part *= part <= LARGEST_COPY["cuda"]
         # On its way to the GPU, a rank holds a block of the policy if it can be read so, or a reward model.
