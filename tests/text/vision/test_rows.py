@@ -147,7 +147,7 @@ def test_a_job_that_cannot_take_images_says_so(tiny_models):
 def test_the_images_are_among_the_inputs_and_one_that_changes_is_not_read():
     before, image = Inputs(load("job.yaml")), Image.of(RED)
     assert Path(RED).absolute() in before.small_files().values()
-    shape("red", seed=99).save(RED)
+    shape("blue").save(RED)
     changed = Inputs(load("job.yaml")).hashes().items() - before.hashes().items()
     assert [name for name, _ in changed] == ["data.image_folder"]
     with pytest.raises(InputError, match="has changed since it was first read"):
@@ -231,3 +231,15 @@ def test_agents_and_mcp_servers_send_images_in_their_own_forms_and_never_as_a_fi
         {"content": [{"type": "image", "data": data, "mimeType": "image/png"}]}, print
     )
     assert Image.of(part) == Image.of(RED)
+
+
+@pytest.mark.parametrize(
+    ("kind", "placeholder"), [("gemma3", "<boi>"), ("idefics3", "<image>"), ("qwen3_vl", "<image>")]
+)
+def test_a_server_gets_the_ids_that_its_own_processor_would_start_from(vlm, kind, placeholder):
+    renderer = Renderer(PretrainedSource(str(vlm(kind))), processor={})
+    renderer.tokenizer.add_tokens(["\n\n", "\n\n\n", "\n\n\n\n"])
+    text = "a\n{0}{0}\nb"
+    ids = renderer.images.encode(text.format(f"\ufdd0{(image := Image.of(RED))}\ufdd1"))
+    assert [token.image for token, _ in image_places(ids)] == [image] * 2
+    assert renderer.images.collapsed(ids) == renderer.tokenizer.encode(text.format(placeholder))

@@ -9,12 +9,14 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import transformers
+from more_itertools import ilen
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from trainer.data.images import Image, Size, images_in
@@ -104,13 +106,15 @@ class ImageProcessor:
 
     def collapsed(self, ids: Sequence[int]) -> list[int]:
         """Return ids with one placeholder for each image, for a server that expands those by itself."""
-        found, end = list[int](), 0
+        found, end, after = list[int](), 0, ""
         for token, places in image_places(ids):
-            own = self.between("", token.image, "")
-            start = places[0] - own.index(token)
-            found += [*ids[end:start], self._placeholder_id]
-            end = start + len(own)
-        return [*found, *ids[end:]]
+            text = self._expansion(token.image)[0]
+            core = self._tokenizer.encode(text.strip(), add_special_tokens=False)
+            before, _, following = text.partition(text.strip())
+            start = places[0] - core.index(self.token_id)
+            found += [*self._trimmed(ids[end:start], after, before), self._placeholder_id]
+            end, after = start + len(core), following
+        return [*found, *self._trimmed(ids[end:], after, "")]
 
     def without_sampled_placeholders(self, ids: Sequence[int]) -> list[int]:
         """Return ids with a letter for each image token that was sampled, which a server would expand."""
@@ -128,6 +132,17 @@ class ImageProcessor:
             config = (json.loads(whole.read_bytes()) if whole.exists() else {}) | own
             config.get("image_processor", {}).update(of_images)
             whole.write_text(json.dumps(config, indent=2))
+
+    def _trimmed(self, ids: Sequence[int], first: str, last: str) -> list[int]:
+        """Take the line breaks of the images around some ids off their ends, where they may have merged."""
+        decode, kept = self._tokenizer.decode, list(ids)
+        if first:
+            count = ilen(takewhile(lambda each: decode([each]).isspace(), kept))
+            kept[:count] = self.encode(decode(kept[:count]).removeprefix(first))
+        if last:
+            start = len(kept) - ilen(takewhile(lambda each: decode([each]).isspace(), reversed(kept)))
+            kept[start:] = self.encode(decode(kept[start:]).removesuffix(last))
+        return kept
 
     def _expansion(self, image: Image) -> tuple[str, int]:
         """Return the text that takes an image's place, and its number of features. Its size decides both."""
