@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 from pathlib import Path
 
 import datasets
@@ -142,6 +143,13 @@ def test_a_job_that_cannot_take_images_says_so(tiny_models):
         Preview.of(job_of(row, "job.yaml", f"model.name={tiny_models / 'llama'}"), has_images=True)
     with pytest.raises(InputError, match="has no 'max_pixel'; did you mean 'max_pixels'"):
         Preview.of(job_of(row, "job.yaml", "model.processor.max_pixel=1"), has_images=True)
+
+
+def test_a_size_that_the_processors_own_max_pixels_would_override_is_refused(vlm):
+    file = shutil.copytree(vlm("qwen3_vl"), Path("model")) / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_pixels": 4096}))
+    with pytest.raises(InputError, match="set min_pixels and max_pixels"):
+        Renderer(PretrainedSource("model"), processor={"size": {"shortest_edge": 64, "longest_edge": 256}})
 
 
 def test_the_images_are_among_the_inputs_and_one_that_changes_is_not_read():

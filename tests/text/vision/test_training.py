@@ -173,7 +173,10 @@ def test_a_tools_image_that_does_not_fit_is_left_out_whole():
 
 @pytest.mark.parametrize(
     "settings",
-    [AGENT, (*SCREEN, "sampling={max_new_tokens: 4, lag: 1, round_tokens: 2}")],
+    [
+        pytest.param(AGENT, marks=pytest.mark.long),
+        (*SCREEN, "sampling={max_new_tokens: 4, lag: 1, round_tokens: 2}"),
+    ],
     ids=["agent", "rounds"],
 )
 def test_images_of_agents_and_environments_are_trained_on_and_replayed(settings):
@@ -186,7 +189,12 @@ def test_images_of_agents_and_environments_are_trained_on_and_replayed(settings)
 
 
 @pytest.mark.parametrize(
-    ("method", "kind"), [("dpo", "qwen3_vl"), ("reward-model", "qwen2_5_vl"), ("reward-model", "qwen3_5")]
+    ("method", "kind"),
+    [
+        ("dpo", "qwen3_vl"),
+        pytest.param("reward-model", "qwen2_5_vl", marks=pytest.mark.long),
+        pytest.param("reward-model", "qwen3_5", marks=pytest.mark.long),
+    ],
 )
 def test_a_pairs_margin_changes_sign_when_the_image_is_swapped(vlm, method, kind):
     run = train(f"{method}.yaml", "run", f"model.name={vlm(kind)}", "train={steps: 30, batch_size: 8}")
@@ -199,6 +207,7 @@ def test_a_pairs_margin_changes_sign_when_the_image_is_swapped(vlm, method, kind
     assert red["chosen_reward"] > red["rejected_reward"] and green["chosen_reward"] < green["rejected_reward"]
 
 
+@pytest.mark.long
 def test_a_student_learns_the_images_from_its_teacher(vlm):
     teacher = train("sft.yaml", "teacher", "train={steps: 40, batch_size: 8}", "optimizer.lr=1e-2")
     Path("distill.yaml").write_text(Path("sft.yaml").read_text().replace("sft", "distill"))
@@ -214,7 +223,9 @@ def test_a_student_learns_the_images_from_its_teacher(vlm):
     assert curve(run, "val")[-1]["reward"] > 0.8
 
 
-@pytest.mark.parametrize("tuning", ["freeze_towers=auto", "freeze_towers=false"])
+@pytest.mark.parametrize(
+    "tuning", ["freeze_towers=auto", pytest.param("freeze_towers=false", marks=pytest.mark.long)]
+)
 def test_the_export_has_its_processor_and_the_commands_take_images(vlm, tuning):
     settings = (
         f"model.name={vlm('idefics3')}",
@@ -334,6 +345,7 @@ def test_a_stopped_exact_run_resumes_to_the_same_bits_and_a_changed_pixel_is_cha
     assert weights(train("job.yaml", "run", *settings)) == weights(whole)
 
 
+@pytest.mark.long
 @pytest.mark.ranks
 def test_an_exact_run_keeps_its_bits_on_any_number_of_ranks():
     Path("mixed.jsonl").write_text(

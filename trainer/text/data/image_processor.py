@@ -4,6 +4,7 @@ A rendered chat holds each image's name at its place. `encode` then gives every 
 of an image as an `ImageToken`, so that ids carry their images through all that cuts, joins or compares them.
 """
 
+import copy
 import inspect
 import json
 import re
@@ -195,7 +196,8 @@ def _load(source: PretrainedSource, settings: Mapping[str, Any]) -> Any:
             f"{source.name} reads no images; take a vision-language model, such as Qwen3-VL"
         )
     own = {key: each for key, each in settings.items() if key in _keys_of(kind)}
-    of_images = {key: each for key, each in settings.items() if key not in own}
+    # Qwen's processor writes its file's `max_pixels` into the `size` that it is given.
+    of_images = {key: copy.deepcopy(each) for key, each in settings.items() if key not in own}
     parts = {"tokenizer": source.tokenizer(), "image_processor": holder.image_processor(**of_images)}
     known = {*parts["image_processor"].valid_kwargs.__annotations__, *_keys_of(kind)}
     if unknown := sorted(settings.keys() - known):
