@@ -153,6 +153,7 @@ def test_a_size_that_the_processors_own_max_pixels_would_override_is_refused(vlm
 
 
 def test_the_images_are_among_the_inputs_and_one_that_changes_is_not_read():
+    shape("red", size=(17, 17)).save(RED)  # no other test holds its bytes
     before, image = Inputs(load("job.yaml")), Image.of(RED)
     assert Path(RED).absolute() in before.small_files().values()
     shape("blue").save(RED)
