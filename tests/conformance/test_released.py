@@ -91,7 +91,8 @@ def test_a_stopped_sharded_run_of_format_2_resumes_with_the_sizes_that_it_had(sh
     assert_resumed_to_the_end(run, sharded)
     job = Lock.read(run.lock).job
     del sharded.job["train"]["packing"]  # which is retired
-    sharded.job["model"]["train_embeddings"] = False  # which is newer
+    sharded.job["model"] |= {"train_embeddings": False, "counts_blocks": False}  # which are newer
+    sharded.job["model"] |= {"images": False, "processor": {}}
     sharded.job["train"] |= {"context_parallel": 1, "expert_parallel": 1}  # as are these
     assert job["train"] == sharded.job["train"] and job["model"] == sharded.job["model"]
     assert job["sampling"]["batch_size"] == sharded.job["sampling"]["batch_size"]

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Gene
 
 from tests.support import tiny
 from tests.support.running import build, curve, load, rlk, said, train
+from trainer.engine.checkpoint.state import read_part
 from trainer.errors import InputError
 from trainer.launch import hub
 from trainer.methods import SCHEMAS
@@ -152,6 +153,19 @@ def test_a_multimodal_export_is_the_checkpoint_with_only_its_text_side_changed(p
     assert (run.export / "preprocessor_config.json").read_text() == '{"do_resize": false}'
     if "r:" in tuning:
         assert_the_adapter_gives_the_export(run, AutoModelForImageTextToText)
+
+
+def test_a_multimodal_run_whose_layers_were_its_trunk_and_head_resumes_so_and_a_new_one_takes_blocks(project):
+    start_from(multimodal("llava"))
+    settings = [*ONE_STEP, "model.trainable_layers=1", "train.steps=2"]
+    assert all(".language_model.layers." in name for name in build("sft.yaml", *settings).policy.state_dict())
+    run = train("sft.yaml", "run", *settings, "model.counts_blocks=false", stop_after=1)
+    stored = json.loads(run.lock.read_text())
+    del stored["job"]["model"]["counts_blocks"]
+    stored["origin"]["typed"] = None
+    run.lock.write_text(json.dumps(stored))
+    run = train("sft.yaml", "run", *settings)
+    assert list(read_part(run.checkpoints / "step-000002", "policy")) == ["lm_head.weight"]
 
 
 def write_adapter(base="models/llama", **options):

@@ -1,6 +1,6 @@
 """The settings of on-policy distillation, with the teacher under `model`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from trainer.sdk import (
     AnyReward,
@@ -61,7 +61,6 @@ class DistillJob(PromptJob):
     may_lag: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
     trl_names: ClassVar[dict[str, str]] = _TRL_NAMES
-    earlier_defaults: ClassVar[dict[str, Any]] = {"model.images": False, "sampling.draft_tokens": 0}
 
     model: DistillModelSettings
     rewards: list[AnyReward] = setting([], "Scores of the student's completions, which are only logged.")

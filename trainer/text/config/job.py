@@ -92,6 +92,7 @@ class TextJob(Job):
     may_read_images: ClassVar[bool] = False
     has_planner: ClassVar[bool] = True
     earlier_defaults: ClassVar[dict[str, Any]] = {
+        "model.counts_blocks": False,
         "model.freeze_towers": False,
         "model.images": False,
         "model.kernels": "torch",

@@ -108,6 +108,11 @@ class TextModelSettings(ModelSettings):
     trainable_layers: Natural | None = setting(
         None, "Only this many of the decoder's top blocks are trained or adapted; null is the whole model."
     )
+    counts_blocks: bool | Literal["auto"] = setting(
+        "auto",
+        "Whether `trainable_layers` counts a multimodal model's blocks. `auto` is true. Runs from before "
+        "this key keep false, where 1 is the head and 2 the whole language model, as their checkpoints are.",
+    )
     gradient_checkpointing: bool | Literal["auto"] = setting(
         "auto",
         "Whether to save memory by computing activations again in the backward pass. `auto` leaves that to "

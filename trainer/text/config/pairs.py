@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from more_itertools import longest_common_prefix
 
@@ -42,7 +42,6 @@ class PairJob(TextJob):
     may_mix: ClassVar[bool] = True
     may_pack: ClassVar[bool] = True
     trl_names: ClassVar[dict[str, str]] = PairDataSettings.trl_names
-    earlier_defaults: ClassVar[dict[str, Any]] = {"model.images": False, "sampling.draft_tokens": 0}
 
     data: PairDataSettings
 

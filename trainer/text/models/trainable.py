@@ -20,7 +20,13 @@ from trainer.text.models.head import ModelOutput
 from trainer.text.models.language_model import Execution, LanguageModel, SupportsPredict
 from trainer.text.models.lora import adapted_weights, with_adapters
 from trainer.text.models.mixed_precision import copy_of
-from trainer.text.models.parts import decoder_blocks, recompute_blocks, text_side, train_embeddings
+from trainer.text.models.parts import (
+    decoder_blocks,
+    is_multimodal,
+    recompute_blocks,
+    text_side,
+    train_embeddings,
+)
 from trainer.text.models.stored import StoredWeights
 from trainer.text.models.streaming import ReadWeights, WeightStream
 from trainer.text.models.vision import ImageEncoder
@@ -52,7 +58,7 @@ class TrainableModel(LanguageModel):
         trains_embeddings = has_new_tokens or settings.train_embeddings
         self._exporter, self._trains_embeddings, self.lora = exporter or Exporter(), trains_embeddings, lora
         trained = text_side(master) if settings.freeze_towers else master
-        trained = trained if count is None else _top_blocks(master, count)
+        trained = trained if count is None else _top_blocks(master, count, settings)
         # peft's wrapper; the adapters themselves sit inside the model.
         self._adapted = (
             with_adapters(master, trained, lora, experts=bool(settings.lora_experts)) if lora else None
@@ -227,8 +233,9 @@ class _WithoutAdapters:
                 layer.enable_adapters(True)
 
 
-def _top_blocks(master: Any, count: int) -> nn.Module:
-    blocks = decoder_blocks(master)
+def _top_blocks(master: Any, count: int, settings: TextModelSettings) -> nn.Module:
+    counts_blocks = settings.counts_blocks or not is_multimodal(master.config)
+    blocks: Any = decoder_blocks(master) if counts_blocks else text_side(master)
     if count > len(blocks):
         raise InputError(f"model.trainable_layers is {count}, but the model has {len(blocks)} blocks")
     return blocks[len(blocks) - count :]
