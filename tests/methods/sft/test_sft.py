@@ -134,7 +134,10 @@ def test_a_real_chat_template_is_followed_token_for_token(project):
         ({"prompt": "a", "references": []}, "must be text"),
         ({"prompt": "a", "completion": float("nan")}, "must be text"),
         ({"prompt": "a", "completion": True}, "must be text"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only parts of the type"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "has 0 images, but its messages have places for 1",
+        ),
         ({"messages": CHAT, "tools": "add"}, "a list of JSON schemas"),
         ({"messages": CHAT[:3]}, "must end with an answer"),
         ({"messages": "a"}, "must be a list of messages"),
