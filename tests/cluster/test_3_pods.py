@@ -256,6 +256,7 @@ def test_a_runtime_that_was_left_behind_is_replaced_and_a_dry_run_needs_none(tra
     assert trainer_v2.objects("again") == []
     trainer_v2.rlk(*submit, IDLE)
     trainer_v2.kubectl("delete", "trainjob", "again", "--cascade=foreground")
+    wait_until(lambda: not trainer_v2.live_pods("again"), pause=0.5)  # they may outlast their TrainJob
     old = trainer_v2.admin.get("TrainingRuntime", "again")["metadata"]["uid"]
     trainer_v2.rlk(*submit, IDLE)
     assert trainer_v2.admin.get("TrainingRuntime", "again")["metadata"]["uid"] != old
