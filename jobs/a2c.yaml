@@ -26,6 +26,7 @@ algorithm:
   kl_coef: 0.05                 # the price of a nat of distance from the starting model
   gamma: 1.0
   critic: shared                # a value head on the policy; `separate` trains a second copy of the model
+  value_head_lr: 7.0e-4         # at the policy's rate, so short a run would teach it only the mean return
   normalize_advantages: true
 
 optimizer:

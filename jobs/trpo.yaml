@@ -29,11 +29,11 @@ algorithm:
   gae_lambda: 1.0
   max_kl: 0.05                  # how far a step may move the policy, in nats a token
   cg_steps: 4                   # each costs about two gradients
-  epochs: 1                     # the critic's passes over each step's completions
+  epochs: 3                     # the critic's passes over each step's completions
   minibatches: 4
 
 optimizer:
-  lr: 1.0e-4                    # the critic's; the policy's step is set by max_kl
+  lr: 3.0e-4                    # the critic's; the policy's step is set by max_kl
 
 train:
   steps: 12

@@ -16,7 +16,8 @@ data:                           # `rlk data` downloads these; their licences rul
 
 algorithm:
   gamma: 0.95
-  search_keep: true
+  actions: search
+  search_keep: true             # without it, this search learns to delete the words that it should mend
 
 optimizer: {lr: 1.0e-5, schedule: constant, max_grad_norm: null}
 

@@ -24,6 +24,7 @@ evaluation: {temperature: 0.7, top_k: 32128}   # all of T5's tokens
 algorithm:
   kl_coef: 0.001
   kl_target: 0.2
+  value_head_lr: 1.0e-3         # the head starts at 0, and T5's last hidden states are small
   epochs: 5
   minibatches: 51
 

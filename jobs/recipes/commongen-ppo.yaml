@@ -22,6 +22,7 @@ algorithm:
   kl_coef: 0.01
   kl_target: 1.0
   entropy_coef: 0.01
+  value_head_lr: 1.0e-3         # the head starts at 0, and T5's last hidden states are small
   epochs: 5
   minibatches: 20
 

@@ -158,7 +158,7 @@ class RewardTable(Section):
 
 class ReinforceSettings(TaggerTraining):
     actions: Literal["search", "closest", "sample"] = setting(
-        "search",
+        "closest",
         "Whether edits are drawn from those that a search finds helpful, from those of them that lower the "
         "distance most, or from the whole policy.",
     )

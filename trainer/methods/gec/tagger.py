@@ -154,7 +154,7 @@ class Corrector:
     """Corrects sentences in rounds, with no reference in sight, for evaluation and prediction."""
 
     def __init__(self, job: TaggerJob, context: Context, tagger: Tagger, splits: Sequence[str]) -> None:
-        self._rounds, self._context, self._tagger = job.evaluation.rounds, context, tagger
+        self._rounds, self._context, self.tagger = job.evaluation.rounds, context, tagger
         self._corpora = {split: _read_corpus(job, split, context) for split in splits}
 
     def correct(self, sentences: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -162,9 +162,9 @@ class Corrector:
         states, active = list(map(alignment.started, sentences)), list(range(len(sentences)))
         for _ in range(self._rounds):
             changed = []
-            for place, log_probs in self._tagger.read([states[number] for number in active]):
+            for place, log_probs in self.tagger.read([states[number] for number in active]):
                 number = active[place]
-                new = labels.apply(states[number], self._tagger.likeliest(log_probs))
+                new = labels.apply(states[number], self.tagger.likeliest(log_probs))
                 if (
                     new != states[number]
                     and new[1:]
