@@ -50,7 +50,7 @@ lint: .venv/.installed-dev
 	$(BIN)/python tools/fetch.py actionlint
 	.tools/bin/actionlint .github/workflows/*.yaml docs/examples/rerun.yaml
 
-# Needs root on Debian or Ubuntu; see docs/development.md.
+# Needs root on Debian or Ubuntu; see CONTRIBUTING.md.
 test-cluster: .venv/.installed-dev
 	$(BIN)/python tools/fetch.py helm helm3 kubernetes
 	$(BIN)/pytest -q tests/cluster/test_chart.py -k helm3

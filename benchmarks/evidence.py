@@ -4,7 +4,7 @@
 
 A name is a paper's claim or a template, and without any all are run. Each seed trains on one thread, and as
 many run side by side as there are cores. Repeating the command goes on where it stopped.
-docs/evidence.md says what `--data` must hold.
+docs/internals/evidence.md says what `--data` must hold.
 """
 
 import argparse

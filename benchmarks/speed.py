@@ -1,7 +1,7 @@
 """rlk beside TRL, in alternating runs: `python benchmarks/speed.py --gsm8k train.jsonl [A B C SFT G1 ...]`.
 
 A machine's speed drifts, so only the ratio within a round means anything. Each round goes to standard error
-as it ends, and the table of docs/benchmarks.md to standard output.
+as it ends, and the table of docs/internals/benchmarks.md to standard output.
 """
 
 import argparse

@@ -9,7 +9,7 @@ data:                           # paths are relative to this file
   train: praise/train.jsonl     # rows of `prompt` and `completion` (or `references`), of `messages`, or of `text`
   val: praise/val.jsonl
 
-metrics:                        # reported beside the loss; see docs/data-and-rewards.md for more
+metrics:                        # reported beside the loss; see docs/reference/rewards.md for more
   - perplexity
   - name: positive
     type: classifier

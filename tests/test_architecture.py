@@ -6,7 +6,7 @@ import textwrap
 
 from trainer.assets import ROOT
 
-PAGE = (ROOT / "docs/architecture.md").read_text()
+PAGE = (ROOT / "docs/internals/architecture.md").read_text()
 
 
 def test_its_listing_is_the_step_of_rloo():

@@ -1,13 +1,12 @@
 """The manual against the product."""
 
-import json
 import re
 
 import pytest
 import typer
 
 from tests.support.running import rlk
-from tests.support.tutorials import commands_of, write_files
+from tests.support.tutorials import commands_of
 from tools import reference
 from trainer.assets import ROOT
 from trainer.cli.app import app
@@ -24,7 +23,7 @@ def test_the_reference_is_current():
     assert reference.PAGE.read_text() == reference.reference(), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_commands_parse(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -48,10 +47,3 @@ def test_the_quick_commands_run(tmp_path, monkeypatch):
     assert {words[0] for words in quick} == set(QUICK)
     for words in sorted(quick):
         assert rlk(*words).stdout
-
-
-def test_the_guides_files_make_a_job(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    write_files("your-own-job.md")
-    assert json.loads(rlk("check", "job.yaml", "--json").stdout)["rows"] == {"train": 3, "val": 1}

@@ -17,12 +17,12 @@ from trainer.data import hub
 
 def test_maths_and_then_a_verified_rerun(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_files("tutorials/maths.md")
+    write_files("tutorials/laptop.md")
     with_a_tiny_model("job.yaml")
     job = Path("job.yaml").read_text().replace("steps: 10,", "steps: 3, precision: fp32, threads: 1,")
     Path("job.yaml").write_text(job.replace("max_new_tokens: 16", "max_new_tokens: 4"))
     said = []
-    for program, *words in (*commands_of("tutorials/maths.md"), *commands_of("tutorials/rerun-in-ci.md")):
+    for program, *words in commands_of("tutorials/laptop.md"):
         if program == "rlk":
             said.append(rlk_here(*words, code=3 * ("runs/changed" in words)))
         else:
@@ -37,7 +37,7 @@ def test_both_sides_of_the_converted_trl_script_mean_the_same(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "rewards", raising=False)
-    write_files("coming-from-trl.md")
+    write_files("guides/from-trl.md")
     rows = datasets.Dataset.from_list([{"question": "a b", "answer": "c #### d"}] * 2)
     given, config = {}, trl.GRPOConfig
 

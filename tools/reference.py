@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the commands and the job classes: `make docs`."""
+"""Write docs/reference/keys.md from the commands and the job classes: `make docs`."""
 
 import json
 from collections.abc import Iterator
@@ -15,12 +15,11 @@ from trainer.spec.fields import Section, changeable, section_in
 from trainer.spec.job import Job
 from trainer.text.config.job import TextJob
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
-INTRODUCTION = """# Reference
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "keys.md"
+INTRODUCTION = """# Commands and keys
 
-Every command, recipe and key, written by `make docs`. [Job files](jobs.md),
-[Data and rewards](data-and-rewards.md), [Running on a cluster](cluster.md#settings) and the methods'
-pages show how the keys work together.
+This page lists every command, recipe and key, and is written by `make docs`. [Job files](jobs.md) and the
+guides show how the keys work together.
 """
 _HEADER = "| key | takes | default | meaning |\n|---|---|---|---|"
 ON_RESUME = {
@@ -165,7 +164,7 @@ def reference() -> str:
             INTRODUCTION,
             "## Commands\n",
             *_commands(),
-            "## Recipes\n\n[Recipes](recipes.md) says how to run one, and where its data comes from.\n",
+            "## Recipes\n\n[Job files](jobs.md#templates-and-recipes) says how to run one.\n",
             *_recipes(),
             "## Job keys\n\nA method's table has what it adds to the shared ones, or changes.\n",
             *_jobs(),

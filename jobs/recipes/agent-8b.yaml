@@ -12,4 +12,5 @@ data:
 agent: ../products/agent.py:run
 sampling: {max_new_tokens: 8192, max_turns: 32}
 algorithm: {k: 8, kl_coef: 0}
+optimizer: {lr: 1.0e-6, schedule: constant, warmup_steps: 10}
 train: {steps: 200, batch_size: 32, save_every_minutes: 30}

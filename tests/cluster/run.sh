@@ -48,7 +48,7 @@ for archive in image alpine; do
   rm "$state/$archive.tar"
 done
 
-# Real controllers, in place of the stand-ins; docs/development.md says what their folder holds.
+# Real controllers, in place of the stand-ins; CONTRIBUTING.md says what their folder holds.
 install_controllers() {
   shopt -s nullglob
   for program in "$RLK_TEST_CONTROLLERS"/programs/*; do

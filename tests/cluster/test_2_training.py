@@ -268,13 +268,16 @@ def test_a_vllm_server_starts_and_ends_with_its_pod_and_shows_in_status_and_logs
 
 def test_the_tutorials_job_is_submitted_fetched_and_deleted(kubeflow, job):
     """The test cluster has its image already and no GPU, and its volume is a claim that all tests share."""
-    for page in ("maths.md", "maths-on-a-cluster.md"):
+    for page in ("laptop.md", "cluster.md"):
         tutorials.write_files(f"tutorials/{page}")
     subprocess.run([sys.executable, "make_data.py"], check=True)
     tutorials.with_a_tiny_model("big.yaml")
     small = ["--set=train={steps: 2, batch_size: 2}", "--set=sampling.max_new_tokens=4"]
     said = {}
-    for _, command, *words in tutorials.commands_of("tutorials/maths-on-a-cluster.md")[3:]:
+    commands = [
+        words for program, *words in tutorials.commands_of("tutorials/cluster.md") if program == "rlk"
+    ]
+    for command, *words in commands[3:]:
         if command == "submit":
             words = ["0" if word == "8" else word for word in words] + [
                 *small,

@@ -70,6 +70,7 @@ def made_tiny(stage, request):
     else:
         kind = "t5" if "t5" in stage.model.name else "llama" if stage.data.chat else "gpt2"
         yield f"model.name=models/{kind}"
+        yield from ["data.mix.puzzles.train.size=100", "train.batch_size=4"] * bool(stage.data.mix)
         yield from ("data.max_prompt_tokens=12", "sampling={max_new_tokens: 5, min_new_tokens: 1}")
         yield from (f"rewards={scores(stage.rewards)}", f"metrics={scores(stage.metrics)}")
         yield from ["algorithm={minibatches: 2, epochs: 1}"] * (stage.method in ("ppo", "nlpo"))

@@ -71,7 +71,7 @@ def test_it_imports_only_what_is_offered():
 
 
 def test_the_guide_shows_exactly_its_files():
-    page = (example.ROOT / "docs/write-a-method.md").read_text()
+    page = (example.ROOT / "docs/internals/write-a-method.md").read_text()
     blocks = dict(re.findall(r"`([\w./]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL))
     assert blocks == FILES
     assert page.count("```python") == sum(name.endswith(".py") for name in FILES)

@@ -20,7 +20,7 @@ def test_a_test_gets_the_names_that_a_type_checker_sees():
 
 
 def test_the_guide_names_all_of_the_sdk():
-    page = (ROOT / "docs/write-a-method.md").read_text()
+    page = (ROOT / "docs/internals/write-a-method.md").read_text()
     assert set(sdk.__all__) - set(re.findall(r"`(\w+)`", page)) == set()
 
 

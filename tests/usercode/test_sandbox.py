@@ -278,6 +278,6 @@ def test_the_doctor_tests_it(project, unchecked, monkeypatch):
 
 def test_the_manuals_reward_works():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/code.md").read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/code.md").read_text(), re.DOTALL)[1], names)
     programs = ["print(*sorted(input().split()))", "print(input())"]
     assert names["sorts"](programs, [[2, 1]] * 2) == [1, 0]

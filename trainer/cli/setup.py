@@ -51,7 +51,7 @@ def setup(
         _ask(chosen)
     settings.restore(chosen)
     Path(settings.FILE).write_text(
-        "# Cluster settings for rlk; docs/cluster.md lists them all.\n" + yaml_io.dump(chosen)
+        "# Cluster settings for rlk; docs/reference/keys.md lists them all.\n" + yaml_io.dump(chosen)
     )
     build = "rlk image build --push" + ("" if "image" in chosen else " --tag REGISTRY/rlk:TAG")
     print(

@@ -306,5 +306,5 @@ def _warn_of_idle_capabilities(spec: Manifest, say: Say) -> None:
     if (added := context.get("capabilities", {}).get("add")) and context.get("runAsUser") != 0:
         say(
             f"warning: {', '.join(added)} has no effect, since Kubernetes gives capabilities only to root; "
-            "see RDMA in docs/cluster-pods.md"
+            "see RDMA in docs/reference/cluster.md"
         )

@@ -1,4 +1,4 @@
-"""What the language-model methods share. docs/architecture.md follows one step through it.
+"""What the language-model methods share. docs/internals/architecture.md follows one step through it.
 
     rows -> Rollout (Generator, rewards) -> Trajectory -> Learner -> new weights
 

@@ -244,7 +244,7 @@ def test_the_tables_name_every_scorer_that_evaluates():
         )
     }
     assert found == scoring.NEED_THE_SANDBOX
-    assert all(f"`{name}`" in (ROOT / "docs/reasoning-gym.md").read_text() for name in found)
+    assert all(f"`{name}`" in (ROOT / "docs/guides/mixture.md").read_text() for name in found)
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""Run a model's Python under Landlock, seccomp and resource limits. docs/code.md says what that stops."""
+"""Run a model's Python under Landlock, seccomp and resource limits. docs/guides/code.md has the rules."""
 
 from trainer.usercode.sandbox.paths import is_readable
 from trainer.usercode.sandbox.process import (
