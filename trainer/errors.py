@@ -48,5 +48,6 @@ def require(module: str, extra: str, needed_for: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
             f"{needed_for} needs the package '{module}'. "
-            f"Install rlk again with its extra '{extra}': in a checkout, `pip install '.[{extra}]'`."
+            f"Install rlk again with its extra '{extra}': in a checkout, "
+            f"`pip install '.[{extra}]' -c constraints.txt`."
         )

@@ -39,7 +39,7 @@ def test_torch_is_not_imported(arguments, monkeypatch):
     assert "check" in arguments or not imported & {"torch", "transformers"}  # which reads a cached tokenizer
 
 
-@pytest.mark.parametrize("template", loading.templates())
+@pytest.mark.parametrize("template", [*loading.templates(), "agent-8b"])
 def test_init_writes_a_copy_that_stands_alone(tmp_path, monkeypatch, template):
     monkeypatch.chdir(tmp_path)
     copy_template(template, Path("mine/job.yaml"))
@@ -47,6 +47,17 @@ def test_init_writes_a_copy_that_stands_alone(tmp_path, monkeypatch, template):
         identity(job.to_dict(), Inputs(job).hashes()) for job in (load("mine/job.yaml"), load(template))
     )
     assert copy == original
+
+
+def test_init_of_a_recipe_for_several_gpus_suggests_their_number(project):
+    said = rlk_here("init", "gsm8k-grpo-32b", "big.yaml").stdout
+    assert said.endswith("next: rlk check big.yaml --gpus 32 && rlk submit big.yaml --gpus 32\n")
+
+
+def test_render_warns_that_a_model_out_of_reach_gets_no_plan(project):
+    errors = rlk_here("render", "rloo.yaml", "--gpus=8", "--set=model.name=volume:models/large").stderr
+    assert "not estimated" in errors and "cluster.volume.size" in errors
+    assert "not estimated" not in rlk_here("render", "rloo.yaml", "--gpus=8").stderr
 
 
 def test_init_overwrites_nothing_and_check_counts_rows(project):

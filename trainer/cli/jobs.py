@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,6 +50,8 @@ def init(
     written = copy_template(template, path or Path(f"{template}.yaml"))
     has_data = all(map(refs.exists, loading.data_paths(written[0], (), methods.SCHEMAS)))
     steps = [f"rlk {command} {written[0]}" for command in (["run"] if has_data else ["data", "run"])]
+    if sized := re.search(r"(\d+) GPUs", written[0].read_text().partition("\n")[0]):
+        steps[-1:] = (f"rlk {command} {written[0]} --gpus {sized[1]}" for command in ("check", "submit"))
     print(*(f"wrote {file}" for file in written), f"next: {' && '.join(steps)}", sep="\n")
 
 

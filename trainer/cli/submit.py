@@ -54,11 +54,13 @@ def render(
     from trainer.cli.terminal import say
     from trainer.cluster.kube import helm
     from trainer.cluster.kube.helm import PLACEHOLDER_IMAGE
+    from trainer.cluster.sizes import JobSizes
+    from trainer.launch.machines import USUAL_GPU_GIB
 
     points = sweep_jobs(job, overrides, sweep)
     plans = _plans(job, points, gpus, nodes, name, backend=backend, image=image)
     print("".join(helm.render(plan.name, plan.values()) for plan in plans), end="")
-    notes = []
+    notes, warnings = [], []
     for plan, (point, _) in zip(plans, points, strict=True):
         volume = plan.settings.volume
         if point:
@@ -69,8 +71,10 @@ def render(
             notes.append(helm.SHARED_FROM_DEFAULT)
         for item in plan.uploads.values():
             notes.append(f"{item.path} is too large for a ConfigMap; `rlk submit` uploads it to the volume")
-    for note in dict.fromkeys(notes):
-        say(f"note: {note}")
+        sizes = JobSizes.of(plan.job, plan.machines(plan.settings.gpu_memory_gib or USUAL_GPU_GIB))
+        warnings += [] if sizes.stages else sizes.warnings()
+    for line in dict.fromkeys([*(f"note: {note}" for note in notes), *warnings]):
+        say(line)
 
 
 @commands.command()

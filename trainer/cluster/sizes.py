@@ -183,7 +183,8 @@ class JobSizes:
         if self.machines.gpu_gib and self.job.has_planner and not self.stages:
             lines.append(
                 "warning: the model's config.json cannot be read or understood here, so its memory and disk "
-                "are not estimated"
+                "are not estimated, and the pods get the least sizes. Provide HF_TOKEN here if the model is "
+                "gated, or set cluster.memory, cluster.volume.size and cluster.grace_seconds"
             )
         idle = speed.too_small(self.job, self.machines.ranks, longest) if self.machines.gpu_gib else None
         return list(dict.fromkeys([*lines, *filter(None, [idle])]))

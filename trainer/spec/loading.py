@@ -305,10 +305,11 @@ def copy_template(name: str, target: Path) -> list[Path]:
     source = named_jobs()[name]
     text = source.read_text()
     copies = {target: source}
-    for folder in sorted(path for path in source.parent.iterdir() if path.is_dir()):
-        if re.search(rf"[\s\[{{]{re.escape(folder.name)}/", text):
-            files = refs.files_under(folder)
-            copies |= {target.parent / file.relative_to(source.parent): file for file in files}
+    for folder in sorted(path for path in JOBS.iterdir() if path.is_dir()):
+        # A recipe names a template's folder as ../NAME/, and its copy has that folder beside it.
+        text, named = re.subn(rf"(?<=[\s\[{{])(?:\.\./)?(?={re.escape(folder.name)}/)", "", text)
+        if named:
+            copies |= {target.parent / file.relative_to(JOBS): file for file in refs.files_under(folder)}
     for written, original in copies.items():
         if written.exists() and (written == target or written.read_bytes() != original.read_bytes()):
             raise InputError(
@@ -317,4 +318,5 @@ def copy_template(name: str, target: Path) -> list[Path]:
     for written, original in copies.items():
         written.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, written)
+    target.write_text(text)
     return list(copies)

@@ -126,6 +126,7 @@ def test_an_exact_runs_plan_is_the_same_on_any_number_of_gpus(setting):
         (["train.sharding=none"], 8, ["--set train.sharding=fsdp", "--set model.lora.r=8"]),
         ([], 1, ["--gpus 4", "--set model.lora.r=8"]),
         (["model.name=./32b"], 8, ["--gpus 16", "--set model.lora.r=8"]),
+        (["model.name=./32b", "train.exact=true"], 16, ["--set train.exact=false"]),
         (["model.name=./32b", "model.lora.r=8", "sampling.engine=paged"], "8 40", ["sampling.engine=vllm"]),
         (["model.name=./32b", "model.lora.r=8", f"{APART}, gpus: 1}}}}"], "8 40", ["sampling.vllm.gpus=4"]),
     ],

@@ -36,7 +36,7 @@ class VllmSettings(Section):
     colocate: bool | Literal["auto"] = setting(
         "auto",
         "Whether the servers share the trainer's GPUs, and sleep while it trains. `auto` does so on GPUs, "
-        "unless the job has a `lag` or a number of `servers`.",
+        "unless the job names `engine: vllm` with a `lag` or a number of `servers`.",
         on_resume="rounding",
     )
     servers: Count | Literal["auto"] = setting(
@@ -187,7 +187,8 @@ class SamplingSettings(Section):
             raise ValueError(
                 "a lag above 1 needs round_tokens"
                 if self.overlaps
-                else "a lag needs round_tokens, or an engine with devices of its own: vllm, not colocated"
+                else "a lag needs round_tokens, or an engine with devices of its own: set engine: vllm, "
+                "and do not colocate it"
             )
         if self.round_tokens and not self.rounds_ahead:
             lag = max(1, -(-self.max_new_tokens // self.round_tokens) - 1) + self._has_own_devices

@@ -76,6 +76,7 @@ def _changes(asked: Sizing) -> Iterator[Sequence[Change]]:
             yield [{name: "auto"}] * (attrgetter(name)(job) != "auto")
     elif job.sampling.engine != "auto" or not asked.has_vllm:  # otherwise the planner has tried it
         yield [{"sampling.engine": "vllm"}] * (asked.decodes and vllm_may_serve(job, asked.model))
+    yield [{"train.exact": False}] * job.train.exact  # which rules out vLLM and expert parallelism
     yield [{"model.lora": LoraSettings()}] * (not job.model.lora and job.model.trainable_layers != 0)
     yield [{"model.quantization": "nf4"}] * (not job.uses_forward_ad and not job.model.quantization)
     shorter = (job.sampling.max_new_tokens >> halvings for halvings in (1, 2, 3))
