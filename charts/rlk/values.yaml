@@ -10,6 +10,7 @@ launch: "{}"
 # A new value starts the count of the time limit anew. By default it follows the release's revision.
 submission: ""
 
+# With trainjob, `helm uninstall` leaves the TrainingRuntime behind.
 backend: pytorchjob  # or trainjob, or job
 nodes: 1
 procsPerNode: 0  # 0 is one for each GPU, or 1

@@ -1,4 +1,8 @@
-"""CSV, TSV and xlsx files, as people and spreadsheets save them: a header, and the rows under it."""
+"""CSV, TSV and xlsx files, as people and spreadsheets save them: a header, and the rows under it.
+
+The separator is a comma, a semicolon, a tab or a bar. A workbook's numbers are read as they are shown, such
+as 007 or 25%, but exactly in a column of numbers such as `reward`.
+"""
 
 import csv
 import io

@@ -68,6 +68,8 @@ class PairedScores:
         """Which of the two scores better, or None if chance explains the difference.
 
         The permutation test must agree, since a t interval is too narrow when only a few rows have changed.
+
+        That test needs at least six rows that have changed.
         """
         if not (self.excludes_zero and self.p_value < 1 - CONFIDENCE):
             return None

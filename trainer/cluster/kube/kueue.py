@@ -1,6 +1,9 @@
 """Ask Kueue why it holds a job or a pod, and whether a queue could ever admit one.
 
 The right to read Kueue's objects is optional. Without it, the reasons come from events.
+
+Kueue's stock configuration has ignored PyTorchJobs since 0.19, so their pods would skip the queue or be
+admitted one by one. Events last only an hour, and a queue that does not exist causes none.
 """
 
 import math

@@ -19,7 +19,10 @@ PATIENCE = 1000  # a generator is taken to be exhausted after this many items in
 
 
 def split_of(question: str) -> str:
-    """Return the only split that may have a question. Of every eight, six are for training."""
+    """Return the only split that may have a question. Of every eight, six are for training.
+
+    A generator that words one problem in several ways can still have that problem in two splits.
+    """
     return {0: "val", 1: "test"}.get(hashlib.sha256(question.encode()).digest()[0] % 8, "train")
 
 

@@ -59,7 +59,10 @@ _FURTHER_CHECKS: dict[str, Callable[[str, Entry], object]] = {
 
 
 def score(name: str, dataset: Any, answer: str, entry: str) -> float:
-    """Return an answer's score from 0 to 1. `entry` is the generator's item, as a Python literal."""
+    """Return an answer's score from 0 to 1. `entry` is the generator's item, as a Python literal.
+
+    A few scorers, such as that of `gsm_symbolic`, read only an answer's start.
+    """
     item = ast.literal_eval(entry)  # a new copy, since a scorer may change it
     with _without_code(name, dataset):
         try:

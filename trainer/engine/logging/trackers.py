@@ -101,6 +101,9 @@ class _WandB:
 
     W&B drops a row whose own step is not above all that it has, and a resume may add an evaluation to the
     last training step. So W&B's step only numbers the rows, and the charts take the training step from them.
+
+    A stop is reported as a preemption, and an error as a failure. A run whose rank 0 is killed shows as
+    crashed. A resume sends the metrics that W&B lacks, without pictures, histograms or training samples.
     """
 
     def __init__(self, job: Job, run: RunDirectory, step: int, say: Say) -> None:

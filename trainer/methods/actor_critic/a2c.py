@@ -1,4 +1,7 @@
-"""A2C (Mnih et al., 2016): one gradient step on the whole rollout."""
+"""A2C (Mnih et al., 2016): one gradient step on the whole rollout.
+
+Returns run to the end of a completion, where the paper bootstraps after a few steps.
+"""
 
 from torch import Tensor
 

@@ -157,6 +157,11 @@ class ActorCritic(TextMethod):
         raise NotImplementedError
 
     def step(self, step: int) -> StepOutput:
+        """Sample, estimate each token's advantage, and update the policy and the critic.
+
+        The metric `kl` is an estimate from samples, and can be negative. `value` is the critic's mean before
+        the update. A sample's `advantage` is the mean over its tokens, before any standardising.
+        """
         rollouts = self.roll_out(step)
         episodes = sequences_of(rollouts)  # each branch of an agent ends with its rollout's reward
         log_probs, values, kl, entropy = self.compute_old_logprobs(episodes)

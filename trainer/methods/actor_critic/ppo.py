@@ -1,4 +1,9 @@
-"""PPO (Schulman et al., 2017): several passes over the rollout, with the probability ratio clipped."""
+"""PPO (Schulman et al., 2017): several passes over the rollout, with the probability ratio clipped.
+
+As in RL4LMs, the KL penalty is against the starting model and is part of the reward, where the paper's is
+against the previous policy. All updates of a step share one learning rate. The metric `updates` counts them,
+and is lower than epochs times minibatches after an early stop.
+"""
 
 from torch import Tensor
 

@@ -9,6 +9,9 @@ The first step with D < max_kl and a higher J is taken. The optimiser then fits 
 F, which has a row for each of the policy's weights, is never formed. At pi = pi_old the Hessian of D is
 G' M G. G is the Jacobian of the logits, and M = (diag(p) - p p') / temperature^2. So F v is a forward-mode
 derivative followed by an ordinary backward pass, which is less work than differentiating twice.
+
+As in RL4LMs, D is the reverse of the paper's KL, and F is taken on all tokens and not on a subsample. The
+metrics `loss`, `grad_norm` and `lr` are the critic's, and `policy_grad_norm` is the norm of g.
 """
 
 import math

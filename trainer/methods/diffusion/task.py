@@ -143,7 +143,11 @@ class DenoisingEpisode:
 
 
 def summarise(episodes: Sequence[DenoisingEpisode]) -> dict[str, float | None]:
-    """Return the mean metrics of some episodes."""
+    """Return the mean metrics of some episodes.
+
+    `kl` is for an image and `entropy` for a denoising step. `unscored` is the share of images without a
+    reward.
+    """
     return {
         "reward": mean(episode.reward for episode in episodes),
         "quality": mean(episode.scored.reward for episode in episodes),

@@ -47,6 +47,11 @@ class Distill(TextMethod):
         self.build_learner()
 
     def step(self, step: int) -> StepOutput:
+        """Sample from the student, and take one step towards the teacher.
+
+        Samples from vLLM or from older weights need no importance weights, since the loss compares whole
+        distributions. Each sample's record has its own mean `divergence` for a token.
+        """
         drawn = self.sample(step, self.job.algorithm.k)
         self.sample_ahead(step, self.job.algorithm.k)
         sequences = [own for each in drawn for own in each.sequences]

@@ -123,6 +123,11 @@ class Gec(TaggerMethod):
     def _report(
         self, step: int, episodes: list[CorrectionEpisode], returns: list[float], update: dict[str, float]
     ) -> StepOutput:
+        """Return the step's metrics, which are means over its episodes, and its samples.
+
+        `reward` is an episode's summed reward, and `last_reward` that of its last step. `episode_length`
+        counts its steps, and `length_change` is the share by which its sentence has grown.
+        """
         mean = statistics.fmean
         spread = {
             "rewards": [reward for episode in episodes for reward in episode.rewards],

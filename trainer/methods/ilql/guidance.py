@@ -1,6 +1,9 @@
 """The Q and V heads, and advantage-guided decoding with them as a logits hook of the generator.
 
 The heads read the hidden state that the language model's own head reads.
+
+The heads are trained in full even under LoRA, so `model.trainable_layers` may be 0. A job that starts from an
+export starts with new heads.
 """
 
 import copy

@@ -48,6 +48,11 @@ class Ilql(TextMethod):
         self.build_learner(weights, parts={"heads": self.heads}, order="shortest_first")
 
     def step(self, step: int) -> StepOutput:
+        """Make one update on a batch of scored samples, and move the target heads if that is due.
+
+        The metrics `q`, `target_q` and `v` are means over the step's actions, in standard deviations of the
+        reward. The four losses are logged before their weights, and `loss` is their weighted sum.
+        """
         settings = self.job.algorithm
         if step == 1:
             self._warn_if_targets_lag()

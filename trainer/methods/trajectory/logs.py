@@ -1,6 +1,8 @@
 """Read logged episodes (D4RL and d3rlpy HDF5, NPZ with the same keys, Minari), and cut them into windows.
 
 A transition is the row (observation, action, reward, V), and a window is some consecutive transitions.
+
+Past a terminal, a window holds the stop token. What lies past a timeout is left out of the loss.
 """
 
 import hashlib

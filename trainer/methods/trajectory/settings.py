@@ -100,7 +100,9 @@ class EnvironmentSettings(Section):
         None, "The most steps in an episode; null is the environment's own limit."
     )
     reference_scores: tuple[float, float] | None = setting(
-        None, "The two returns whose normalised scores are 0 and 100."
+        None,
+        "The two returns whose normalised scores are 0 and 100; null takes Minari's, or D4RL's for its "
+        "four robots.",
     )
 
     @model_validator(mode="after")

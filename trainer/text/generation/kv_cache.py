@@ -1,4 +1,7 @@
-"""One pool of keys and values for all sequences, and the ways of attending over it."""
+"""One pool of keys and values for all sequences, and the ways of attending over it.
+
+Attention honours a sliding window, but the pages that have left it are not reused.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

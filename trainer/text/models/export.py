@@ -33,7 +33,10 @@ _NOT_CHOICES = {"transformers_version", "_from_model_config", "use_cache"}
 
 @dataclass(frozen=True)
 class Exporter:
-    """This saves models in the class, and with the files, of the checkpoint `start`, if that is given."""
+    """This saves models in the class, and with the files, of the checkpoint `start`, if that is given.
+
+    Adapters are merged in fp32 and rounded afterwards. The folder `adapter` keeps them in fp32.
+    """
 
     settings: ExportSettings = field(default_factory=ExportSettings)
     start: PretrainedSource | None = None

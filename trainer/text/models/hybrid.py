@@ -2,6 +2,9 @@
 
 A recurrence must read each sequence from its start. So those layers alone get the row's tokens as whole
 sequences, padded on the right, where a causal layer cannot see it. All else still has a prompt once.
+
+The recurrence takes the kernels of flash-linear-attention where those are installed. torch computes the
+convolution, since the package `causal-conv1d` would have to be compiled with CUDA's toolkit.
 """
 
 from collections.abc import Callable, Sequence

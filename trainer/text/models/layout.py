@@ -1,6 +1,9 @@
 """Lay prompts and completions out for one forward pass: as one packed row, or as padded rows.
 
 For a packed row, a transformers model hands each layer's tensors to the layout's `Attention`.
+
+There is no setting for the padding side. Masks and positions come from each row's length, so no result
+depends on it.
 """
 
 from collections.abc import Callable, Sequence

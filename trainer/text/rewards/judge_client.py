@@ -1,4 +1,8 @@
-"""Ask an OpenAI-compatible server many questions, a limited number at a time, and retry each by itself."""
+"""Ask an OpenAI-compatible server many questions, a limited number at a time, and retry each by itself.
+
+A request waits as long as `Retry-After` says, or else for 1, 2, 4 and so on seconds. A 429 pauses the rank's
+other requests too.
+"""
 
 import asyncio
 import sys

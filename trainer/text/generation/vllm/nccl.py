@@ -2,6 +2,9 @@
 
 Each server has a communicator of its own with one rank of its node. vLLM's side of it is no process group of
 torch, and torch has no way to abort a bare communicator, so this calls NCCL's C interface as vLLM does.
+
+A sidecar cannot see the trainer's GPUs, so NCCL reaches it through the pod's network, which is slower than
+NVLink.
 """
 
 import base64

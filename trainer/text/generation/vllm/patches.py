@@ -3,6 +3,8 @@
 A patch has the flat indices and the new values of some tensors. A server starts from a whole model, the base,
 and applies the patches after it in the order of their numbers. Each rank compares its own share of the
 tensors with what it sent last, and writes patches of its own, so one update takes several numbers.
+
+A changed value takes 6 bytes in bf16. In fp32 nearly every value changes, so whole weights are less to write.
 """
 
 import json
