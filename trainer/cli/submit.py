@@ -71,7 +71,7 @@ def render(
             notes.append(helm.SHARED_FROM_DEFAULT)
         for item in plan.uploads.values():
             notes.append(f"{item.path} is too large for a ConfigMap; `rlk submit` uploads it to the volume")
-        sizes = JobSizes.of(plan.job, plan.machines(plan.settings.gpu_memory_gib or USUAL_GPU_GIB))
+        sizes = JobSizes.of(plan.local_job, plan.machines(plan.settings.gpu_memory_gib or USUAL_GPU_GIB))
         warnings += [] if sizes.stages else sizes.warnings()
     for line in dict.fromkeys([*(f"note: {note}" for note in notes), *warnings]):
         say(line)
