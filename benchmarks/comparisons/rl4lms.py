@@ -4,8 +4,10 @@ from collections import defaultdict
 from functools import partial
 from itertools import product
 
+import numpy as np
+
 from comparisons.templates import REVIEWS
-from comparisons.trial import evaluated, picked
+from comparisons.trial import evaluated, picked, reopened
 
 METEOR = {"type": "meteor", "synonyms": False}  # so that WordNet is not needed
 KL_COEFS = (0.0, 0.1, 0.5)
@@ -22,6 +24,16 @@ def commongen_rows(data, split):
         references[concepts].append(sentence)
     for concepts, sentences in references.items():
         yield {"prompt": f"generate a sentence with: {concepts}.", "references": sentences}
+
+
+def best_of_eight(result, held_out):
+    """Return the score of each row's best sample, and the share of the variance that lies between rows."""
+    settings = {"data.test": held_out, "metrics": [METEOR], "evaluation": {"samples": 8, "temperature": 0.7}}
+    by_row = defaultdict(list)
+    for sample in reopened(result, "test", settings).evaluate("test").samples:
+        by_row[sample["row"]].append(sample["metrics"]["meteor"])
+    table = np.array(list(by_row.values()))
+    return {"meteor": table.max(1).mean(), "between prompts": 1 - table.var(1, ddof=1).mean() / table.var()}
 
 
 def commongen(trial):
@@ -46,6 +58,9 @@ def commongen(trial):
         }
         start = shared.train("sft", sft)
         found = {"SFT": shared.once(trial.split, lambda: scored(start))}
+        found["its best of 8 samples"] = shared.once(
+            f"{trial.split}-8", lambda: best_of_eight(start, held_out)
+        )
     common |= {"model": {"name": str(start.export)}, "optimizer": {"lr": 2e-4, "schedule": "linear"}}
     ppo = common | {
         "method": "ppo",

@@ -1,6 +1,7 @@
 """One seed of one comparison: its folders, its runs, and the models that they export."""
 
 import json
+import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,11 @@ class Trial:
             for depth in range(len(api.load(job, settings).stages()))
             for key, value in (("seed", self.seed), ("train.threads", 1))
         }
-        return api.run(api.load(job, settings | each_stage), self.folder / name, procs=1)
+        result = api.run(api.load(job, settings | each_stage), self.folder / name, procs=1)
+        # A finished run needs only its export, and all the runs' checkpoints would take tens of GB.
+        for checkpoints in list(result.folder.glob("**/checkpoints/step-*")):
+            shutil.rmtree(checkpoints)
+        return result
 
     def write(self, name, content):
         """Write text or rows into the trial's folder, and return the file's path."""
