@@ -28,10 +28,10 @@ def commongen_rows(data, split):
 
 def best_of_eight(result, held_out):
     """Return the score of each row's best sample, and the share of the variance that lies between rows."""
-    settings = {"data.test": held_out, "metrics": [METEOR], "evaluation": {"samples": 8, "temperature": 0.7}}
+    settings = {"data.test": held_out, "rewards": [METEOR], "evaluation": {"samples": 8, "temperature": 0.7}}
     by_row = defaultdict(list)
     for sample in reopened(result, "test", settings).evaluate("test").samples:
-        by_row[sample["row"]].append(sample["metrics"]["meteor"])
+        by_row[sample["row"]].append(sample["reward"])
     table = np.array(list(by_row.values()))
     return {"meteor": table.max(1).mean(), "between prompts": 1 - table.var(1, ddof=1).mean() / table.var()}
 
