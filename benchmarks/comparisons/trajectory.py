@@ -35,7 +35,7 @@ def save(file, log, episodes):
 
 
 def controller_return(seed, episodes):
-    """Return what a hand-written controller, which knows the physics, earns from the evaluation's starts."""
+    """Return what a scripted controller, which knows the physics, earns from the evaluation's starts."""
     import gymnasium
 
     from trainer.engine import randomness
@@ -72,5 +72,5 @@ def mixed_logs(trial):
         **sampled_from(planner, playing),
         **{f"the best tenth, by {name}": found for name, found in sampled_from(clone, playing).items()},
         "the logs": {"return": float(log.returns()[mixed].mean())},
-        "a hand-written controller": {"return": controller_return(trial.seed, episodes)},
+        "a scripted controller": {"return": controller_return(trial.seed, episodes)},
     }

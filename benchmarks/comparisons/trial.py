@@ -9,12 +9,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from trainer import api
+from trainer.runs import files
 from trainer.runs.directory import RunDirectory
 from trainer.runs.records import to_lines
 from trainer.spec import yaml_io
 
 HELD_OUT = Path(__file__).resolve().parent.parent / "held_out"
-FIRST_TEST_SEED = 100  # lower seeds are for tuning, and never see a test set
+FIRST_TEST_SEED = 100  # lower seeds are for tuning, and get a public data set's validation split
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ class Trial:
         """Return what `measure` returns, which is kept so that a later start need not call it again."""
         file = self.folder / f"{name}.json"
         if not file.exists():
-            (partial := file.with_suffix(".partial")).write_text(json.dumps(measure()))
-            partial.rename(file)
+            files.write_json(file, measure())
         return json.loads(file.read_text())
 
 
