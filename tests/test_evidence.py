@@ -40,3 +40,15 @@ def test_a_missing_data_set_is_named_before_anything_trains(imported, tmp_path, 
     with pytest.raises(SystemExit):
         imported("evidence").main()
     assert "holds eracond/" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_a_stopped_run_keeps_its_checkpoint_and_a_figure_is_measured_once(imported, tmp_path, monkeypatch):
+    module = imported("comparisons.trial")
+    trial = module.Trial(0, tmp_path, None)
+    (checkpoint := tmp_path / "run/checkpoints/step-000002").mkdir(parents=True)
+    stopped = module.api.Result("stopped", 2, {}, None, tmp_path / "run")
+    monkeypatch.setattr(module.api, "run", lambda *_, **__: stopped)
+    with pytest.raises(SystemExit, match="has stopped"):
+        trial.train("run", "ilql")
+    assert checkpoint.is_dir()
+    assert [trial.once("figure", lambda value=value: {"a": value}) for value in (1, 2)] == [{"a": 1}] * 2

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,8 @@ class Trial:
             for key, value in (("seed", self.seed), ("train.threads", 1))
         }
         result = api.run(api.load(job, settings | each_stage), self.folder / name, procs=1)
+        if result.status != "succeeded":
+            sys.exit(f"{result.folder} has stopped; the same command goes on from its checkpoint")
         # A finished run needs only its export, and all the runs' checkpoints would take tens of GB.
         for checkpoints in list(result.folder.glob("**/checkpoints/step-*")):
             shutil.rmtree(checkpoints)
